@@ -1,0 +1,1 @@
+//! A kubectl plugin that shows and repairs pods' extra networks.

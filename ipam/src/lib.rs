@@ -1,0 +1,1 @@
+//! Whereabouts: cluster-wide address allocation.

@@ -1,0 +1,1 @@
+//! The API server's client and the four custom resources.

@@ -1,0 +1,1 @@
+//! The CNI contract, for plugins and for runtimes.

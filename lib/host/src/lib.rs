@@ -1,0 +1,1 @@
+//! Files, locks, executables and sandboxes on a node.

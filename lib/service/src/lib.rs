@@ -1,0 +1,1 @@
+//! What the daemons share: flags, logs, sockets, probes and metrics.

@@ -1,0 +1,1 @@
+//! Multus: the shim, the daemon and thin mode.

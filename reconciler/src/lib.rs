@@ -1,0 +1,1 @@
+//! Frees the addresses of pods that are provably gone.

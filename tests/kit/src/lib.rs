@@ -1,0 +1,1 @@
+//! Throwaway hosts, API servers and clusters for the tests and the benchmark.
