@@ -1,0 +1,65 @@
+#!/bin/bash
+# Builds the images that images/contents describes, with no daemon and no registry.
+#
+#   build.sh EXECUTABLES OUT    writes OUT/IMAGE.tar for each image
+#
+# BASE        an OCI archive, or a registry reference for skopeo, to build on in place of scratch
+# ARCH        amd64 or arm64 (default: this machine's)
+# COMPRESS=1  gzip the layers
+# An SBOM at OUT/IMAGE.cdx.json goes into the image.
+set -euo pipefail
+shopt -s inherit_errexit
+# shellcheck source=scripts/env.sh
+. "$(dirname "$0")/../scripts/env.sh"
+# shellcheck source=images/oci.sh
+. "$ROOT/images/oci.sh"
+
+(($# == 2)) || die "usage: build.sh EXECUTABLES OUT"
+executables=$1 out=$2
+mkdir -p "$out"
+work=$(mktemp -d "$out/work.XXXXXX")
+trap 'rm -rf "$work"' EXIT
+
+declare -A DESCRIPTION=(
+    [multus]="Attaches pods to several networks"
+    [whereabouts]="Cluster-wide address management for pods' extra networks"
+    [cni-plugins]="The reference CNI plugins and the DHCP daemon"
+)
+
+unpack_base() {
+    BASE_LAYOUT=$work/base
+    mkdir "$BASE_LAYOUT"
+    if [[ -f $BASE ]]; then
+        tar -C "$BASE_LAYOUT" -xf "$BASE"
+        [[ -f $BASE_LAYOUT/index.json ]] || die "$BASE is not an OCI archive; write one with skopeo copy ... oci-archive:FILE"
+    else
+        "$ROOT/scripts/setup.sh" push
+        skopeo ${ARCH:+--override-arch "$ARCH"} copy --quiet "docker://$BASE" "oci:$BASE_LAYOUT"
+    fi
+}
+
+build() { # IMAGE
+    local image=$1 rootfs=$work/$1 name executable paths path entrypoint='' settings
+    while read -r name executable paths; do
+        [[ $name == "$image" ]] || continue
+        [[ -x $executables/$executable ]] || die "$executables/$executable is missing; build it first"
+        [[ -e $work/$executable.bin ]] || install -m755 "$executables/$executable" "$work/$executable.bin"
+        for path in $paths; do
+            entrypoint=${entrypoint:-$path}
+            mkdir -p "$rootfs${path%/*}"
+            ln "$work/$executable.bin" "$rootfs$path"
+        done
+    done <"$ROOT/images/contents"
+    install -Dm644 "$ROOT/LICENSE" "$rootfs/usr/share/braid/LICENSE"
+    [[ ! -e $out/$image.cdx.json ]] || install -m644 "$out/$image.cdx.json" "$rootfs/usr/share/braid/sbom.cdx.json"
+    settings=$(jq -n --arg entrypoint "$entrypoint" --arg title "braid-$image" --arg description "${DESCRIPTION[$image]}" \
+        --arg version "$VERSION" --arg revision "${REVISION:-}" '{
+            Entrypoint: [$entrypoint],
+            Labels: ({$title, $description, $version, $revision, licenses: "Apache-2.0"}
+                | with_entries(select(.value != "") | .key |= "org.opencontainers.image." + .))
+        }')
+    write_image "localhost/braid/$image:$VERSION" "$rootfs" "$settings" "$out/$image.tar"
+}
+
+[[ -z ${BASE:-} ]] || unpack_base
+for image in "${!DESCRIPTION[@]}"; do build "$image"; done

@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+# Writes image archives with tar and jq alone. The same files always give the same bytes.
+# An archive is an OCI layout with Docker's manifest.json beside it, as `docker save` writes.
+
+reproducible_tar() { # DIRECTORY MEMBER...
+    tar -C "$1" --format=gnu --sort=name --mtime="@${SOURCE_DATE_EPOCH:-0}" \
+        --owner=0 --group=0 --numeric-owner --mode=u+w,go-w,a+rX -c "${@:2}"
+}
+
+sha256() { openssl dgst -sha256 -r "$@" | cut -d' ' -f1; }
+
+add_blob() { # LAYOUT MEDIA_TYPE <CONTENT; prints its descriptor
+    local sum
+    cat >"$1/blob"
+    sum=$(sha256 "$1/blob")
+    jq -cn --arg type "application/vnd.oci.image.$2" --arg digest "sha256:$sum" --argjson size "$(stat -c%s "$1/blob")" \
+        '{mediaType: $type, digest: $digest, size: $size}'
+    mv "$1/blob" "$1/blobs/sha256/$sum"
+}
+
+read_blob() { # LAYOUT <DESCRIPTOR
+    cat "$1/blobs/$(jq -r '.digest | sub(":"; "/")')"
+}
+
+# ARCH: the image's architecture. COMPRESS=1: gzip the layer. BASE_LAYOUT: an OCI layout to build on.
+write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar
+    local name=$1 rootfs=$2 settings=$3 out=$4 oci layer diff_id config manifest
+    local arch=${ARCH:-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')}
+    local base_manifest='{"layers": []}' base_config='{}'
+    oci=$(mktemp -d "$out.XXXXXX")
+    mkdir -p "$oci/blobs/sha256"
+    if [[ ${BASE_LAYOUT:-} ]]; then
+        base_manifest=$(jq '.manifests[0]' "$BASE_LAYOUT/index.json" | read_blob "$BASE_LAYOUT")
+        base_config=$(jq .config <<<"$base_manifest" | read_blob "$BASE_LAYOUT")
+        [[ $(jq -r .architecture <<<"$base_config") == "$arch" ]] || die "the base image is not for $arch"
+        jq -r '.layers[].digest | sub(":"; "/")' <<<"$base_manifest" |
+            xargs -I{} cp "$BASE_LAYOUT/blobs/{}" "$oci/blobs/sha256/"
+    fi
+    if [[ ${COMPRESS:-} ]]; then
+        diff_id=sha256:$(reproducible_tar "$rootfs" . | sha256)
+        layer=$(reproducible_tar "$rootfs" . | gzip -n | add_blob "$oci" layer.v1.tar+gzip)
+    else
+        layer=$(reproducible_tar "$rootfs" . | add_blob "$oci" layer.v1.tar)
+        diff_id=$(jq -r .digest <<<"$layer")
+    fi
+    config=$(jq -c --arg arch "$arch" --arg diff "$diff_id" --argjson settings "$settings" \
+        --argjson time "${SOURCE_DATE_EPOCH:-0}" '{
+            created: ($time | todate), architecture: $arch, os: "linux",
+            config: ((.config // {} | {Env, Labels} | with_entries(select(.value))) * $settings),
+            rootfs: {type: "layers", diff_ids: (.rootfs.diff_ids + [$diff])}
+        }' <<<"$base_config" | add_blob "$oci" config.v1+json)
+    manifest=$(jq -c --argjson layer "$layer" --argjson config "$config" '{
+            schemaVersion: 2, mediaType: "application/vnd.oci.image.manifest.v1+json",
+            config: $config, layers: (.layers + [$layer])
+        }' <<<"$base_manifest")
+    add_blob "$oci" manifest.v1+json <<<"$manifest" | jq -c --arg name "$name" '{
+            schemaVersion: 2,
+            manifests: [. + {annotations: {"io.containerd.image.name": $name, "org.opencontainers.image.ref.name": $name}}]
+        }' >"$oci/index.json"
+    jq -c --arg name "$name" 'def file: "blobs/" + (.digest | sub(":"; "/"));
+        [{Config: (.config | file), RepoTags: [$name], Layers: (.layers | map(file))}]' <<<"$manifest" >"$oci/manifest.json"
+    echo '{"imageLayoutVersion":"1.0.0"}' >"$oci/oci-layout"
+    reproducible_tar "$oci" oci-layout index.json manifest.json blobs >"$out"
+    rm -rf "$oci"
+}
+
+merge_images() { # OUT.tar IMAGE.tar...
+    local out=$1 oci image
+    shift
+    oci=$(mktemp -d "$out.XXXXXX")
+    for image; do tar -C "$oci" -xf "$image" oci-layout blobs; done
+    for image; do tar -xOf "$image" index.json; done |
+        jq -cs '{schemaVersion: 2, manifests: map(.manifests[])}' >"$oci/index.json"
+    for image; do tar -xOf "$image" manifest.json; done | jq -cs add >"$oci/manifest.json"
+    reproducible_tar "$oci" oci-layout index.json manifest.json blobs >"$out"
+    rm -rf "$oci"
+}

@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# Where the scripts find the project and its tools. Source this file.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/braid
+PATH=$PATH:/usr/sbin:/sbin:$CACHE/conda/bin:$CACHE/bin
+VERSION=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
+export ROOT CACHE PATH VERSION
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+say() { echo "==> $*" >&2; }
+
+# Prints a folder that holds the Go reference plugins.
+go_plugins() {
+    local dir
+    for dir in /usr/lib/cni "$CACHE/conda/lib/cni" "$CACHE/cni"; do
+        [[ ! -x $dir/bridge ]] || { echo "$dir" && return; }
+    done
+    return 1
+}
+
+# Runs a command as root, with the caller's tools.
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo env "PATH=$PATH" "XDG_CACHE_HOME=${CACHE%/braid}" "$@"
+    else
+        die "${1##*/} needs root and there is no sudo; run this as root"
+    fi
+}

@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Images for the nodes, which can pull none.
+
+build_image() { # NAME ROOTFS OUT.tar [COMMAND...]
+    local name=$1 rootfs=$2 out=$3 root busybox
+    shift 3
+    root=$(mktemp -d "$out.XXXXXX")
+    busybox=$(command -v busybox)
+    mkdir -p "$root"/{bin,etc,run,tmp,var}
+    ln -s ../run "$root/var/run"
+    echo root:x:0:0::/:/bin/sh >"$root/etc/passwd"
+    cp "$busybox" "$root/bin/"
+    "$root/bin/busybox" --install "$root/bin"
+    cp -a "$rootfs/." "$root/"
+    write_image "$name" "$root" "$(printf '%s\n' "${@:-sh}" | jq -Rn '{Env: ["PATH=/bin:/usr/bin"], Cmd: [inputs]}')" "$out"
+    rm -rf "$root"
+}
+
+build_own_images() {
+    mkdir "$STATE/empty"
+    build_image lab.test/pause:1 "$STATE/empty" "$STATE/pause.tar" sleep 2147483647
+    build_image lab.test/busybox:1 "$STATE/empty" "$STATE/busybox.tar" sh -c 'trap exit TERM; sleep 2147483647 & wait'
+    merge_images "$STATE/own-images.tar" "$STATE"/{pause,busybox}.tar
+}
+
+import_image() { # TAR...
+    local tar node
+    for tar; do
+        for node in "${NODES[@]}"; do on_node "$node" ctr -n k8s.io images import - <"$tar" >/dev/null; done
+    done
+}
+
+import_braid() { # EXECUTABLES
+    "$ROOT/images/build.sh" "$1" "$STATE/braid-images"
+    import_image "$STATE"/braid-images/*.tar
+    rm -r "$STATE/braid-images"
+}
