@@ -1,0 +1,108 @@
+//! The addresses of links.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, Parseable};
+use netlink_packet_route::RouteNetlinkMessage::{DelAddress, GetAddress, NewAddress};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
+use nix::errno::Errno;
+use rtnetlink::AddressMessageBuilder;
+
+use crate::error::tolerate;
+use crate::route::FAMILIES;
+use crate::{Error, Link, Netlink, Result};
+
+const SURELY_ONE_DATAGRAM: usize = 24;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The index of the link that has it.
+    pub link: u32,
+    /// The address with its prefix length, host bits kept.
+    pub net: IpNet,
+    /// Neither link-local nor host-local.
+    pub global: bool,
+    /// Duplicate address detection has not finished.
+    pub tentative: bool,
+    /// Duplicate address detection found another holder.
+    pub duplicate: bool,
+}
+
+impl Netlink {
+    /// The addresses of one link, IPv4 first.
+    pub fn addresses(&self, link: &Link) -> Result<Vec<Address>> {
+        let operation = format!("listing the addresses of link {:?}", link.name);
+        let mut addresses = self.list_addresses(&operation, link.index)?;
+        // The kernel flags an interruption only in the dump of all links, so a long answer is asked for that way.
+        if addresses.len() > SURELY_ONE_DATAGRAM {
+            addresses = self.list_addresses(&operation, 0)?;
+        }
+        addresses.retain(|address| address.link == link.index);
+        Ok(addresses)
+    }
+
+    pub fn all_addresses(&self) -> Result<Vec<Address>> {
+        self.list_addresses("listing addresses", 0)
+    }
+
+    /// Fails with `EEXIST` if the link has it.
+    pub fn add_address(&self, link: &Link, net: IpNet) -> Result<()> {
+        let operation = format!("adding address {net} to link {:?}", link.name);
+        self.change(&operation, &NewAddress(message(link, net)), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Succeeds if the address or the link is already gone.
+    pub fn delete_address(&self, link: &Link, net: IpNet) -> Result<()> {
+        let operation = format!("removing address {net} from link {:?}", link.name);
+        let deleted = self.change(&operation, &DelAddress(message(link, net)), 0);
+        tolerate(deleted, &[Errno::EADDRNOTAVAIL, Errno::ENODEV, Errno::ENXIO])
+    }
+
+    fn list_addresses(&self, operation: &str, index: u32) -> Result<Vec<Address>> {
+        let mut addresses = Vec::new();
+        for family in FAMILIES {
+            let mut request = AddressMessage::default();
+            request.header.family = family;
+            request.header.index = index;
+            for payload in self.dump(operation, &GetAddress(request))? {
+                let message = AddressMessage::parse(&payload).map_err(|e| Error::unreadable(operation, e))?;
+                // A kernel without IPv6 answers that family's request with the others' addresses.
+                if message.header.family == family {
+                    addresses.extend(Address::from_message(&message));
+                }
+            }
+        }
+        Ok(addresses)
+    }
+}
+
+impl Address {
+    fn from_message(message: &AddressMessage) -> Option<Self> {
+        // On a point-to-point link `Address` is the peer's, so `Local` wins where there is one.
+        let ip = message.attributes.iter().fold(None, |found, attribute| match attribute {
+            AddressAttribute::Local(ip) => Some(*ip),
+            AddressAttribute::Address(ip) => found.or(Some(*ip)),
+            _ => found,
+        })?;
+        let header = &message.header;
+        Some(Self {
+            link: header.index,
+            net: IpNet::new(ip, header.prefix_len).ok()?,
+            global: header.scope == AddressScope::Universe,
+            tentative: header.flags.contains(AddressHeaderFlags::Tentative),
+            duplicate: header.flags.contains(AddressHeaderFlags::Dadfailed),
+        })
+    }
+}
+
+fn message(link: &Link, net: IpNet) -> AddressMessage {
+    match net {
+        IpNet::V4(net) => {
+            AddressMessageBuilder::<Ipv4Addr>::new().index(link.index).address(net.addr(), net.prefix_len()).build()
+        }
+        IpNet::V6(net) => {
+            AddressMessageBuilder::<Ipv6Addr>::new().index(link.index).address(net.addr(), net.prefix_len()).build()
+        }
+    }
+}

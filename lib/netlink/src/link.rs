@@ -1,0 +1,243 @@
+//! Finding, creating, changing and deleting links.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage::{DelLink, GetLink, NewLink as Create, SetLink};
+use netlink_packet_route::link::{
+    InfoData, InfoVeth, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
+};
+use nix::errno::Errno;
+use nix::libc::{
+    IF_OPER_UP, IFLA_ADDRESS, IFLA_IFALIAS, IFLA_IFNAME, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_MASTER,
+    IFLA_MTU, IFLA_OPERSTATE, IFLA_TXQLEN, IFNAMSIZ,
+};
+use rtnetlink::{LinkMessageBuilder, LinkUnspec};
+
+use crate::error::tolerate;
+use crate::{Error, LinkKind, Mac, Namespace, Netlink, Result, attribute};
+
+const HEADER_LEN: usize = 16;
+const IFLA_ALT_IFNAME: u16 = 53;
+const ALTIFNAMSIZ: usize = 128;
+
+/// A link as it was when it was read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub kind: LinkKind,
+    pub mac: Mac,
+    pub mtu: u32,
+    pub tx_queue_len: u32,
+    pub alias: String,
+    /// Administratively up.
+    pub up: bool,
+    /// Operationally up: the kernel has seen the carrier and passes traffic.
+    pub operational: bool,
+    pub promiscuous: bool,
+    pub all_multicast: bool,
+    /// The bridge, bond or VRF that this link is a port of.
+    pub controller: Option<u32>,
+    /// The lower link, or a veth's peer.
+    pub parent: Option<u32>,
+    /// Whether `parent` is an index in another namespace.
+    pub parent_is_foreign: bool,
+}
+
+/// A link to create. What is left at its default is the kernel's choice.
+#[derive(Clone, Debug, Default)]
+pub struct NewLink<'a> {
+    pub name: &'a str,
+    pub kind: LinkKind,
+    pub parent: Option<u32>,
+    pub mtu: Option<u32>,
+    pub mac: Option<Mac>,
+    pub tx_queue_len: Option<u32>,
+    /// Where the link is born, if not in the socket's namespace.
+    pub namespace: Option<&'a Namespace>,
+}
+
+/// One change to a link.
+#[derive(Clone, Copy, Debug)]
+pub enum Setting<'a> {
+    Up(bool),
+    Name(&'a str),
+    Alias(&'a str),
+    Mac(&'a Mac),
+    Mtu(u32),
+    TxQueueLen(u32),
+    Promiscuous(bool),
+    AllMulticast(bool),
+    Controller(Option<&'a Link>),
+    Namespace(&'a Namespace),
+}
+
+impl Netlink {
+    pub fn link(&self, name: &str) -> Result<Link> {
+        self.find_link(name)?.ok_or_else(|| Error::NoSuchLink(name.to_owned()))
+    }
+
+    /// Looks a link up by its name or an alternative name.
+    pub fn find_link(&self, name: &str) -> Result<Option<Link>> {
+        // The kernel would stop reading at a NUL, and so find a different link.
+        if name.is_empty() || name.len() >= ALTIFNAMSIZ || name.contains('\0') {
+            return Ok(None);
+        }
+        let request = if name.len() < IFNAMSIZ {
+            LinkUnspec::new_with_name(name)
+        } else {
+            let alternative = netlink_packet_core::DefaultNla::new(IFLA_ALT_IFNAME, format!("{name}\0").into_bytes());
+            LinkMessageBuilder::<LinkUnspec>::new().append_extra_attribute(LinkAttribute::Other(alternative))
+        };
+        self.get_link(&format!("looking up link {name:?}"), request)
+    }
+
+    pub fn link_by_index(&self, index: u32) -> Result<Option<Link>> {
+        self.get_link(&format!("looking up link number {index}"), LinkUnspec::new_with_index(index))
+    }
+
+    pub fn links(&self) -> Result<Vec<Link>> {
+        let operation = "listing links";
+        let answers = self.dump(operation, &GetLink(without_statistics(LinkMessageBuilder::<LinkUnspec>::new())))?;
+        answers.iter().map(|payload| Link::parse(operation, payload)).collect()
+    }
+
+    /// Fails with `EEXIST` if the name is taken. On older kernels that includes a name taken in the socket's
+    /// namespace when the link is born in another.
+    pub fn add_link(&self, link: &NewLink) -> Result<()> {
+        let mut message = link.message();
+        message.attributes.push(LinkAttribute::LinkInfo(link.kind.info()));
+        let operation = format!("creating {} link {:?}", link.kind.name(), link.name);
+        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Creates both ends of a veth pair, each in its own namespace, in one step.
+    pub fn add_veth(&self, link: &NewLink, peer: &NewLink) -> Result<()> {
+        let mut info = LinkKind::Veth.info();
+        info.push(LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer.message()))));
+        let mut message = link.message();
+        message.attributes.push(LinkAttribute::LinkInfo(info));
+        let operation = format!("creating veth pair {:?} and {:?}", link.name, peer.name);
+        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Applies changes in one request. The kernel orders them itself: namespace, MAC, MTU, name, alias, flags,
+    /// controller, queue length.
+    pub fn set(&self, link: &Link, settings: &[Setting]) -> Result<()> {
+        let request = settings.iter().fold(LinkUnspec::new_with_index(link.index), |request, s| s.apply(request));
+        let changes: Vec<_> = settings.iter().map(Setting::describe).collect();
+        self.change(&format!("setting link {:?} {}", link.name, changes.join(", ")), &SetLink(request.build()), 0)
+    }
+
+    pub fn set_up(&self, link: &Link) -> Result<()> {
+        self.set(link, &[Setting::Up(true)])
+    }
+
+    pub fn set_down(&self, link: &Link) -> Result<()> {
+        self.set(link, &[Setting::Up(false)])
+    }
+
+    /// Succeeds if the link is already gone.
+    pub fn delete_link(&self, link: &Link) -> Result<()> {
+        let request = DelLink(LinkUnspec::new_with_index(link.index).build());
+        tolerate(self.change(&format!("deleting link {:?}", link.name), &request, 0), &[Errno::ENODEV])
+    }
+
+    fn get_link(&self, operation: &str, request: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
+        match self.ask(operation, &GetLink(without_statistics(request)), 0) {
+            Ok(answers) => answers.first().map(|payload| Link::parse(operation, payload)).transpose(),
+            Err(error) if error.errno() == Some(Errno::ENODEV) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn without_statistics(request: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
+    request.append_extra_attribute(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])).build()
+}
+
+impl Link {
+    fn parse(operation: &str, payload: &[u8]) -> Result<Self> {
+        let header = LinkHeader::parse(payload).map_err(|e| Error::unreadable(operation, e))?;
+        let mut link = Self {
+            index: header.index,
+            up: header.flags.contains(LinkFlags::Up),
+            promiscuous: header.flags.contains(LinkFlags::Promisc),
+            all_multicast: header.flags.contains(LinkFlags::Allmulti),
+            ..Self::default()
+        };
+        for field in attribute::all(payload.get(HEADER_LEN..).unwrap_or_default()) {
+            let value = field.value();
+            let word = attribute::array(value, 0).map_or(0, u32::from_ne_bytes);
+            match field.kind() {
+                IFLA_IFNAME => link.name = attribute::text(value),
+                IFLA_IFALIAS => link.alias = attribute::text(value),
+                IFLA_ADDRESS => link.mac = Mac(value.to_vec()),
+                IFLA_MTU => link.mtu = word,
+                IFLA_TXQLEN => link.tx_queue_len = word,
+                IFLA_MASTER => link.controller = Some(word),
+                IFLA_LINK => link.parent = Some(word),
+                IFLA_LINK_NETNSID => link.parent_is_foreign = true,
+                IFLA_OPERSTATE => link.operational = value == [IF_OPER_UP as u8],
+                IFLA_LINKINFO => link.kind = LinkKind::parse(value),
+                _ => {}
+            }
+        }
+        Ok(link)
+    }
+}
+
+impl NewLink<'_> {
+    fn message(&self) -> LinkMessage {
+        let mut request = LinkUnspec::new_with_name(self.name);
+        if let Some(parent) = self.parent {
+            request = request.link(parent);
+        }
+        let settings = [
+            self.mtu.map(Setting::Mtu),
+            self.mac.as_ref().map(Setting::Mac),
+            self.tx_queue_len.map(Setting::TxQueueLen),
+            self.namespace.map(Setting::Namespace),
+        ];
+        settings.iter().flatten().fold(request, |request, setting| setting.apply(request)).build()
+    }
+}
+
+impl Setting<'_> {
+    fn apply(&self, request: LinkMessageBuilder<LinkUnspec>) -> LinkMessageBuilder<LinkUnspec> {
+        match *self {
+            Self::Up(true) => request.up(),
+            Self::Up(false) => request.down(),
+            Self::Name(name) => request.name(name),
+            // Without the NUL that the builder appends, so that an empty alias removes it.
+            Self::Alias(alias) => request.append_extra_attribute(LinkAttribute::Other(
+                netlink_packet_core::DefaultNla::new(IFLA_IFALIAS, alias.as_bytes().to_vec()),
+            )),
+            Self::Mac(mac) => request.address(mac.0.clone()),
+            Self::Mtu(mtu) => request.mtu(mtu),
+            Self::TxQueueLen(length) => request.txqueuelen(length),
+            Self::Promiscuous(on) => request.promiscuous(on),
+            Self::AllMulticast(on) => request.allmulticast(on),
+            Self::Controller(controller) => request.controller(controller.map_or(0, |link| link.index)),
+            Self::Namespace(namespace) => request.setns_by_fd(namespace.as_fd().as_raw_fd()),
+        }
+    }
+
+    fn describe(&self) -> String {
+        let switch = |on| if on { "on" } else { "off" };
+        match *self {
+            Self::Up(up) => if up { "up" } else { "down" }.to_owned(),
+            Self::Name(name) => format!("name {name:?}"),
+            Self::Alias(alias) => format!("alias {alias:?}"),
+            Self::Mac(mac) => format!("address {mac}"),
+            Self::Mtu(mtu) => format!("mtu {mtu}"),
+            Self::TxQueueLen(length) => format!("txqueuelen {length}"),
+            Self::Promiscuous(on) => format!("promisc {}", switch(on)),
+            Self::AllMulticast(on) => format!("allmulticast {}", switch(on)),
+            Self::Controller(Some(controller)) => format!("master {:?}", controller.name),
+            Self::Controller(None) => "nomaster".to_owned(),
+            Self::Namespace(_) => "into another namespace".to_owned(),
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Routes.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, Parseable};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
+pub use netlink_packet_route::route::RouteScope as Scope;
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags, RouteProtocol, RouteType,
+    RouteVia,
+};
+use nix::errno::Errno;
+
+use crate::error::tolerate;
+use crate::{Error, Netlink, Result};
+
+pub const MAIN_TABLE: u32 = 254;
+pub(crate) const FAMILIES: [AddressFamily; 2] = [AddressFamily::Inet, AddressFamily::Inet6];
+
+/// A unicast route with one next hop. A multipath route is listed as one of these for each hop.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub destination: IpNet,
+    /// The index of the outgoing link.
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
+    /// The preferred source address.
+    pub source: Option<IpAddr>,
+    pub table: u32,
+    /// The metric; 0 is the family's default.
+    pub priority: u32,
+    pub scope: Scope,
+    /// Who made it, by the kernel's numbers (`RTPROT_*`).
+    pub protocol: u8,
+    /// The gateway is on the link although no subnet says so.
+    pub onlink: bool,
+    pub mtu: Option<u32>,
+    pub advmss: Option<u32>,
+}
+
+impl Route {
+    /// A route in the main table, as `ip route add DESTINATION dev LINK scope global` would make it.
+    pub fn new(destination: IpNet, link: u32) -> Self {
+        Self {
+            destination,
+            link,
+            gateway: None,
+            source: None,
+            table: MAIN_TABLE,
+            priority: 0,
+            scope: Scope::Universe,
+            protocol: RouteProtocol::Boot.into(),
+            onlink: false,
+            mtu: None,
+            advmss: None,
+        }
+    }
+
+    /// The default route of the gateway's family.
+    pub fn default_via(gateway: IpAddr, link: u32) -> Self {
+        let everything = if gateway.is_ipv4() { IpNet::V4(Default::default()) } else { IpNet::V6(Default::default()) };
+        Self { gateway: Some(gateway), ..Self::new(everything, link) }
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.destination.prefix_len() == 0
+    }
+
+    fn message(&self) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        let header = &mut message.header;
+        header.address_family = family(self.destination.addr());
+        header.destination_prefix_length = self.destination.prefix_len();
+        header.protocol = self.protocol.into();
+        header.scope = self.scope;
+        header.kind = RouteType::Unicast;
+        header.flags.set(RouteFlags::Onlink, self.onlink);
+        let metrics: Vec<_> =
+            self.mtu.map(RouteMetric::Mtu).into_iter().chain(self.advmss.map(RouteMetric::Advmss)).collect();
+        let attributes = [
+            Some(RouteAttribute::Destination(wire(self.destination.network()))),
+            Some(RouteAttribute::Table(self.table)),
+            Some(RouteAttribute::Oif(self.link)),
+            self.gateway.map(|gateway| match gateway {
+                IpAddr::V6(ip) if self.destination.addr().is_ipv4() => RouteAttribute::Via(RouteVia::Inet6(ip)),
+                _ => RouteAttribute::Gateway(wire(gateway)),
+            }),
+            self.source.map(|source| RouteAttribute::PrefSource(wire(source))),
+            (self.priority != 0).then_some(RouteAttribute::Priority(self.priority)),
+            (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
+        ];
+        message.attributes.extend(attributes.into_iter().flatten());
+        message
+    }
+
+    fn from_message(message: &RouteMessage) -> Vec<Self> {
+        let header = &message.header;
+        let unspecified = match header.address_family {
+            AddressFamily::Inet => IpAddr::from([0; 4]),
+            _ => IpAddr::from([0; 16]),
+        };
+        let destination = message.attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Destination(address) => plain(address),
+            _ => None,
+        });
+        let Ok(destination) = IpNet::new(destination.unwrap_or(unspecified), header.destination_prefix_length) else {
+            return Vec::new();
+        };
+        let mut route = Self {
+            table: header.table.into(),
+            scope: header.scope,
+            protocol: header.protocol.into(),
+            onlink: header.flags.contains(RouteFlags::Onlink),
+            ..Self::new(destination, 0)
+        };
+        route.absorb(&message.attributes);
+        let hops = message.attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::MultiPath(hops) => Some(hops),
+            _ => None,
+        });
+        let Some(hops) = hops else { return vec![route] };
+        hops.iter()
+            .map(|hop| {
+                let onlink = hop.flags.contains(RouteNextHopFlags::Onlink);
+                let mut route = Self { link: hop.interface_index, onlink, ..route.clone() };
+                route.absorb(&hop.attributes);
+                route
+            })
+            .collect()
+    }
+
+    fn absorb(&mut self, attributes: &[RouteAttribute]) {
+        for attribute in attributes {
+            match attribute {
+                RouteAttribute::Oif(index) => self.link = *index,
+                RouteAttribute::Gateway(address) => self.gateway = plain(address),
+                RouteAttribute::Via(RouteVia::Inet6(ip)) => self.gateway = Some((*ip).into()),
+                RouteAttribute::PrefSource(address) => self.source = plain(address),
+                RouteAttribute::Table(table) => self.table = *table,
+                RouteAttribute::Priority(priority) => self.priority = *priority,
+                RouteAttribute::Metrics(metrics) => {
+                    for metric in metrics {
+                        match metric {
+                            RouteMetric::Mtu(mtu) => self.mtu = Some(*mtu),
+                            RouteMetric::Advmss(advmss) => self.advmss = Some(*advmss),
+                            _ => {}
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.destination)?;
+        if let Some(gateway) = self.gateway {
+            write!(f, " via {gateway}")?;
+        }
+        if self.table != MAIN_TABLE {
+            write!(f, " table {}", self.table)?;
+        }
+        Ok(())
+    }
+}
+
+impl Netlink {
+    /// The unicast routes of one table, IPv4 first.
+    pub fn routes(&self, table: u32) -> Result<Vec<Route>> {
+        let mut routes = self.list_routes(Some(table))?;
+        routes.retain(|route| route.table == table);
+        Ok(routes)
+    }
+
+    /// The unicast routes of every table.
+    pub fn all_routes(&self) -> Result<Vec<Route>> {
+        self.list_routes(None)
+    }
+
+    /// The route that a packet to `destination` would take, if any.
+    pub fn route_to(&self, destination: IpAddr) -> Result<Option<Route>> {
+        let operation = format!("looking up the route to {destination}");
+        let mut request = RouteMessage::default();
+        request.header.address_family = family(destination);
+        request.header.destination_prefix_length = IpNet::from(destination).prefix_len();
+        request.attributes.push(RouteAttribute::Destination(wire(destination)));
+        match self.ask(&operation, &GetRoute(request), 0) {
+            Ok(answers) => Ok(unicast(&operation, &answers, family(destination))?.into_iter().next()),
+            Err(error) if matches!(error.errno(), Some(Errno::ENETUNREACH | Errno::EHOSTUNREACH)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Adds a route even if another leads to the same destination, as `ip route prepend` does. Only an identical
+    /// one gives `EEXIST`.
+    pub fn add_route(&self, route: &Route) -> Result<()> {
+        self.change(&format!("adding route {route}"), &NewRoute(route.message()), NLM_F_CREATE)
+    }
+
+    /// Adds a route in place of any with the same destination, table and priority.
+    pub fn replace_route(&self, route: &Route) -> Result<()> {
+        self.change(&format!("setting route {route}"), &NewRoute(route.message()), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    /// Succeeds if the route is already gone. Deleting the first hop of an IPv4 multipath route deletes them all.
+    pub fn delete_route(&self, route: &Route) -> Result<()> {
+        // These values match any route; the kernel would otherwise compare them too.
+        let pattern = Route { scope: Scope::NoWhere, protocol: 0, mtu: None, advmss: None, ..route.clone() };
+        let deleted = self.change(&format!("deleting route {route}"), &DelRoute(pattern.message()), 0);
+        tolerate(deleted, &[Errno::ESRCH, Errno::ENODEV])
+    }
+
+    fn list_routes(&self, table: Option<u32>) -> Result<Vec<Route>> {
+        let operation = "listing routes";
+        let mut routes = Vec::new();
+        for family in FAMILIES {
+            let mut request = RouteMessage::default();
+            request.header.address_family = family;
+            request.attributes.extend(table.map(RouteAttribute::Table));
+            match self.dump(operation, &GetRoute(request)) {
+                Ok(answers) => routes.extend(unicast(operation, &answers, family)?),
+                // A table exists only once it has had a route.
+                Err(error) if error.errno() == Some(Errno::ENOENT) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(routes)
+    }
+}
+
+fn unicast(operation: &str, answers: &[Vec<u8>], family: AddressFamily) -> Result<Vec<Route>> {
+    let mut routes = Vec::new();
+    for payload in answers {
+        let message = RouteMessage::parse(payload).map_err(|e| Error::unreadable(operation, e))?;
+        if message.header.address_family == family && message.header.kind == RouteType::Unicast {
+            routes.extend(Route::from_message(&message));
+        }
+    }
+    Ok(routes)
+}
+
+pub(crate) fn family(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn wire(ip: IpAddr) -> RouteAddress {
+    match ip {
+        IpAddr::V4(ip) => RouteAddress::Inet(ip),
+        IpAddr::V6(ip) => RouteAddress::Inet6(ip),
+    }
+}
+
+fn plain(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(ip) => Some((*ip).into()),
+        RouteAddress::Inet6(ip) => Some((*ip).into()),
+        _ => None,
+    }
+}
