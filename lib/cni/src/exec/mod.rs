@@ -1,0 +1,117 @@
+//! Finding and running one plugin executable.
+
+mod process;
+
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use braid_host::root::HostRoot;
+
+use crate::{CniResult, Code, Error, Result, Verb, Version, json, quote};
+
+/// Where plugins are, and how they run.
+#[derive(Debug, Clone, Default)]
+pub struct Executor {
+    /// The directories to search, as the plugin sees them. They become its `CNI_PATH`.
+    pub path: Vec<PathBuf>,
+    /// A root directory for the plugin, in which it is also looked up.
+    pub chroot: Option<PathBuf>,
+    /// How long one plugin may run before it and its children are killed.
+    pub timeout: Option<Duration>,
+    /// Variables to add to this process's own.
+    pub environment: Vec<(OsString, OsString)>,
+}
+
+/// What a plugin is asked to do.
+#[derive(Debug, Clone, Copy)]
+pub struct Invocation<'a> {
+    pub verb: Verb,
+    pub container_id: &'a str,
+    pub netns: &'a str,
+    pub ifname: &'a str,
+    pub args: &'a str,
+    pub config: &'a [u8],
+}
+
+/// What a plugin that succeeded wrote.
+#[derive(Debug)]
+pub struct Output {
+    pub stdout: Vec<u8>,
+    /// The start of its log.
+    pub stderr: String,
+}
+
+impl Executor {
+    /// Runs plugins from `path`, in this process's root and with no time limit.
+    pub fn new(path: Vec<PathBuf>) -> Self {
+        Self { path, ..Self::default() }
+    }
+
+    /// The executable for the plugin type `kind`, as the plugin's root sees it.
+    pub fn find(&self, kind: &str) -> Result<PathBuf> {
+        if kind.is_empty() || kind.contains(['/', '\0']) {
+            return Err(Error::config(format!("plugin type {} is invalid: it must be a file name", quote(kind))));
+        }
+        let is_executable = |candidate: &PathBuf| {
+            let seen = self.chroot.as_ref().map_or_else(|| candidate.clone(), |at| HostRoot::at(at).locate(candidate));
+            std::fs::metadata(seen).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        };
+        self.path.iter().map(|dir| dir.join(kind)).find(is_executable).ok_or_else(|| {
+            let (kind, path) = (quote(kind), self.joined_path());
+            Error::config(format!("plugin {kind} is not installed in {}; check \"type\" or install it", path.display()))
+        })
+    }
+
+    /// Runs a plugin. Its own error object is passed on as it is.
+    pub fn run(&self, kind: &str, invocation: &Invocation<'_>) -> Result<Output> {
+        let mut command = Command::new(self.find(kind)?);
+        command.envs(self.environment.iter().cloned()).env("CNI_PATH", self.joined_path()).envs([
+            ("CNI_COMMAND", invocation.verb.as_str()),
+            ("CNI_CONTAINERID", invocation.container_id),
+            ("CNI_NETNS", invocation.netns),
+            ("CNI_IFNAME", invocation.ifname),
+            ("CNI_ARGS", invocation.args),
+        ]);
+        let kind = quote(kind);
+        let ended = process::run(command, self.chroot.as_deref(), invocation.config, self.timeout);
+        let ended = ended.map_err(|error| match error {
+            process::RunError::TimedOut(limit) => {
+                Error::new(Code::TRY_AGAIN, format!("plugin {kind} did not finish {} in {limit:?}", invocation.verb))
+            }
+            process::RunError::Io(error) => Error::new(Code::IO, format!("cannot run plugin {kind}: {error}")),
+        })?;
+        let stderr = String::from_utf8_lossy(&ended.stderr).into_owned();
+        if ended.status.success() {
+            return Ok(Output { stdout: ended.stdout, stderr });
+        }
+        Err(error_object(&ended.stdout).unwrap_or_else(|| {
+            let stdout = String::from_utf8_lossy(&ended.stdout);
+            let said = stderr.lines().chain(stdout.lines()).find(|line| !line.trim().is_empty());
+            Error::other(format!("plugin {kind} failed ({}): {}", ended.status, said.unwrap_or("it gave no reason")))
+        }))
+    }
+
+    fn joined_path(&self) -> OsString {
+        self.path.iter().map(|dir| dir.as_os_str()).collect::<Vec<_>>().join(":".as_ref())
+    }
+}
+
+fn error_object(stdout: &[u8]) -> Option<Error> {
+    #[derive(serde::Deserialize)]
+    struct Printed {
+        code: Option<Code>,
+        msg: String,
+        details: Option<String>,
+    }
+    let Printed { code, msg, details } = json::decode(&json::parse(stdout, "the error").ok()?).ok()?;
+    Some(Error { code: code.unwrap_or(Code::OTHER), msg, details: details.unwrap_or_default() })
+}
+
+/// Reads what the plugin `kind` printed for an ADD.
+pub(crate) fn parse_result(kind: &str, stdout: &[u8], version: Version) -> Result<CniResult> {
+    let what = format!("the result of plugin {}", quote(kind));
+    CniResult::from_json(&json::parse(stdout, &what)?, version, "").map_err(|error| error.within(what))
+}

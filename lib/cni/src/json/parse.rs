@@ -1,0 +1,126 @@
+//! From bytes to a value, within the limits on input.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+
+use super::{Object, insert_last};
+use crate::{Code, Error, Result};
+
+/// The most input that any part of Braid reads at once, in bytes.
+pub const MAX_INPUT: usize = 4 << 20;
+const MAX_DEPTH: usize = 64;
+
+/// Parses JSON text. `what` names it in the error, which gives the line and column.
+pub fn parse(text: &[u8], what: &str) -> Result<Value> {
+    if text.len() > MAX_INPUT {
+        return Err(Error::new(Code::DECODING, format!("{what} is larger than the limit of 4 MiB")));
+    }
+    // Go replaces invalid UTF-8. It refuses a byte-order mark, but nothing is gained by doing the same.
+    let text = String::from_utf8_lossy(text);
+    let mut reader = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    Level(0)
+        .deserialize(&mut reader)
+        .and_then(|value| reader.end().map(|()| value))
+        .map_err(|error| Error::new(Code::DECODING, format!("invalid JSON in {what}: {error}")))
+}
+
+/// Builds the value at one depth of nesting.
+#[derive(Clone, Copy)]
+struct Level(usize);
+
+impl Level {
+    fn deeper<E: de::Error>(self) -> Result<Self, E> {
+        if self.0 == MAX_DEPTH {
+            return Err(E::custom(format_args!("more than {MAX_DEPTH} levels of nesting")));
+        }
+        Ok(Self(self.0 + 1))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Level {
+    type Value = Value;
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! visit_scalars {
+    ($($method:ident($kind:ty)),*) => {$(
+        fn $method<E>(self, value: $kind) -> Result<Value, E> {
+            Ok(value.into())
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Level {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    visit_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        let mut list = Vec::new();
+        while let Some(item) = items.next_element_seed(inner)? {
+            list.push(item);
+        }
+        Ok(list.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Value, A::Error> {
+        let inner = self.deeper()?;
+        let mut object = Object::new();
+        while let Some(key) = members.next_key()? {
+            insert_last(&mut object, key, members.next_value_seed(inner)?);
+        }
+        Ok(object.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn broken_text_is_located() {
+        let error = parse(b"{\n \"a\": 1,\n}", "the config").unwrap_err();
+        assert_eq!(error, Error::new(Code::DECODING, "invalid JSON in the config: trailing comma at line 3 column 1"));
+    }
+
+    #[test]
+    fn repeated_keys_follow_go() {
+        let text = br#"{"a": 1, "o": {"x": 1}, "a": 2, "o": {"y": 2}, "a": null}"#;
+        assert_eq!(parse(text, "it").unwrap(), json!({"a": 2, "o": {"x": 1, "y": 2}}));
+    }
+
+    #[test]
+    fn input_is_refused_just_past_each_limit() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(parse(nested(64).as_bytes(), "it").is_ok());
+        assert!(parse(nested(65).as_bytes(), "it").unwrap_err().msg.contains("64 levels"));
+        assert!(parse(&vec![b' '; MAX_INPUT + 1], "it").unwrap_err().msg.contains("4 MiB"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn it_accepts_exactly_what_is_json(text in r#"([\[\]{},: ]|"a"|1|-2\.5|null|true){0,7}"#) {
+            prop_assert_eq!(parse(text.as_bytes(), "it").is_ok(), serde_json::from_str::<Value>(&text).is_ok());
+        }
+    }
+}

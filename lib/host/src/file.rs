@@ -1,0 +1,223 @@
+//! File operations that leave either the old content or the new, wherever the process is killed.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+
+/// A failed file operation.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {source}", path.display())]
+pub struct FileError {
+    action: &'static str,
+    path: PathBuf,
+    source: io::Error,
+}
+
+impl FileError {
+    /// For `map_err`: names the operation (a verb) and the file that an I/O error belongs to.
+    pub fn during(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self { action, path: path.to_owned(), source }
+    }
+
+    /// The kind of the underlying error.
+    pub fn kind(&self) -> ErrorKind {
+        self.source.kind()
+    }
+}
+
+/// Reads a file of at most `limit` bytes, or gives `None` if there is no such file.
+pub fn read(path: &Path, limit: usize) -> Result<Option<Vec<u8>>, FileError> {
+    let file = match File::open(path) {
+        Err(error) if is_absent(&error) => return Ok(None),
+        opened => opened.map_err(FileError::during("read", path))?,
+    };
+    read_limited(file, limit).map(Some).map_err(FileError::during("read", path))
+}
+
+/// Reads to the end, failing with [`ErrorKind::FileTooLarge`] as soon as `limit` bytes are passed.
+pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    source.take((limit as u64).saturating_add(1)).read_to_end(&mut content)?;
+    if content.len() > limit {
+        return Err(io::Error::new(ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes")));
+    }
+    Ok(content)
+}
+
+/// The entries of a directory in name order, without hidden ones. A missing directory has none.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    let entries = match fs::read_dir(dir) {
+        Err(error) if is_absent(&error) => return Ok(Vec::new()),
+        opened => opened.map_err(FileError::during("list", dir))?,
+    };
+    let mut paths = Vec::new();
+    for entry in entries {
+        let entry = entry.map_err(FileError::during("list", dir))?;
+        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+/// Creates a directory and its parents, each for root alone. One that exists keeps its mode.
+pub fn create_private_dir(path: &Path) -> Result<(), FileError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(FileError::during("create", path))
+}
+
+/// Replaces a file atomically, and returns once the new content would survive a power cut.
+pub fn write_durable(path: &Path, content: &[u8], mode: u32) -> Result<(), FileError> {
+    replace(path, mode, true, |file| file.write_all(content))
+}
+
+/// Replaces a file atomically without waiting for the disk: for state that means nothing after a reboot.
+pub fn write_atomic(path: &Path, content: &[u8], mode: u32) -> Result<(), FileError> {
+    replace(path, mode, false, |file| file.write_all(content))
+}
+
+/// Like [`write_durable`], but spares watchers an event if the content is already there. Says whether it wrote.
+pub fn write_if_changed(path: &Path, content: &[u8], mode: u32) -> Result<bool, FileError> {
+    if read(path, content.len()).is_ok_and(|current| current.as_deref() == Some(content)) {
+        return Ok(false);
+    }
+    write_durable(path, content, mode).map(|()| true)
+}
+
+/// Installs an independent copy of an executable.
+///
+/// The rename works while the old one runs. It is never a link, because other installers overwrite their targets in
+/// place and would corrupt every name of a shared binary.
+pub fn install_executable(source: &Path, destination: &Path) -> Result<(), FileError> {
+    let mut original = File::open(source).map_err(FileError::during("read", source))?;
+    replace(destination, 0o755, true, |file| io::copy(&mut original, file).map(drop))
+}
+
+/// Removes a file. One that is already gone counts as removed.
+pub fn remove(path: &Path) -> Result<(), FileError> {
+    match fs::remove_file(path) {
+        Err(error) if is_absent(&error) => Ok(()),
+        removed => removed.map_err(FileError::during("remove", path)),
+    }
+}
+
+/// A name too long for the file system cannot have been created either.
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename)
+}
+
+fn replace(
+    path: &Path,
+    mode: u32,
+    durable: bool,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> Result<(), FileError> {
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    create_private_dir(dir)?;
+    let aside = dir.join(unique_hidden_name());
+    let write = || {
+        let (mut file, nameless) = create_aside(dir, &aside)?;
+        fill(&mut file)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        if durable {
+            file.sync_all()?;
+        }
+        if let Some(handle) = nameless {
+            nix::unistd::linkat(AT_FDCWD, &handle, AT_FDCWD, &aside, AtFlags::AT_SYMLINK_FOLLOW)?;
+        }
+        drop(file); // an executable that is open for writing cannot be run
+        fs::rename(&aside, path)?;
+        if durable { File::open(dir)?.sync_all() } else { Ok(()) }
+    };
+    write().map_err(|error| {
+        let _ = fs::remove_file(&aside); // the write's error is the one to report
+        FileError::during("write", path)(error)
+    })
+}
+
+/// Opens the file that will replace another. Where the file system allows, it has no name until it is whole, so that a
+/// kill during the slow part leaves nothing; the path by which to link it is then returned too.
+fn create_aside(dir: &Path, name: &Path) -> io::Result<(File, Option<PathBuf>)> {
+    use std::os::fd::AsRawFd;
+    if let Ok(file) = OpenOptions::new().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(dir) {
+        let handle = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        if handle.exists() {
+            return Ok((file, Some(handle)));
+        }
+    }
+    Ok((OpenOptions::new().write(true).create_new(true).mode(0o600).open(name)?, None))
+}
+
+/// Process ids repeat across containers that share a directory, hence the time.
+fn unique_hidden_name() -> String {
+    static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    format!(".braid-{:x}-{now:x}-{:x}.tmp", std::process::id(), SEQUENCE.fetch_add(1, Ordering::Relaxed))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_write_creates_private_parents_and_leaves_only_the_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a/b");
+        write_durable(&path, b"one", 0o644).unwrap();
+        write_atomic(&path, b"two", 0o640).unwrap();
+        assert_eq!(read(&path, 3).unwrap().unwrap(), b"two");
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o640);
+        assert_eq!(fs::metadata(dir.path().join("a")).unwrap().mode() & 0o777, 0o700);
+        assert_eq!(fs::read_dir(dir.path().join("a")).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_failed_write_leaves_nothing_aside_and_names_the_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("taken");
+        fs::create_dir(&path).unwrap();
+        let error = write_durable(&path, b"x", 0o600).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot write {}", path.display())), "{error}");
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn unchanged_content_is_not_written_again() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("conf");
+        let wrote = [&b"long"[..], b"long", b"lo"].map(|content| write_if_changed(&path, content, 0o600).unwrap());
+        assert_eq!(wrote, [true, false, true]);
+    }
+
+    #[test]
+    fn missing_things_are_empty_and_large_ones_are_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("x");
+        assert_eq!(read(&path, 1).unwrap(), None);
+        assert!(list(&path).unwrap().is_empty());
+        remove(&path).unwrap();
+        remove(&dir.path().join("x".repeat(300))).unwrap();
+        fs::write(&path, "12").unwrap();
+        assert_eq!(read(&path, 1).unwrap_err().kind(), ErrorKind::FileTooLarge);
+    }
+
+    #[test]
+    fn installing_over_a_link_leaves_its_target_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let [new, shared, name] = ["new", "shared", "name"].map(|name| dir.path().join(name));
+        fs::write(&new, "new").unwrap();
+        fs::write(&shared, "old").unwrap();
+        std::os::unix::fs::symlink(&shared, &name).unwrap();
+        install_executable(&new, &name).unwrap();
+        assert_eq!(fs::read(&name).unwrap(), b"new");
+        assert_eq!(fs::read(&shared).unwrap(), b"old");
+        assert_eq!(fs::symlink_metadata(&name).unwrap().mode() & 0o777, 0o755);
+    }
+}

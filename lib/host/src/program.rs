@@ -1,0 +1,38 @@
+//! What every executable does first.
+
+use std::path::Path;
+
+/// The release that this executable belongs to.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Prepares the process, and returns the name that it was started under. Call it before starting any thread.
+pub fn start() -> String {
+    use_builtin_resolver();
+    let invoked = std::env::args_os().next().unwrap_or_default();
+    Path::new(&invoked).file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Whether the first argument is `--version`, `-version` or `-v`.
+pub fn asked_for_version() -> bool {
+    std::env::args_os().nth(1).is_some_and(|flag| flag == "--version" || flag == "-version" || flag == "-v")
+}
+
+/// The answer to `--version`.
+pub fn version_line(name: &str) -> String {
+    format!("{name} (Braid) {VERSION}")
+}
+
+/// Static glibc would load the NSS modules that the host's nsswitch.conf names, which were built for another glibc.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+fn use_builtin_resolver() {
+    use std::ffi::{c_char, c_int};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    // SAFETY: both arguments are NUL-terminated strings that live for ever, and glibc only reads them.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+}
+
+#[cfg(not(target_env = "gnu"))]
+fn use_builtin_resolver() {}
