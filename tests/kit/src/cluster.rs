@@ -1,0 +1,278 @@
+//! A two-node cluster with real kubelets, driven through `tests/lab/lab.sh`, whose header describes its networks.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+/// The nodes' names.
+pub const NODES: [&str; 2] = ["node1", "node2"];
+
+/// The release that [`Cluster::install`] makes in `kube-system`, named as RKE2 names it.
+pub const RELEASE: &str = "rke2-multus";
+
+const DEADLINE: Duration = Duration::from_secs(300);
+
+/// A running cluster. It ends when this is dropped or the process dies.
+pub struct Cluster {
+    state: PathBuf,
+    keeper: Child,
+}
+
+impl Cluster {
+    /// Starts a cluster of the caller's own, with a bridge as its primary CNI and nothing of Braid.
+    pub fn start() -> Self {
+        let state = tempfile::Builder::new().prefix("braid-lab-").tempdir().expect("a folder for the lab").keep();
+        let mut keeper = lab(&state)
+            .arg("serve")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            // Ctrl-C must not interrupt the teardown that it causes.
+            .process_group(0)
+            .spawn()
+            .expect("lab.sh runs");
+        let mut answer = String::new();
+        let stdout = keeper.stdout.take().expect("stdout is piped");
+        BufReader::new(stdout).read_line(&mut answer).expect("lab.sh answers");
+        let cluster = Self { state, keeper };
+        assert_eq!(answer.trim(), "ready", "the lab did not start; its message is above");
+        cluster
+    }
+
+    /// The folder of Braid's chart.
+    pub fn chart() -> PathBuf {
+        project().join("charts/braid")
+    }
+
+    /// A folder for a test's files. It is visible on the fabric and goes with the cluster.
+    pub fn scratch(&self) -> PathBuf {
+        tempfile::tempdir_in(&self.state).expect("a scratch folder").keep()
+    }
+
+    /// Where the test sees `path` of a node's disk. `/run` is not on the disk: use [`Self::on_node`].
+    pub fn node_path(&self, node: &str, path: &str) -> PathBuf {
+        self.state.join(node).join(path.trim_start_matches('/'))
+    }
+
+    /// Builds Braid's images from the executables as they are now, and gives them to both nodes.
+    pub fn import_braid(&self) {
+        must(lab(&self.state).arg("import-braid").arg(executables()));
+    }
+
+    /// Gives both nodes an image made of `rootfs` over busybox. The name needs a host, as in `lab.test/x:1`.
+    pub fn import_image(&self, name: &str, rootfs: &Path, command: &[&str]) {
+        let archive = self.scratch().join("image.tar");
+        must(lab(&self.state).args(["build-image", name]).arg(rootfs).arg(&archive).args(command));
+        must(lab(&self.state).arg("import-image").arg(&archive));
+    }
+
+    /// Installs or upgrades Braid's chart, and waits until every DaemonSet has rolled out.
+    pub fn install(&self, values: &Value) {
+        self.try_upgrade(&Self::chart(), values, &[]).unwrap_or_else(|error| panic!("{error}"));
+        self.wait_for_rollout();
+    }
+
+    /// Runs `helm upgrade --install` for [`RELEASE`] with just these values, without waiting.
+    pub fn try_upgrade(&self, chart: &Path, values: &Value, flags: &[&str]) -> Result<String, String> {
+        let mut helm = self.fabric_command(&["helm", "upgrade", "--install", "--reset-values", RELEASE]);
+        helm.arg(chart).args(["--namespace=kube-system", "--values=-"]).args(flags);
+        run(&mut helm, &values.to_string())
+    }
+
+    /// Waits until every DaemonSet in `kube-system` has a ready pod of its newest template on each of its nodes.
+    pub fn wait_for_rollout(&self) {
+        self.wait("the DaemonSets to roll out", || {
+            let sets = self.get(&["daemonsets", "-n", "kube-system"]);
+            let done = |set: &Value| {
+                let count = |key: &str| set["status"][key].as_u64().unwrap_or(0);
+                set["status"]["observedGeneration"] == set["metadata"]["generation"]
+                    && count("updatedNumberScheduled") == count("desiredNumberScheduled")
+                    && count("numberReady") == count("desiredNumberScheduled")
+            };
+            sets["items"].as_array()?.iter().all(done).then_some(())
+        });
+    }
+
+    /// Runs helm in `kube-system`.
+    pub fn helm(&self, args: &[&str]) -> String {
+        must(self.fabric_command(&["helm", "--namespace=kube-system"]).args(args))
+    }
+
+    /// Runs kubectl as the administrator and returns its output. Panics if it fails.
+    pub fn kubectl(&self, args: &[&str]) -> String {
+        must(self.fabric_command(&["kubectl"]).args(args))
+    }
+
+    /// Like [`Self::kubectl`]; the error holds everything that kubectl printed.
+    pub fn try_kubectl(&self, args: &[&str]) -> Result<String, String> {
+        run(self.fabric_command(&["kubectl"]).args(args), "")
+    }
+
+    /// `kubectl get ARGS -o json`.
+    pub fn get(&self, args: &[&str]) -> Value {
+        let text = must(self.fabric_command(&["kubectl", "get", "-o", "json"]).args(args));
+        serde_json::from_str(&text).expect("kubectl prints JSON")
+    }
+
+    /// `kubectl apply` of a `Value`, or of YAML text.
+    pub fn apply(&self, manifest: &(impl ToString + ?Sized)) {
+        let mut kubectl = self.fabric_command(&["kubectl", "apply", "--validate=false", "-f", "-"]);
+        run(&mut kubectl, &manifest.to_string()).unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// A command for the fabric, which sees the test's files and has `KUBECONFIG` set. Other variables
+    /// go in through `env`. Whatever is spawned there ends with the cluster; see also [`Self::spawn_on_fabric`].
+    pub fn fabric_command(&self, argv: &[&str]) -> Command {
+        let mut command = lab(&self.state);
+        command.arg("exec-on-fabric").args(argv);
+        command
+    }
+
+    /// Runs a shell script on the fabric. Panics if it fails.
+    pub fn on_fabric(&self, script: &str) -> String {
+        must(&mut self.fabric_command(&["sh", "-ec", script]))
+    }
+
+    /// Starts a server on the fabric. It is killed when the result is dropped.
+    pub fn spawn_on_fabric(&self, argv: &[&str]) -> FabricProcess {
+        let log = self.scratch().join("output");
+        let file = std::fs::File::create(&log).expect("a log file");
+        let mut command = self.fabric_command(argv);
+        command.stdin(Stdio::null()).stdout(file.try_clone().expect("a second handle")).stderr(file);
+        FabricProcess { child: command.process_group(0).spawn().expect("lab.sh runs"), log }
+    }
+
+    /// Runs a shell script as root on a node, which has the host's `/usr`. Panics if it fails.
+    pub fn on_node(&self, node: &str, script: &str) -> String {
+        self.try_on_node(node, script).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// Like [`Self::on_node`]; the error holds everything that the script printed.
+    pub fn try_on_node(&self, node: &str, script: &str) -> Result<String, String> {
+        run(lab(&self.state).args(["exec-on-node", node, "sh", "-ec", script]), "")
+    }
+
+    /// Cuts a node's power. Its disk survives; `/run`, its pods and its namespaces do not.
+    pub fn stop_node(&self, node: &str) {
+        must(lab(&self.state).args(["stop-node", node]));
+    }
+
+    /// Boots a node unless it runs. The kernel's boot ID stays the same.
+    pub fn start_node(&self, node: &str) {
+        must(lab(&self.state).args(["start-node", node]));
+    }
+
+    /// Cuts a node off from the API server and the other node. Its pods stay on the secondary network.
+    pub fn cut_node(&self, node: &str) {
+        must(lab(&self.state).args(["cut-node", node]));
+    }
+
+    /// Undoes [`Self::cut_node`].
+    pub fn join_node(&self, node: &str) {
+        must(lab(&self.state).args(["join-node", node]));
+    }
+
+    /// Kills the API server.
+    pub fn stop_api_server(&self) {
+        must(lab(&self.state).arg("stop-apiserver"));
+    }
+
+    /// Starts the API server unless it runs, and waits until it is ready.
+    pub fn start_api_server(&self) {
+        must(lab(&self.state).arg("start-apiserver"));
+    }
+
+    /// Polls until `check` gives a value. Panics after five minutes.
+    pub fn wait<T>(&self, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+        let deadline = Instant::now() + DEADLINE;
+        loop {
+            if let Some(value) = check() {
+                return value;
+            }
+            assert!(Instant::now() < deadline, "timed out waiting for {what}");
+            std::thread::sleep(Duration::from_millis(400));
+        }
+    }
+
+    /// Prints what is needed to understand a failed test.
+    pub(crate) fn report(&self) {
+        let script = "k='kubectl --request-timeout=10s'
+            $k get nodes,pods -A -o wide
+            $k get events -A --field-selector type=Warning --sort-by=.lastTimestamp | tail -n 20
+            for pod in $($k get pods -n kube-system -o name); do
+                $k logs -n kube-system $pod --all-containers --prefix --ignore-errors --tail=15
+            done";
+        let (Ok(text) | Err(text)) = run(&mut self.fabric_command(&["sh", "-c", script]), "");
+        eprintln!("---- the cluster ----\n{text}");
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.report();
+        }
+        // `wait` closes the keeper's stdin, which is its signal to take the lab down.
+        let _ = self.keeper.wait();
+    }
+}
+
+/// A server on the fabric.
+pub struct FabricProcess {
+    child: Child,
+    log: PathBuf,
+}
+
+impl FabricProcess {
+    /// What it has printed so far.
+    pub fn output(&self) -> String {
+        std::fs::read_to_string(&self.log).expect("the log is readable")
+    }
+}
+
+impl Drop for FabricProcess {
+    fn drop(&mut self) {
+        let group = nix::unistd::Pid::from_raw(self.child.id().cast_signed());
+        let _ = nix::sys::signal::killpg(group, nix::sys::signal::SIGKILL);
+        let _ = self.child.wait();
+    }
+}
+
+fn project() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the kit is in tests/kit")
+}
+
+fn executables() -> PathBuf {
+    let test = std::env::current_exe().expect("the test's path");
+    test.ancestors().nth(2).expect("tests are in PROFILE/deps").to_owned()
+}
+
+fn lab(state: &Path) -> Command {
+    let mut command = Command::new(project().join("tests/lab/lab.sh"));
+    command.env("LAB_STATE", state);
+    command
+}
+
+fn must(command: &mut Command) -> String {
+    run(command, "").unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn run(command: &mut Command, input: &str) -> Result<String, String> {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("lab.sh runs");
+    let mut stdin = child.stdin.take().expect("stdin is piped");
+    let output = std::thread::scope(|scope| {
+        // A command that fails before it reads is reported by its status.
+        scope.spawn(move || stdin.write_all(input.as_bytes()));
+        child.wait_with_output().expect("lab.sh ends")
+    });
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    if output.status.success() {
+        return Ok(stdout);
+    }
+    let args: Vec<_> = command.get_args().collect();
+    Err(format!("{stdout}{}({args:?}: {})", String::from_utf8_lossy(&output.stderr), output.status))
+}
