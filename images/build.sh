@@ -50,6 +50,10 @@ build() { # IMAGE
             ln "$work/$executable.bin" "$rootfs$path"
         done
     done <"$ROOT/images/contents"
+    if [[ -z ${BASE:-} ]]; then # runtimes name network namespaces by way of /var/run
+        mkdir -p "$rootfs"/{run,var}
+        ln -s ../run "$rootfs/var/run"
+    fi
     install -Dm644 "$ROOT/LICENSE" "$rootfs/usr/share/braid/LICENSE"
     [[ ! -e $out/$image.cdx.json ]] || install -m644 "$out/$image.cdx.json" "$rootfs/usr/share/braid/sbom.cdx.json"
     settings=$(jq -n --arg entrypoint "$entrypoint" --arg title "braid-$image" --arg description "${DESCRIPTION[$image]}" \

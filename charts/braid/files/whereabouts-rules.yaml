@@ -1,0 +1,40 @@
+# What each Whereabouts program may do: in the whole cluster, and in the namespace of the pools.
+agent:
+  cluster:
+    - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+    - {apiGroups: [""], resources: [nodes], verbs: [get]}
+    - {apiGroups: [""], resources: [events], verbs: [create]}
+    - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list]}
+  namespace:
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, list]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+# Added to the agent's while upstream's pods share its account.
+upstream:
+  cluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch, update]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [watch]}
+    - apiGroups: [whereabouts.cni.cncf.io]
+      resources: [ippools, overlappingrangeipreservations, nodeslicepools]
+      verbs: [get, list, watch, create, update, patch, delete]
+  namespace:
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, update]}
+reconciler:
+  cluster:
+    - {apiGroups: [""], resources: [pods, nodes], verbs: [get, list]}
+    - {apiGroups: [""], resources: [events], verbs: [create]}
+    - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}
+  namespace:
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, create, patch]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, create, patch, delete]}
+controller:
+  cluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [events], verbs: [create]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
+  namespace:
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, list, watch, create, update]}

@@ -1,0 +1,161 @@
+# The values of rke2-multus keep their meaning here. Those marked "Braid" are new.
+# An empty image tag means the chart's appVersion.
+
+global:
+  # Goes before every image name, in place of a leading "localhost/".
+  systemDefaultRegistry: ""
+
+imagePullSecrets: []
+
+thickPlugin:
+  # true: a daemon on each node does the work. false: the thin plugin does it, with a kubeconfig on the node.
+  enabled: true
+  image:
+    repository: localhost/braid/multus
+    tag: ""
+    pullPolicy: IfNotPresent
+
+# The image of thin mode.
+image:
+  repository: localhost/braid/multus
+  tag: ""
+  pullPolicy: IfNotPresent
+
+cniplugins:
+  image:
+    repository: localhost/braid/cni-plugins
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Plugins not to install on the nodes, separated by commas.
+  skipcnis: flannel
+
+dynamicNetworksController:
+  # Add and remove the interfaces of running pods when their annotation changes. Needs thick mode.
+  enabled: false
+
+config:
+  # Read in both modes. docs/install.md lists every key. The paths are the node's.
+  cni_conf:
+    confDir: /etc/cni/net.d
+    binDir: /opt/cni/bin
+    multusConfFile: auto
+    # multusAutoconfigDir: defaults to confDir
+    # namespaceIsolation: true
+    # globalNamespaces: default,shared
+    # logLevel: verbose
+  # Keys for the daemon's configuration file. They win over those that follow from cni_conf.
+  daemon_conf: {}
+
+manifests:
+  serviceAccount: true
+  clusterRole: true
+  clusterRoleBinding: true
+  configMap: true
+  daemonSet: true
+  # Run the daemon that the dhcp plugin needs.
+  dhcpDaemonSet: false
+
+serviceAccount:
+  name: multus
+
+# Where the Multus and DHCP pods run.
+labels:
+  nodeSelector:
+    kubernetes.io/os: linux
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+  - {operator: Exists, effect: NoExecute}
+
+pod:
+  resources:
+    # false: Multus requests 10m and 32Mi, and has no limit.
+    enabled: false
+    multus:
+      requests: {cpu: 250m, memory: 128Mi}
+      limits: {cpu: 2000m, memory: 1024Mi}
+
+dhcpDaemonSet:
+  # Braid. Flags for `dhcp daemon`, such as -broadcast.
+  extraArgs: []
+  # Braid.
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+
+rke2-whereabouts:
+  enabled: false
+  image:
+    repository: localhost/braid/whereabouts
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Defaults to the top-level list.
+  imagePullSecrets: []
+  nameOverride: ""
+  fullnameOverride: ""
+  # Holds the pods, and the pools and reservations. Changing it on a live cluster forgets every address.
+  namespaceOverride: kube-system
+  serviceAccount:
+    create: true
+    name: ""
+    annotations: {}
+  # Each defaults to its namesake in config.cni_conf.
+  cniConf:
+    confDir: ""
+    binDir: ""
+  # Braid. "pool" or "per-address"; a network's own "storage" key wins.
+  storage: pool
+  # Braid. The node agent's.
+  logLevel: info
+  # Braid. Keep the permissions that upstream's Whereabouts needs. Helm finds upstream's pods by itself;
+  # set this during a migration with a tool that renders the chart without asking the cluster.
+  upstreamNodes: false
+  updateStrategy: RollingUpdate
+  podAnnotations: {}
+  podSecurityContext: {}
+  # Laid over the node agent's own.
+  securityContext: {}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - {operator: Exists, effect: NoSchedule}
+    - {operator: Exists, effect: NoExecute}
+  affinity: {}
+  priorityClassName: system-node-critical
+  successfulJobsHistoryLimit: 1
+  reconciler:
+    # Braid.
+    schedule: "*/5 * * * *"
+    # Braid. Free the addresses of deleted pods on a node that has been unreachable for this long, such as "30m".
+    # If that node is in fact alive, two pods can get one address. Empty means never.
+    unreachableNodeTimeout: ""
+    logLevel: info
+    resources:
+      requests: {cpu: 100m, memory: 50Mi}
+      limits: {cpu: 100m, memory: 50Mi}
+  nodeSliceController:
+    enabled: false
+    podAnnotations: {}
+    priorityClassName: ""
+
+# Braid. Another name for rke2-whereabouts; what is set here wins.
+whereabouts: {}
+
+# Braid. "text" or "json".
+logFormat: text
+
+# Braid. Probes and metrics listen on these ports of each node.
+ports:
+  multus: 9631
+  whereabouts: 9632
+  dhcp: 9633
+
+# Braid. Both objects need the Prometheus Operator's CRDs.
+monitoring:
+  podMonitor: false
+  alerts: false
+  # Labels by which Prometheus selects them.
+  labels: {}
+
+# Braid. Run nothing but a step that takes Braid off each node. See "Uninstalling" in docs/install.md.
+nodeCleanup: false
