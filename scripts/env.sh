@@ -5,7 +5,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/braid
 PATH=$PATH:/usr/sbin:/sbin:$CACHE/conda/bin:$CACHE/bin
 VERSION=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
-export ROOT CACHE PATH VERSION
+DIST=${DIST:-$ROOT/dist}
+export ROOT DIST CACHE PATH VERSION
 
 die() {
     echo "${0##*/}: $*" >&2
@@ -28,7 +29,8 @@ as_root() {
     if ((EUID == 0)); then
         "$@"
     elif command -v sudo >/dev/null; then
-        sudo env "PATH=$PATH" "XDG_CACHE_HOME=${CACHE%/braid}" "$@"
+        sudo env "PATH=$PATH" "CARGO_HOME=${CARGO_HOME:-$HOME/.cargo}" "RUSTUP_HOME=${RUSTUP_HOME:-$HOME/.rustup}" \
+            "XDG_CACHE_HOME=${CACHE%/braid}" "$@"
     else
         die "${1##*/} needs root and there is no sudo; run this as root"
     fi

@@ -2,18 +2,18 @@
 # Images for the nodes, which can pull none.
 
 build_image() { # NAME ROOTFS OUT.tar [COMMAND...]
-    local name=$1 rootfs=$2 out=$3 root busybox
+    local name=$1 rootfs=$2 out=$3 tree busybox
     shift 3
-    root=$(mktemp -d "$out.XXXXXX")
+    tree=$(mktemp -d "$out.XXXXXX")
     busybox=$(command -v busybox)
-    mkdir -p "$root"/{bin,etc,run,tmp,var}
-    ln -s ../run "$root/var/run"
-    echo root:x:0:0::/:/bin/sh >"$root/etc/passwd"
-    cp "$busybox" "$root/bin/"
-    "$root/bin/busybox" --install "$root/bin"
-    cp -a "$rootfs/." "$root/"
-    write_image "$name" "$root" "$(printf '%s\n' "${@:-sh}" | jq -Rn '{Env: ["PATH=/bin:/usr/bin"], Cmd: [inputs]}')" "$out"
-    rm -rf "$root"
+    mkdir -p "$tree"/{bin,etc,run,tmp,var}
+    ln -s ../run "$tree/var/run"
+    echo root:x:0:0::/:/bin/sh >"$tree/etc/passwd"
+    cp "$busybox" "$tree/bin/"
+    "$tree/bin/busybox" --install "$tree/bin"
+    cp -a "$treefs/." "$tree/"
+    write_image "$name" "$tree" "$(printf '%s\n' "${@:-sh}" | jq -Rn '{Env: ["PATH=/bin:/usr/bin"], Cmd: [inputs]}')" "$out"
+    rm -rf "$tree"
 }
 
 build_own_images() {

@@ -88,7 +88,7 @@ node_init() { # NODE; PID 1 of the node
     record_pid "$node" /run/hostproc
     hostname "$node"
     mount --bind "$root" "$root"
-    cd "$root"
+    cd "$root" || exit
     mount -o bind,ro /usr usr
     for tool in "${NODE_TOOLS[@]}"; do
         touch "lab/bin/$tool"

@@ -65,10 +65,12 @@ spec:
           volumeMounts:
             - {name: cni-net-dir, mountPath: {{ printf "/host%s" $w.confDir | quote }}}
             - {name: records, mountPath: /host/var/lib/cni/whereabouts}
-            - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
+            {{- /* Not all of /run, which has the runtime's socket. */}}
+            - {name: netns, mountPath: /host/run/netns, readOnly: true, mountPropagation: HostToContainer}
+            - {name: netns, mountPath: /host/var/run/netns, readOnly: true, mountPropagation: HostToContainer}
       volumes:
         {{- include "braid.hostFolder" (list "cnibin" $w.binDir) | nindent 8 }}
         {{- include "braid.hostFolder" (list "cni-net-dir" $w.confDir) | nindent 8 }}
         {{- include "braid.hostFolder" (list "records" "/var/lib/cni/whereabouts") | nindent 8 }}
-        {{- include "braid.hostFolder" (list "run" "/run") | nindent 8 }}
+        {{- include "braid.hostFolder" (list "netns" "/run/netns") | nindent 8 }}
 {{- end }}

@@ -1,0 +1,43 @@
+# Each target installs the tools that it lacks. docs/testing.md and docs/install.md describe the variables.
+
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.NOTPARALLEL:
+.PHONY: help setup demo test lint build dist push bench clean
+
+ENV := . scripts/env.sh &&
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 13
+
+setup: ## Install every tool that the tests need
+	@scripts/setup.sh test
+
+demo: ## Show pods on a local cluster talking over an extra network (KEEP=1 leaves it up)
+	@scripts/demo.sh
+
+test: lint ## Run every check that CI runs
+	cargo build --locked --workspace --bins --tests
+	@scripts/cargo-test.sh --locked --workspace --no-fail-fast
+
+lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(ENV) shellcheck --external-sources .ci/run scripts/*.sh images/*.sh tests/lab/*.sh
+	$(ENV) helm lint --strict --quiet charts/braid
+
+build: ## Write the executables to dist/bin
+	@scripts/build.sh
+
+dist: build ## Also write the images, the chart, and the files for RKE2 and k3s
+	@scripts/dist.sh
+
+push: ## Push the images in dist/ to REGISTRY
+	@scripts/push.sh "$(REGISTRY)"
+
+bench: setup build ## Print the benchmark table (PEER=DIR adds upstream's executables)
+	@scripts/bench.sh $(if $(PEER),--peer "$(PEER)") $(ARGS)
+
+clean: ## Remove dist/ and target/
+	rm -rf dist
+	cargo clean

@@ -1,0 +1,80 @@
+//! `node-cleanup`: takes Braid's configuration, credentials and executables off a node.
+//!
+//! The records under /var/lib/cni stay. They hold no credential, and whichever stack is installed next needs them to
+//! tear down the pods that are still running.
+
+mod plan;
+mod survey;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use braid_host::file::{self, FileError};
+use braid_host::program;
+use clap::Parser;
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::plan::Step;
+
+/// Takes Braid's configuration, credentials and executables off a node, and leaves its primary CNI working.
+#[derive(Parser)]
+struct Flags {
+    /// A folder of CNI configurations; may be repeated
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    conf_dir: Vec<PathBuf>,
+    /// A folder of CNI executables; may be repeated
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    bin_dir: Vec<PathBuf>,
+    /// Print the steps and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do nothing until stopped, since a DaemonSet's container may not end
+    #[arg(long)]
+    idle: bool,
+}
+
+fn main() -> ExitCode {
+    let name = program::start();
+    if program::asked_for_version() {
+        println!("{}", program::version_line(&name));
+        return ExitCode::SUCCESS;
+    }
+    let flags = Flags::parse();
+    let outcome = if flags.idle {
+        idle().map_err(|error| format!("cannot wait for a signal: {error}"))
+    } else {
+        clean(&flags).map_err(|error| error.to_string())
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("{name}: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn idle() -> nix::Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    signals.wait().map(drop)
+}
+
+/// Stops at the first failure: a later step could take away an executable that a remaining configuration names.
+fn clean(flags: &Flags) -> Result<(), FileError> {
+    for step in plan::steps(&survey::node(&flags.conf_dir, &flags.bin_dir)?) {
+        println!("{step}");
+        match step {
+            _ if flags.dry_run => {}
+            Step::Restore { from, to } => std::fs::rename(&from, to).map_err(FileError::during("rename", &from))?,
+            Step::Remove(path) => file::remove(&path)?,
+            Step::RemoveCredential(path) => {
+                file::remove(&path)?;
+                // This fails, rightly, while the folder has other files.
+                let _ = path.parent().map(std::fs::remove_dir);
+            }
+            Step::Keep(_) => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,180 @@
+//! Decides what to take off a node, in an order that leaves it able to start pods after every step.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+/// What a survey found.
+#[derive(Default)]
+pub(crate) struct Node {
+    pub configs: Vec<Config>,
+    pub credentials: Vec<PathBuf>,
+    /// Only Braid's.
+    pub executables: Vec<PathBuf>,
+}
+
+/// A file that names CNI plugins.
+pub(crate) struct Config {
+    path: PathBuf,
+    plugins: BTreeSet<String>,
+}
+
+impl Config {
+    pub(crate) fn parse(path: PathBuf, text: &[u8]) -> Option<Self> {
+        let mut plugins = BTreeSet::new();
+        collect_types(&serde_json::from_slice(text).ok()?, &mut plugins);
+        (!plugins.is_empty()).then_some(Self { path, plugins })
+    }
+
+    fn is_multus(&self) -> bool {
+        self.plugins.contains("multus") || self.plugins.contains("multus-shim")
+    }
+}
+
+/// At any depth, since plugins name others under `ipam`, `delegate` and keys of their own.
+fn collect_types(value: &Value, found: &mut BTreeSet<String>) {
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| collect_types(item, found)),
+        Value::Object(fields) => {
+            for (key, value) in fields {
+                match value {
+                    Value::String(name) if key.eq_ignore_ascii_case("type") => drop(found.insert(name.clone())),
+                    _ => collect_types(value, found),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Step {
+    /// Gives the primary's configuration back the name that `renameConfFile` took from it.
+    Restore {
+        from: PathBuf,
+        to: PathBuf,
+    },
+    Remove(PathBuf),
+    /// Also removes the file's folder once it is empty.
+    RemoveCredential(PathBuf),
+    /// An executable of ours that stands where the primary's own once did.
+    Keep(PathBuf),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Restore { from, to } => write!(out, "rename {} to {}", from.display(), to.display()),
+            Self::Remove(path) | Self::RemoveCredential(path) => write!(out, "remove {}", path.display()),
+            Self::Keep(path) => write!(out, "keep {}, which the primary CNI needs", path.display()),
+        }
+    }
+}
+
+pub(crate) fn steps(node: &Node) -> Vec<Step> {
+    let (ours, others): (Vec<_>, Vec<_>) = node.configs.iter().partition(|config| config.is_multus());
+    let mut steps = Vec::new();
+    let mut primaries: Vec<_> = others.iter().filter(|config| is_loaded(&config.path)).collect();
+    let renamed = others.iter().find_map(|config| Some((config, former_name(&config.path)?)));
+    if let (true, Some((config, to))) = (primaries.is_empty(), renamed) {
+        steps.push(Step::Restore { from: config.path.clone(), to });
+        primaries.push(config);
+    }
+    // Cilium gives the files that it displaces a suffix, and may give them their names back.
+    let in_use = |path: &Path| is_loaded(path) || has_extension(path, &["cilium_bak"]);
+    steps.extend(ours.iter().filter(|config| in_use(&config.path)).map(|config| Step::Remove(config.path.clone())));
+    steps.extend(node.credentials.iter().cloned().map(Step::RemoveCredential));
+
+    // containerd runs loopback for every pod, and flannel runs two plugins that its configuration need not name.
+    let mut needed: BTreeSet<_> = primaries.iter().flat_map(|config| &config.plugins).map(String::as_str).collect();
+    needed.insert("loopback");
+    if needed.contains("flannel") {
+        needed.extend(["bridge", "host-local"]);
+    }
+    steps.extend(node.executables.iter().cloned().map(|path| {
+        let name = path.file_name().and_then(|name| name.to_str());
+        if name.is_some_and(|name| needed.contains(name)) { Step::Keep(path) } else { Step::Remove(path) }
+    }));
+    steps
+}
+
+/// Whether a runtime reads a file of this name.
+fn is_loaded(path: &Path) -> bool {
+    has_extension(path, &["conf", "conflist", "json"])
+}
+
+fn former_name(path: &Path) -> Option<PathBuf> {
+    Some(path.with_extension("")).filter(|former| has_extension(path, &["old"]) && is_loaded(former))
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|extension| found == *extension))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SHIM: &str = r#"{"type": "multus-shim"}"#;
+    const CALICO: &str = r#"{"plugins": [{"type": "calico", "ipam": {"type": "host-local"}}, {"Type": "portmap"}]}"#;
+
+    fn plan(configs: &[(&str, &str)], executables: &[&str]) -> Vec<String> {
+        let node = Node {
+            configs: configs.iter().filter_map(|(name, text)| Config::parse(name.into(), text.as_bytes())).collect(),
+            credentials: Vec::new(),
+            executables: executables.iter().map(PathBuf::from).collect(),
+        };
+        steps(&node).iter().map(|step| step.to_string().replace(", which the primary CNI needs", "")).collect()
+    }
+
+    #[test]
+    fn our_configuration_goes_before_our_executables_and_the_primarys_plugins_stay() {
+        let configs = [("00-multus.conf", SHIM), ("10-canal.conflist", CALICO)];
+        assert_eq!(
+            plan(&configs, &["host-local", "loopback", "macvlan", "multus-shim", "portmap"]),
+            [
+                "remove 00-multus.conf",
+                "keep host-local",
+                "keep loopback",
+                "remove macvlan",
+                "remove multus-shim",
+                "keep portmap"
+            ]
+        );
+    }
+
+    #[test]
+    fn flannel_keeps_the_plugins_that_it_runs_unasked() {
+        let configs = [("10-flannel.conflist", r#"{"plugins": [{"type": "flannel"}]}"#)];
+        assert_eq!(plan(&configs, &["bridge", "host-local", "ptp"]), ["keep bridge", "keep host-local", "remove ptp"]);
+    }
+
+    #[test]
+    fn a_renamed_primary_comes_back_before_our_configuration_goes() {
+        let thin = r#"{"plugins": [{"type": "multus", "delegates": [{"type": "ptp"}]}]}"#;
+        assert_eq!(
+            plan(&[("00-multus.conflist", thin), ("10-canal.conflist.old", CALICO)], &["portmap", "ptp"]),
+            [
+                "rename 10-canal.conflist.old to 10-canal.conflist",
+                "remove 00-multus.conflist",
+                "keep portmap",
+                "remove ptp"
+            ]
+        );
+    }
+
+    #[test]
+    fn an_old_file_stays_old_beside_a_live_primary() {
+        assert!(
+            plan(&[("05-flannel.conf.old", r#"{"type": "flannel"}"#), ("10-canal.conflist", CALICO)], &[]).is_empty()
+        );
+    }
+
+    #[test]
+    fn a_file_that_cilium_displaced_goes_but_a_users_backup_stays() {
+        let configs = [("00-multus.conf.cilium_bak", SHIM), ("00-multus.conf.mine", SHIM)];
+        assert_eq!(plan(&configs, &[]), ["remove 00-multus.conf.cilium_bak"]);
+    }
+}

@@ -1,0 +1,23 @@
+#!/bin/bash
+# Writes every executable, under each of its names, to dist/bin.
+# EXECUTABLES names a folder of executables that are already built.
+set -euo pipefail
+shopt -s inherit_errexit
+# shellcheck source=scripts/env.sh
+. "$(dirname "$0")/env.sh"
+# shellcheck source=scripts/cargo.sh
+. "$ROOT/scripts/cargo.sh"
+
+if [[ -z ${EXECUTABLES:-} ]]; then
+    "$ROOT/scripts/setup.sh" build
+    EXECUTABLES=$(build_products)
+fi
+rm -rf "${DIST:?}/bin"
+install -D "$EXECUTABLES/kubectl-braid" "$DIST/bin/kubectl-braid"
+while read -r _ executable paths; do
+    [[ -e $DIST/bin/$executable ]] || install "$EXECUTABLES/$executable" "$DIST/bin/"
+    for path in $paths; do
+        [[ -e $DIST/bin/${path##*/} ]] || ln "$DIST/bin/$executable" "$DIST/bin/${path##*/}"
+    done
+done < <(grep -v '^#' "$ROOT/images/contents")
+say "the executables are in $DIST/bin"

@@ -1,0 +1,33 @@
+# shellcheck shell=bash
+# Building with cargo. Source this file after env.sh.
+
+# The packages whose executables ship.
+PRODUCTS=(braid-plugins braid-dhcp braid-multus braid-cleanup braid-ipam braid-reconciler braid-cli)
+
+build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
+
+# Builds packages with PROFILE (default: release) for ARCH (default: this machine), and prints the executables' folder.
+cargo_build() { # CARGO_ARGS...
+    local profile=${PROFILE:-release} target flags=()
+    target=$(rust_target)
+    if [[ $profile == release ]]; then
+        # Panic messages hold source paths, which would make each machine's build different.
+        flags=(--config "target.'cfg(all())'.rustflags = ['--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=/cargo']")
+    fi
+    if [[ $target != "$(rustc --print host-tuple)" ]]; then
+        flags+=(--config "target.$target.linker = '${target/-unknown/}-gcc'")
+    fi
+    (cd "$ROOT" && cargo build --locked --profile "$profile" --target "$target" "${flags[@]}" "$@") >&2
+    echo "$(target_directory)/$target/${profile/#dev/debug}"
+}
+
+rust_target() {
+    case ${ARCH:-} in
+    "") rustc --print host-tuple ;;
+    amd64) echo x86_64-unknown-linux-gnu ;;
+    arm64) echo aarch64-unknown-linux-gnu ;;
+    *) die "ARCH is $ARCH; it must be amd64 or arm64" ;;
+    esac
+}
+
+target_directory() { (cd "$ROOT" && cargo metadata --format-version 1 --no-deps | jq -r .target_directory); }

@@ -1,0 +1,83 @@
+#!/bin/bash
+# Builds Braid, installs it on a local two-node cluster, and shows pods talking over an extra network.
+# KEEP=1 leaves the cluster up.
+set -euo pipefail
+shopt -s inherit_errexit
+# shellcheck source=scripts/env.sh
+. "$(dirname "$0")/env.sh"
+# shellcheck source=scripts/cargo.sh
+. "$ROOT/scripts/cargo.sh"
+
+if [[ ${1:-} != --built ]]; then
+    "$ROOT/scripts/setup.sh" demo
+    say "Building (the first time takes a few minutes)"
+    executables=$(PROFILE=${PROFILE:-dev} build_products)
+    ((EUID == 0)) || say "The cluster's namespaces need root"
+    as_root env "KEEP=${KEEP:-}" "$0" --built "$executables"
+    exit
+fi
+
+LAB_STATE=$(mktemp -d -t braid-demo-XXXXXX)
+export LAB_STATE
+lab() { "$ROOT/tests/lab/lab.sh" "$@"; }
+kubectl() { lab kubectl "$@"; }
+step() { printf '\n==> [%3ds] %s\n' "$SECONDS" "$*"; }
+
+finish() {
+    local status=$? run="sudo env XDG_CACHE_HOME=${CACHE%/braid} LAB_STATE=$LAB_STATE $ROOT/tests/lab/lab.sh"
+    if ((status)); then
+        step "The demo failed"
+        kubectl --request-timeout=10s get pods -A -o wide || true
+        kubectl --request-timeout=10s get events -A --field-selector type=Warning || true
+    fi
+    if [[ ${KEEP:-0} != 0 ]]; then
+        step "The cluster is still up"
+        echo "Use it:   $run kubectl get pods -A"
+        echo "Stop it:  $run down"
+    else
+        step "Stopping the cluster"
+        lab down
+        rm -df "$LAB_STATE"
+    fi
+    exit "$status"
+}
+trap finish EXIT
+trap 'exit 130' INT TERM HUP
+
+held() { kubectl get ippools -n kube-system -o json | jq '[.items[].spec.allocations | length] | add // 0'; }
+address_of() { kubectl exec "$1" -- ip -4 -o address show dev net1 | awk '{sub("/.*", "", $4); print $4}'; }
+show_pool() {
+    kubectl get ippools -n kube-system -o json | jq -r '.items[].spec |
+        "\(.range): \(.allocations | length) held", (.allocations | to_entries[] | "  offset \(.key)  \(.value.podref)")'
+}
+
+step "Starting a two-node cluster"
+lab up
+kubectl get nodes
+
+step "Building the images and loading them on both nodes"
+lab import-braid "$2"
+
+step "helm install"
+lab helm install braid "$ROOT/charts/braid" --namespace kube-system --set whereabouts.enabled=true --wait --timeout 5m >/dev/null
+kubectl get pods -n kube-system -o wide
+
+step "Creating a macvlan network with Whereabouts, and a pod on each node"
+kubectl apply -f "$ROOT/scripts/demo.yaml"
+kubectl wait --for=condition=Ready --timeout=3m pod/left pod/right
+for pod in left right; do
+    echo "$pod, on $(kubectl get pod "$pod" -o 'jsonpath={.spec.nodeName}'):"
+    kubectl exec "$pod" -- ip -4 -o address show scope global | awk '{printf "  %-5s %s\n", $2, $4}'
+done
+show_pool
+(($(held) == 2)) || die "the pool should hold two addresses"
+
+step "Pinging across the nodes over net1"
+kubectl exec left -- ping -c 2 -w 20 -I net1 "$(address_of right)"
+kubectl exec right -- ping -c 2 -w 20 -I net1 "$(address_of left)"
+
+step "Deleting the pods"
+kubectl delete --timeout=3m pod/left pod/right
+show_pool
+reservations=$(kubectl get overlappingrangeipreservations -n kube-system -o name)
+[[ $(held) == 0 && -z $reservations ]] || die "an address is still held"

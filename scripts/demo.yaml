@@ -1,0 +1,34 @@
+apiVersion: k8s.cni.cncf.io/v1
+kind: NetworkAttachmentDefinition
+metadata:
+  name: storage
+spec:
+  config: |
+    {
+      "cniVersion": "1.0.0",
+      "type": "macvlan",
+      "master": "eth1",
+      "ipam": {"type": "whereabouts", "range": "192.168.50.0/24", "range_start": "192.168.50.10"}
+    }
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: left
+  annotations:
+    k8s.v1.cni.cncf.io/networks: storage
+spec:
+  nodeName: node1
+  containers:
+    - {name: main, image: "lab.test/busybox:1"}
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: right
+  annotations:
+    k8s.v1.cni.cncf.io/networks: storage
+spec:
+  nodeName: node2
+  containers:
+    - {name: main, image: "lab.test/busybox:1"}
