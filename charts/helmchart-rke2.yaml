@@ -10,5 +10,5 @@ metadata:
 spec:
   # Helm's job runs on a server's own network, so it works while the pod network does not.
   bootstrap: true
-  # The default would uninstall a release that has failed.
-  failurePolicy: retry
+  # The default would uninstall a release that has failed, and older servers refuse "retry".
+  failurePolicy: abort

@@ -11,7 +11,7 @@ build_image() { # NAME ROOTFS OUT.tar [COMMAND...]
     echo root:x:0:0::/:/bin/sh >"$tree/etc/passwd"
     cp "$busybox" "$tree/bin/"
     "$tree/bin/busybox" --install "$tree/bin"
-    cp -a "$treefs/." "$tree/"
+    cp -a "$rootfs/." "$tree/"
     write_image "$name" "$tree" "$(printf '%s\n' "${@:-sh}" | jq -Rn '{Env: ["PATH=/bin:/usr/bin"], Cmd: [inputs]}')" "$out"
     rm -rf "$tree"
 }
