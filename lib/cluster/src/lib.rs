@@ -1,1 +1,15 @@
 //! The API server's client and the four custom resources.
+
+mod client;
+mod error;
+mod events;
+mod kubeconfig;
+mod paging;
+mod resources;
+
+pub use client::{ConnectError, Credentials, connect};
+pub use error::{ApiError, Failure, request};
+pub use events::{EventKind, Events, PodRef};
+pub use kubeconfig::{HostKubeconfig, KubeconfigError};
+pub use paging::for_each;
+pub use resources::*;

@@ -1,0 +1,127 @@
+//! A daemon's HTTP port: `/healthz`, `/readyz` and `/metrics`.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+/// The port is open to the node's network, so a client can hold only so much, for so long.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIME: Duration = Duration::from_secs(10);
+
+/// A port that could not be opened.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot serve probes and metrics on {address}: {source}")]
+pub struct ListenError {
+    address: String,
+    source: io::Error,
+}
+
+/// Opens `host:port`, or with `:port` all of the node's addresses.
+pub async fn listen(address: &str) -> Result<TcpListener, ListenError> {
+    let listener = match address.strip_prefix(':').and_then(|port| port.parse::<u16>().ok()) {
+        // The second is for a node with IPv6 turned off.
+        Some(port) => match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+            Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await,
+            bound => bound,
+        },
+        None => TcpListener::bind(address).await,
+    };
+    listener.map_err(|source| ListenError { address: address.to_owned(), source })
+}
+
+/// Serves for ever. `/readyz` answers 503 with the reason for as long as `ready` gives one.
+pub async fn serve(
+    listener: TcpListener,
+    registry: Registry,
+    ready: impl Fn() -> Result<(), String> + Send + Sync + 'static,
+) {
+    let shared = Arc::new((registry, ready));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                crate::socket::pause_after(&error).await;
+                continue;
+            }
+        };
+        let shared = Arc::clone(&shared);
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &shared.0, &shared.1)))
+        });
+        tokio::spawn(async move {
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(16 << 10)
+                .serve_connection(TokioIo::new(stream), service);
+            // A client that goes away or dawdles is not our fault.
+            let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
+            drop(slot);
+        });
+    }
+}
+
+fn answer(path: &str, registry: &Registry, ready: &impl Fn() -> Result<(), String>) -> Response<Full<Bytes>> {
+    const TEXT: &str = "text/plain; charset=utf-8";
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let (status, kind, body) = match path {
+        "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+        "/readyz" => match ready() {
+            Ok(()) => (StatusCode::OK, TEXT, "ok\n".to_owned()),
+            Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, reason + "\n"),
+        },
+        "/metrics" => {
+            let mut text = String::new();
+            match prometheus_client::encoding::text::encode(&mut text, registry) {
+                Ok(()) => (StatusCode::OK, OPEN_METRICS, text),
+                Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
+            }
+        }
+        _ => (StatusCode::NOT_FOUND, TEXT, "try /healthz, /readyz or /metrics\n".to_owned()),
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(kind));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::metrics;
+
+    #[tokio::test]
+    async fn a_daemon_that_is_not_ready_is_still_alive_and_measured() {
+        let listener = listen("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut registry = metrics::registry("test");
+        metrics::Calls::register(&mut registry, "braid_test").observe("ADD", false, Duration::from_millis(3));
+        tokio::spawn(serve(listener, registry, || Err("no primary".to_owned())));
+        for (path, status, text) in [
+            ("/healthz", 200, "ok"),
+            ("/readyz", 503, "no primary"),
+            ("/metrics", 200, r#"braid_test_call_duration_seconds_count{verb="ADD",outcome="failure"} 1"#),
+            ("/other", 404, "/metrics"),
+        ] {
+            let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+            stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes()).await.unwrap();
+            let mut reply = String::new();
+            stream.read_to_string(&mut reply).await.unwrap();
+            assert!(reply.starts_with(&format!("HTTP/1.1 {status}")) && reply.contains(text), "{reply}");
+        }
+    }
+}
