@@ -1,1 +1,75 @@
-fn main() {}
+//! The benchmark: Braid beside upstream's executables and beside the floors, all in one run.
+
+mod dhcp;
+mod multus;
+mod plugins;
+mod reclaim;
+mod report;
+mod whereabouts;
+
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+
+use crate::report::Row;
+
+type Section = fn(&Bench);
+
+const SECTIONS: [(&str, Section); 5] = [
+    ("plugins", plugins::run),
+    ("whereabouts", whereabouts::run),
+    ("multus", multus::run),
+    ("dhcp", dhcp::run),
+    ("reclaim", reclaim::run),
+];
+
+/// Measures Braid, and prints a Markdown table. It needs root and an otherwise idle machine.
+#[derive(Parser)]
+struct Bench {
+    /// The folder of Braid's executables
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    bin: PathBuf,
+    /// The folder of upstream's executables, to run the same work with
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    peer: Option<PathBuf>,
+    /// Do little work: enough to see that the benchmark runs, and not to measure
+    #[arg(long)]
+    quick: bool,
+    /// Run only these sections
+    #[arg(value_parser = SECTIONS.map(|(name, _)| name))]
+    sections: Vec<String>,
+}
+
+/// Whose executables a measurement runs.
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    dir: &'a Path,
+    is_braid: bool,
+}
+
+impl Bench {
+    /// Takes one measurement with Braid and then, if there is a peer, with upstream.
+    fn both<T>(&self, mut measure: impl FnMut(Side<'_>) -> T) -> (T, Option<T>) {
+        let ours = measure(Side { dir: &self.bin, is_braid: true });
+        (ours, self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false })))
+    }
+
+    /// `full`, or a tenth of it in a quick run.
+    fn scale(&self, full: usize) -> usize {
+        if self.quick { full.div_ceil(10) } else { full }
+    }
+}
+
+fn folder(text: &str) -> std::io::Result<PathBuf> {
+    std::fs::canonicalize(text)
+}
+
+fn main() {
+    let bench = Bench::parse();
+    Row::print_header();
+    for (name, run) in SECTIONS {
+        if bench.sections.is_empty() || bench.sections.iter().any(|chosen| chosen == name) {
+            run(&bench);
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! A real etcd and kube-apiserver with the chart's CRDs, on the loopback of a [`Host`]. There is no kubelet and no
+//! controller: a pod is only an object, and its status is what the test writes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Daemon, Host, project, tool, try_run, wait_until};
+
+const PROXY: &str = "http://127.0.0.1:8001";
+
+/// The user `client` stands for the program under test, and each of its requests is logged.
+const TOKENS: &str = "admin-token,admin,admin,system:masters\nclient-token,client,client,system:masters\n";
+const AUDIT_POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [ResponseStarted, ResponseComplete]\n\
+                            rules: [{level: Metadata, users: [client]}]\n";
+
+/// The servers. Use [`Host::sibling`] of [`ApiServer::host`] for nodes that reach them.
+pub struct ApiServer {
+    _proxy: Daemon,
+    server: Mutex<Option<Daemon>>,
+    _etcd: Daemon,
+    host: Host,
+    dir: TempDir,
+    agent: ureq::Agent,
+}
+
+impl ApiServer {
+    /// The server's address on its host.
+    pub const URL: &str = "https://127.0.0.1:6443";
+    /// The token of [`ApiServer::kubeconfig`].
+    pub const TOKEN: &str = "client-token";
+
+    /// Starts the servers on a new host, which takes a few seconds of both cores.
+    pub fn start() -> Self {
+        let (host, dir) = (Host::new(), TempDir::with_prefix("braid-api-").expect("a folder"));
+        let at = dir.path().display();
+        std::fs::write(dir.path().join("tokens"), TOKENS).expect("the tokens are written");
+        std::fs::write(dir.path().join("audit.yaml"), AUDIT_POLICY).expect("the policy is written");
+        host.sh(&format!(
+            "cd {at}; key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
+             openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
+             openssl req -x509 $key -subj /CN=ca -keyout ca.key -out ca.crt
+             openssl req -x509 $key -subj /CN=server -CA ca.crt -CAkey ca.key -keyout server.key -out server.crt \
+                 -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+        ));
+        let mut etcd = host.command(tool("etcd"));
+        etcd.args(["--data-dir=/run/etcd", "--listen-client-urls=http://127.0.0.1:2379"]);
+        etcd.args(["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]);
+        let etcd = Daemon::start(etcd);
+        let admin = write_kubeconfig(dir.path(), "admin", "admin-token", "default");
+        let mut proxy = host.command(tool("kubectl"));
+        proxy.arg("--kubeconfig").arg(admin).args(["proxy", "--port=8001"]);
+        write_kubeconfig(dir.path(), "client", Self::TOKEN, "kube-system");
+
+        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let api = Self { _proxy: Daemon::start(proxy), server: Mutex::new(None), _etcd: etcd, host, dir, agent };
+        api.resume();
+        api.kubectl(&["create", "-f", &project().join("charts/braid/files/crds").to_string_lossy()]);
+        api.kubectl(&["wait", "--for=condition=Established", "--timeout=120s", "crd", "--all"]);
+        wait_until("the first namespaces", || api.get("/api/v1/namespaces/default").is_some());
+        api
+    }
+
+    /// Kills kube-apiserver. etcd keeps the objects.
+    pub fn stop(&self) {
+        *self.server.lock().expect("a sound lock") = None;
+    }
+
+    /// Starts kube-apiserver again, and waits until it is ready.
+    pub fn resume(&self) {
+        let at = self.dir.path().display();
+        let flags = format!(
+            "--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=192.0.2.1
+             --endpoint-reconciler-type=none --service-cluster-ip-range=10.43.0.0/24
+             --tls-cert-file={at}/server.crt --tls-private-key-file={at}/server.key --token-auth-file={at}/tokens
+             --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
+             --service-account-issuer=https://kubernetes.default.svc --service-account-key-file={at}/accounts.key
+             --service-account-signing-key-file={at}/accounts.key
+             --audit-policy-file={at}/audit.yaml --audit-log-path={at}/audit.log"
+        );
+        let mut server = self.host.command(tool("kube-apiserver"));
+        server.args(flags.split_whitespace());
+        *self.server.lock().expect("a sound lock") = Some(Daemon::start(server));
+        wait_until("the API server", || {
+            self.try_request("GET", "/readyz", None).is_ok_and(|(status, _)| status == 200)
+        });
+    }
+
+    /// The host whose loopback the server is on.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    /// The CA's certificate.
+    pub fn ca_file(&self) -> PathBuf {
+        self.dir.path().join("ca.crt")
+    }
+
+    /// A kubeconfig with every permission and the namespace `kube-system`. Its requests show in [`Self::requests`].
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.dir.path().join("client.kubeconfig")
+    }
+
+    /// Writes, or replaces, the kubeconfig called `name` with another token.
+    pub fn kubeconfig_with(&self, name: &str, token: &str) -> PathBuf {
+        write_kubeconfig(self.dir.path(), name, token, "kube-system")
+    }
+
+    /// Gives a host what a pod has, and returns the variables that go with it.
+    pub fn mount_service_account(&self, host: &Host, token: &str) -> [(&'static str, &'static str); 2] {
+        let dir = "/var/run/secrets/kubernetes.io/serviceaccount";
+        host.write(&format!("{dir}/token"), token);
+        host.write(&format!("{dir}/namespace"), "kube-system");
+        host.write(&format!("{dir}/ca.crt"), std::fs::read(self.ca_file()).expect("the CA"));
+        [("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]
+    }
+
+    /// Every request made so far with [`Self::TOKEN`], as `verb resource`.
+    pub fn requests(&self) -> Vec<String> {
+        let log = std::fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        events.map(|event| format!("{} {}", text(&event["verb"]), text(&event["objectRef"]["resource"]))).collect()
+    }
+
+    /// Runs kubectl as the administrator. It must succeed.
+    #[track_caller]
+    pub fn kubectl(&self, args: &[&str]) -> String {
+        let mut command = self.host.command(tool("kubectl"));
+        command.env("HOME", self.dir.path()).env("KUBECONFIG", self.dir.path().join("admin.kubeconfig")).args(args);
+        try_run(&mut command, "").unwrap_or_else(|error| panic!("kubectl {args:?} failed with {error}"))
+    }
+
+    /// One request as the administrator, giving the status and the body. A PATCH is a merge patch, or a JSON Patch if
+    /// the body is a list.
+    #[track_caller]
+    pub fn request(&self, method: &str, path: &str, body: Option<&Value>) -> (u16, Value) {
+        self.try_request(method, path, body).unwrap_or_else(|error| panic!("{method} {path}: {error}"))
+    }
+
+    /// A request that must succeed.
+    #[track_caller]
+    pub fn must(&self, method: &str, path: &str, body: Option<&Value>) -> Value {
+        let (status, reply) = self.request(method, path, body);
+        assert!(status < 300, "{method} {path} gave {status}: {reply}");
+        reply
+    }
+
+    /// An object, if it exists.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Option<Value> {
+        let (status, reply) = self.request("GET", path, None);
+        assert!(matches!(status, 200 | 404), "GET {path} gave {status}: {reply}");
+        (status == 200).then_some(reply)
+    }
+
+    /// The items of a collection.
+    #[track_caller]
+    pub fn list(&self, path: &str) -> Vec<Value> {
+        serde_json::from_value(self.must("GET", path, None)["items"].take()).expect("a list")
+    }
+
+    /// Creates a pod on `node` with the given annotations, and returns it.
+    #[track_caller]
+    pub fn create_pod(&self, namespace: &str, name: &str, node: &str, annotations: &Value) -> Value {
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "annotations": annotations},
+            "spec": {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}});
+        self.must("POST", &format!("/api/v1/namespaces/{namespace}/pods"), Some(&pod))
+    }
+
+    /// Creates a NetworkAttachmentDefinition.
+    #[track_caller]
+    pub fn create_network(&self, namespace: &str, name: &str, config: &Value) -> Value {
+        let network = json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
+            "metadata": {"name": name}, "spec": {"config": config.to_string()}});
+        let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions");
+        self.must("POST", &path, Some(&network))
+    }
+
+    fn try_request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value), ureq::Error> {
+        let kind = match (method, body) {
+            ("PATCH", Some(Value::Array(_))) => "application/json-patch+json",
+            ("PATCH", _) => "application/merge-patch+json",
+            _ => "application/json",
+        };
+        let request = ureq::http::Request::builder().method(method).uri(format!("{PROXY}{path}"));
+        let request = request.header("Content-Type", kind).body(body.map(Value::to_string).unwrap_or_default())?;
+        self.host.enter(|| {
+            let mut response = self.agent.run(request)?;
+            let text = response.body_mut().with_config().read_to_string()?;
+            Ok((response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text))))
+        })
+    }
+}
+
+fn write_kubeconfig(dir: &Path, name: &str, token: &str, namespace: &str) -> PathBuf {
+    let ca = BASE64.encode(std::fs::read(dir.join("ca.crt")).expect("the CA"));
+    let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "test",
+        "clusters": [{"name": "test", "cluster": {"server": ApiServer::URL, "certificate-authority-data": ca}}],
+        "users": [{"name": name, "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": name, "namespace": namespace}}]});
+    let (aside, path) = (dir.join(format!("{name}.new")), dir.join(format!("{name}.kubeconfig")));
+    std::fs::write(&aside, config.to_string()).and_then(|()| std::fs::rename(&aside, &path)).expect("it is written");
+    path
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn objects_outlast_a_restart_and_a_siblings_requests_are_counted() {
+        let api = ApiServer::start();
+        api.create_network("default", "a", &json!({"type": "macvlan"}));
+        api.create_pod("default", "p", "node1", &json!({}));
+        api.stop();
+        api.resume();
+        assert_eq!(api.list("/api/v1/pods").len(), 1);
+
+        let node = api.host().sibling();
+        node.write("/etc/cni/net.d/x", "x");
+        assert_eq!((node.files("/etc/cni"), api.host().files("/etc/cni")), (vec!["net.d/x".to_owned()], vec![]));
+        let (kubectl, kubeconfig) = (tool("kubectl"), api.kubeconfig());
+        node.sh(&format!("{} --kubeconfig {} get --raw /api/v1/pods", kubectl.display(), kubeconfig.display()));
+        assert_eq!(api.requests(), ["list pods"]);
+    }
+}

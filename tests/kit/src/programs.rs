@@ -1,0 +1,82 @@
+//! Where the executables under test, their peers and the tools are.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+const PLUGINS: &str = "bandwidth bond bridge dummy firewall host-device host-local install-cnis ipvlan loopback macvlan \
+                       portmap ptp sbr static tap tuning vlan vrf";
+
+/// Each binary that cargo builds, and the names that it answers to.
+const NAMES: [(&str, &str); 6] = [
+    ("cni-plugins", PLUGINS),
+    ("dhcp", "dhcp"),
+    ("multus", "multus multus-shim multus-daemon thin_entrypoint install_multus passthru"),
+    ("whereabouts", "whereabouts ip-control-loop node-slice-controller install-whereabouts"),
+    ("ip-reconciler", "ip-reconciler"),
+    ("kubectl-braid", "kubectl-braid"),
+];
+
+/// The checkout's root.
+pub fn project() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the kit is in tests/kit")
+}
+
+/// The folder into which cargo built Braid's binaries. The tests do not build them.
+pub fn built() -> PathBuf {
+    let own = std::env::current_exe().expect("the test's own path");
+    own.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).expect("a target folder").to_owned()
+}
+
+/// A folder with a link for each of Braid's executables, fit to be a `CNI_PATH`.
+pub fn braid_dir() -> &'static Path {
+    static DIR: OnceLock<PathBuf> = OnceLock::new();
+    DIR.get_or_init(|| {
+        let dir = built().join("by-name");
+        std::fs::create_dir_all(&dir).expect("a folder for the links");
+        for (binary, names) in NAMES {
+            for name in names.split_whitespace() {
+                match std::os::unix::fs::symlink(Path::new("..").join(binary), dir.join(name)) {
+                    Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("cannot link {name}: {error}"),
+                    _ => {}
+                }
+            }
+        }
+        dir
+    })
+}
+
+/// One of Braid's executables, by the name that users know.
+pub fn braid(name: &str) -> PathBuf {
+    let path = braid_dir().join(name);
+    assert!(path.exists(), "{name} is not built; run cargo build --workspace");
+    path
+}
+
+/// The folder of the Go reference plugins: `BRAID_GO_PLUGINS`, or else the ones that set-up installed.
+pub fn go_plugins_dir() -> PathBuf {
+    if let Some(chosen) = std::env::var_os("BRAID_GO_PLUGINS") {
+        return chosen.into();
+    }
+    [cache().join("conda/lib/cni"), cache().join("cni"), "/usr/lib/cni".into()]
+        .into_iter()
+        .find(|dir| dir.join("bridge").exists())
+        .expect("the Go reference plugins are not installed; run make setup")
+}
+
+/// A tool, from what set-up installed or else from `PATH`.
+pub fn tool(name: &str) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    [cache().join("conda/bin"), cache().join("bin")]
+        .into_iter()
+        .chain(std::env::split_paths(&path))
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .map(|dir| dir.join(name))
+        .find(|candidate| candidate.is_file())
+        .unwrap_or_else(|| panic!("{name} is not installed; run make setup"))
+}
+
+fn cache() -> PathBuf {
+    let home = || PathBuf::from(std::env::var_os("HOME").expect("HOME is set")).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("braid")
+}
