@@ -1,12 +1,17 @@
 //! A two-node cluster with real kubelets, driven through `tests/lab/lab.sh`, whose header describes its networks.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use serde_json::Value;
+
+use crate::process::{Daemon, try_run};
+use crate::programs::{built, project};
 
 /// The nodes' names.
 pub const NODES: [&str; 2] = ["node1", "node2"];
@@ -14,6 +19,7 @@ pub const NODES: [&str; 2] = ["node1", "node2"];
 /// The release that [`Cluster::install`] makes in `kube-system`, named as RKE2 names it.
 pub const RELEASE: &str = "rke2-multus";
 
+/// Longer than other waits: a kubelet backs off between attempts, and takes a minute to be declared lost.
 const DEADLINE: Duration = Duration::from_secs(300);
 
 /// A running cluster. It ends when this is dropped or the process dies.
@@ -59,7 +65,7 @@ impl Cluster {
 
     /// Builds Braid's images from the executables as they are now, and gives them to both nodes.
     pub fn import_braid(&self) {
-        must(lab(&self.state).arg("import-braid").arg(executables()));
+        must(lab(&self.state).arg("import-braid").arg(built()));
     }
 
     /// Gives both nodes an image made of `rootfs` over busybox. The name needs a host, as in `lab.test/x:1`.
@@ -138,11 +144,9 @@ impl Cluster {
 
     /// Starts a server on the fabric. It is killed when the result is dropped.
     pub fn spawn_on_fabric(&self, argv: &[&str]) -> FabricProcess {
-        let log = self.scratch().join("output");
-        let file = std::fs::File::create(&log).expect("a log file");
         let mut command = self.fabric_command(argv);
-        command.stdin(Stdio::null()).stdout(file.try_clone().expect("a second handle")).stderr(file);
-        FabricProcess { child: command.process_group(0).spawn().expect("lab.sh runs"), log }
+        command.process_group(0);
+        FabricProcess(Daemon::start(command))
     }
 
     /// Runs a shell script as root on a node, which has the host's `/usr`. Panics if it fails.
@@ -221,33 +225,20 @@ impl Drop for Cluster {
 }
 
 /// A server on the fabric.
-pub struct FabricProcess {
-    child: Child,
-    log: PathBuf,
-}
+pub struct FabricProcess(Daemon);
 
 impl FabricProcess {
     /// What it has printed so far.
     pub fn output(&self) -> String {
-        std::fs::read_to_string(&self.log).expect("the log is readable")
+        self.0.log()
     }
 }
 
 impl Drop for FabricProcess {
+    /// The server is a descendant of the process that was started, so the whole group must go.
     fn drop(&mut self) {
-        let group = nix::unistd::Pid::from_raw(self.child.id().cast_signed());
-        let _ = nix::sys::signal::killpg(group, nix::sys::signal::SIGKILL);
-        let _ = self.child.wait();
+        let _ = killpg(Pid::from_raw(self.0.id().cast_signed()), Signal::SIGKILL);
     }
-}
-
-fn project() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the kit is in tests/kit")
-}
-
-fn executables() -> PathBuf {
-    let test = std::env::current_exe().expect("the test's path");
-    test.ancestors().nth(2).expect("tests are in PROFILE/deps").to_owned()
 }
 
 fn lab(state: &Path) -> Command {
@@ -261,18 +252,5 @@ fn must(command: &mut Command) -> String {
 }
 
 fn run(command: &mut Command, input: &str) -> Result<String, String> {
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("lab.sh runs");
-    let mut stdin = child.stdin.take().expect("stdin is piped");
-    let output = std::thread::scope(|scope| {
-        // A command that fails before it reads is reported by its status.
-        scope.spawn(move || stdin.write_all(input.as_bytes()));
-        child.wait_with_output().expect("lab.sh ends")
-    });
-    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    if output.status.success() {
-        return Ok(stdout);
-    }
-    let args: Vec<_> = command.get_args().collect();
-    Err(format!("{stdout}{}({args:?}: {})", String::from_utf8_lossy(&output.stderr), output.status))
+    try_run(command, input).map_err(|error| format!("{error}({:?})", command.get_args().collect::<Vec<_>>()))
 }

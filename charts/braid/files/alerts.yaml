@@ -1,0 +1,54 @@
+groups:
+  - name: braid
+    rules:
+      - alert: BraidDaemonDown
+        expr: up{braid_component!=""} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Braid's {{ $labels.braid_component }} daemon on {{ $labels.node }} does not answer."
+          description: Run `kubectl braid doctor`, and read the pod's log.
+      - alert: BraidCallsFailing
+        expr: |
+          sum by (node, verb, braid_component) (rate(braid_multus_call_duration_seconds_count{outcome="failure"}[10m])) > 0
+          or sum by (node, verb, braid_component) (rate(braid_whereabouts_call_duration_seconds_count{outcome="failure"}[10m])) > 0
+          or sum by (node, verb, braid_component) (rate(braid_dhcp_call_duration_seconds_count{outcome="failure"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.verb }} keeps failing in {{ $labels.braid_component }} on {{ $labels.node }}."
+          description: The cause is in the pod's events. `kubectl braid pod NAME` shows it.
+      - alert: BraidPodMissingNetworks
+        expr: braid_multus_bypassed_pods > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods on {{ $labels.node }} run without the networks that they asked for."
+          description: "`kubectl braid doctor` names them. Delete them, so that they start again with Multus."
+      - alert: BraidPoolNearlyFull
+        expr: max by (pool) (braid_whereabouts_pool_used / braid_whereabouts_pool_size) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} is {{ $value | humanizePercentage }} full."
+          description: "`kubectl braid pools` shows its use. Widen the range, or free addresses."
+      - alert: BraidLeaseNearExpiry
+        expr: braid_dhcp_leases_near_expiry > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "DHCP leases on {{ $labels.node }} are not being renewed."
+          description: Check the DHCP server. A pod loses its address when its lease ends.
+      - alert: BraidLeaseLost
+        expr: increase(braid_dhcp_leases_lost_total[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A running pod on {{ $labels.node }} has lost its DHCP address."
+          description: The DHCP daemon's log names the pod and the reason.
+      - alert: BraidVersionSkew
+        expr: count(count by (version) (braid_build_info)) > 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Braid's daemons have been on different versions for an hour.
+          description: A rollout is stuck, or an image's tag is pinned. `kubectl braid doctor` names the nodes.

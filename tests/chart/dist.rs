@@ -1,0 +1,157 @@
+//! The release files. Where the executables do not matter, small scripts stand in for them.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::project::{self, VERSION, items, shell, text, try_shell};
+use crate::render::{Rendered, everything, render};
+
+const IMAGES: [&str; 3] = ["cni-plugins", "multus", "whereabouts"];
+
+fn try_make_dist(dist: &Path, executables: &Path, variables: &str) -> Result<String, String> {
+    let (dist, executables) = (dist.display(), executables.display());
+    try_shell(&format!("make dist DIST={dist} EXECUTABLES={executables} {variables}"), "")
+}
+
+pub fn make_dist(dist: &Path, executables: &Path, variables: &str) {
+    try_make_dist(dist, executables, variables).unwrap_or_else(|error| panic!("{error}"));
+}
+
+fn stand_ins() -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    shell(&format!(
+        "for name in kubectl-braid $(awk '!/^#/ {{print $2}}' images/contents); do install <(echo $name) {}/$name; done",
+        dir.path().display()
+    ));
+    dir
+}
+
+fn small_dist(variables: &str) -> TempDir {
+    let dist = tempfile::tempdir().unwrap();
+    make_dist(dist.path(), stand_ins().path(), variables);
+    dist
+}
+
+/// The image's configuration, as skopeo reads it.
+fn inspect(archive: &Path) -> Value {
+    serde_json::from_str(&shell(&format!("skopeo inspect --config oci-archive:{}", archive.display()))).unwrap()
+}
+
+fn files_in(archive: &Path) -> Vec<String> {
+    let archive = archive.display();
+    let listing = shell(&format!(
+        "for layer in $(tar -xOf {archive} manifest.json | jq -r '.[0].Layers[]'); do tar -xOf {archive} $layer | gzip -df | tar -t; done"
+    ));
+    listing.lines().map(|line| line.trim_start_matches('.').to_owned()).collect()
+}
+
+#[test]
+fn two_builds_give_the_same_bytes() {
+    let sums = [0, 1].map(|_| {
+        let dist = small_dist("SOURCE_DATE_EPOCH=1700000000");
+        shell(&format!("cd {}; sha256sum --quiet --check SHA256SUMS; cat SHA256SUMS", dist.path().display()))
+    });
+    assert_eq!(sums[0], sums[1]);
+    assert_eq!(sums[0].lines().count(), 11, "{}", sums[0]);
+}
+
+#[test]
+fn each_image_has_labels_an_sbom_no_shell_and_every_command_that_the_chart_runs_in_it() {
+    let dist = small_dist("");
+    let modes = [json!({}), json!({"thickPlugin": {"enabled": false}}), json!({"nodeCleanup": true})];
+    let rendered = modes.map(|mode| render(&everything(&mode)));
+    let mut checked = 0;
+    for image in IMAGES {
+        let archive = dist.path().join(format!("images/{image}.tar"));
+        let labels = &inspect(&archive)["config"]["Labels"];
+        assert_eq!(labels["org.opencontainers.image.version"], VERSION);
+        assert_eq!(labels["org.opencontainers.image.licenses"], "Apache-2.0");
+
+        let files = files_in(&archive);
+        assert!(!files.iter().any(|file| file.ends_with("/sh")), "{files:?}");
+        assert!(files.contains(&"/usr/share/braid/sbom.cdx.json".to_owned()));
+        let sbom: Value = serde_json::from_slice(&std::fs::read(archive.with_extension("cdx.json")).unwrap()).unwrap();
+        assert!(items(&sbom["components"]).any(|part| text(&part["purl"]).starts_with("pkg:cargo/serde_json@")));
+        assert!(!items(&sbom["components"]).any(|part| part["name"] == "proptest"));
+
+        let name = shell(&format!("tar -xOf {} manifest.json | jq -j '.[0].RepoTags[0]'", archive.display()));
+        for container in rendered.iter().flat_map(Rendered::containers).filter(|container| container["image"] == name) {
+            assert!(files.iter().any(|file| container["command"][0] == *file), "{container}");
+            checked += 1;
+        }
+    }
+    assert_eq!(checked, rendered.iter().flat_map(Rendered::containers).count());
+}
+
+#[test]
+fn every_executable_answers_to_each_of_its_names_outside_the_checkout() {
+    let dist = tempfile::tempdir().unwrap();
+    let (dist, executables) = (dist.path().display(), braid_testkit::built());
+    shell(&format!("make build DIST={dist} EXECUTABLES={}", executables.display()));
+    let answers = shell(&format!("cd {dist}/bin; for name in *; do echo $name $(./$name --version 2>&1); done"));
+    assert!(answers.lines().count() > 30, "{answers}");
+    for line in answers.lines() {
+        assert!(line.ends_with(&format!("(Braid) {VERSION}")), "{line}");
+    }
+}
+
+#[test]
+fn images_can_stand_on_another_base_of_the_same_architecture() {
+    let work = tempfile::tempdir().unwrap();
+    let dir = work.path().display();
+    shell(&format!("mkdir {dir}/empty; tests/lab/lab.sh build-image lab.test/base:1 {dir}/empty {dir}/base.tar"));
+    let dist = small_dist(&format!("BASE={dir}/base.tar"));
+    let archive = dist.path().join("images/multus.tar");
+    let config = inspect(&archive);
+    assert_eq!(items(&config["rootfs"]["diff_ids"]).count(), 2);
+    assert_eq!(config["config"]["Env"], json!(["PATH=/bin:/usr/bin"]));
+    assert!(config["config"]["Cmd"].is_null(), "the base's command would become our arguments");
+    let files = files_in(&archive);
+    assert!(["/bin/sh", "/thin_entrypoint"].iter().all(|file| files.contains(&(*file).to_owned())));
+
+    let other = if config["architecture"] == "amd64" { "arm64" } else { "amd64" };
+    let error =
+        try_make_dist(dist.path(), stand_ins().path(), &format!("BASE={dir}/base.tar ARCH={other}")).unwrap_err();
+    assert!(error.contains(&format!("the base image is not for {other}")), "{error}");
+}
+
+#[test]
+fn one_command_pushes_the_images_under_the_names_that_the_chart_then_uses() {
+    let dist = small_dist("");
+    let dir = dist.path().display();
+    let config = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": format!("{dir}/registry")}}, "http": {"addr": "127.0.0.1:5000"}});
+    std::fs::write(dist.path().join("registry.yml"), config.to_string()).unwrap();
+    let rendered = render(&everything(&json!({"global": {"systemDefaultRegistry": "127.0.0.1:5000"}})));
+    let images: Vec<_> = rendered.containers().map(|container| text(&container["image"])).collect();
+    let script = format!(
+        "ip link set lo up
+        docker-registry serve {dir}/registry.yml &>/dev/null &
+        curl --noproxy '*' -s --retry 100 --retry-connrefused --retry-delay 1 127.0.0.1:5000/v2/ >/dev/null
+        make -s push DIST={dir} REGISTRY=127.0.0.1:5000 SKOPEO_ARGS=--dest-tls-verify=false
+        for image in {}; do skopeo inspect --tls-verify=false --format '{{{{.Os}}}}' docker://$image; done",
+        images.join(" ")
+    );
+    let output =
+        try_shell("unshare --net --pid --kill-child bash -e", &script).unwrap_or_else(|error| panic!("{error}"));
+    assert_eq!(output, "linux\n".repeat(images.len()));
+}
+
+#[test]
+fn the_helmchart_manifests_carry_the_chart_and_never_uninstall_it() {
+    let dist = small_dist("");
+    let chart = std::fs::read(dist.path().join(format!("braid-{VERSION}.tgz"))).unwrap();
+    for (distribution, name, conf_dir) in
+        [("rke2", "rke2-multus", "/etc/cni/net.d"), ("k3s", "multus", "/var/lib/rancher/k3s/agent/etc/cni/net.d")]
+    {
+        let manifest =
+            project::yaml(&std::fs::read_to_string(dist.path().join(distribution).join("braid.yaml")).unwrap());
+        let spec = &manifest["spec"];
+        assert_eq!([&manifest["metadata"]["name"], &spec["failurePolicy"]], [name, "abort"]);
+        let content = base64::Engine::decode(&base64::engine::general_purpose::STANDARD, text(&spec["chartContent"]));
+        assert_eq!(content.unwrap(), chart);
+        let template = format!("helm template {name} {}/braid-{VERSION}.tgz -f -", dist.path().display());
+        assert!(try_shell(&template, text(&spec["valuesContent"])).unwrap().contains(&format!("path: \"{conf_dir}\"")));
+    }
+}

@@ -1,0 +1,169 @@
+//! The chart on a new cluster. Between them, these tests run every command and flag that it can render.
+
+use std::collections::BTreeSet;
+
+use braid_testkit::{Cluster, NODES, RELEASE};
+use serde_json::{Value, json};
+
+use crate::project::{self, items, text, values};
+use crate::render::{Rendered, everything, render};
+use crate::workload::{self, Pair};
+
+const PRIMARY: &str = "10-bridge.conflist";
+
+/// Every key of `config.cni_conf`, each with a value that works on the local cluster.
+fn every_key() -> Value {
+    json!({
+        "confDir": "/etc/cni/net.d", "binDir": "/opt/cni/bin", "multusAutoconfigDir": "/etc/cni/net.d",
+        "kubeconfig": "/etc/cni/net.d/multus.d/multus.kubeconfig", "additionalBinDir": "/opt/more",
+        "readinessIndicatorFile": "/etc/machine-id", "multusBinFile": "/usr/src/multus-cni/bin/multus",
+        "multusCniConfDir": "/host/etc/cni/multus/net.d", "logFile": "/var/log/multus.log", "multusConfFile": "auto",
+        "masterCniFilename": PRIMARY, "cniVersion": "1.0.0", "globalNamespaces": "shared", "logLevel": "debug",
+        "namespaceIsolation": true, "overrideNetworkName": true, "renameConfFile": true, "skipConfigWatch": true,
+        "skipMultusBinaryCopy": false, "logToStderr": true, "cleanupConfigOnExit": true,
+    })
+}
+
+fn every_value(thick: bool) -> Value {
+    everything(&json!({
+        "thickPlugin": {"enabled": thick},
+        "dynamicNetworksController": {"enabled": thick},
+        "manifests": {"configMap": thick},
+        "config": {"cni_conf": every_key()},
+        "logFormat": "json",
+        "dhcpDaemonSet": {"extraArgs": ["-broadcast"]},
+        "whereabouts": {"reconciler": {"unreachableNodeTimeout": "30m"}},
+    }))
+}
+
+#[test]
+fn the_cluster_tests_leave_out_no_key_and_no_flag() {
+    let schema: Value = serde_json::from_str(&project::shell("cat charts/braid/values.schema.json")).unwrap();
+    let keys = |map: &Value| map.as_object().unwrap().keys().cloned().collect::<BTreeSet<_>>();
+    assert_eq!(keys(&every_key()), keys(&schema["properties"]["config"]["properties"]["cni_conf"]["properties"]));
+
+    let rendered = [every_value(true), every_value(false), json!({"nodeCleanup": true})].map(|values| render(&values));
+    let run: Vec<_> = rendered
+        .iter()
+        .flat_map(Rendered::containers)
+        .flat_map(|container| items(&container["command"]).chain(items(&container["args"])))
+        .filter_map(|word| text(word).split('=').next())
+        .collect();
+    let in_templates =
+        project::shell(r#"grep -rhoE '(- -|, -|"--)[a-z-]+' charts/braid/templates | sed -E 's/^(- |, |")//'"#);
+    assert!(in_templates.lines().count() > 10);
+    for flag in in_templates.lines() {
+        assert!(run.contains(&flag), "no cluster test runs {flag}");
+    }
+}
+
+fn run_reconciler(cluster: &Cluster) {
+    let from = "--from=cronjob/rke2-multus-rke2-whereabouts-reconciler";
+    cluster.kubectl(&["create", "job", "-n", "kube-system", "pass", from]);
+    let status = cluster.wait("the reconciler's Job to end", || {
+        let status = cluster.get(&["job", "-n", "kube-system", "pass"])["status"].take();
+        (status["succeeded"] == 1 || status["failed"] == 1).then_some(status)
+    });
+    assert_eq!(status["succeeded"], 1);
+}
+
+fn assert_namespaces_are_isolated(cluster: &Cluster, name: &str) {
+    let pod = cluster.create_pod("default", name, "node1", "private/macvlan");
+    pod.wait_for_event("namespace isolation");
+    pod.delete();
+}
+
+#[test]
+fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_primary() {
+    let cluster = Cluster::start();
+    cluster.import_braid();
+    for node in NODES {
+        cluster.on_node(node, &format!("mv /etc/cni/net.d/{PRIMARY} /root/"));
+    }
+    let taints = ["node-role.kubernetes.io/control-plane:NoSchedule", "node-role.kubernetes.io/etcd:NoExecute"];
+    for (node, taint) in NODES.iter().zip(taints) {
+        cluster.kubectl(&["taint", "node", node, taint]);
+    }
+    // A power cut leaves the DHCP daemon's socket behind.
+    cluster.on_node("node1", "mkdir -p /run/cni; perl -MSocket -e 'socket(S, AF_UNIX, SOCK_STREAM, 0); bind(S, pack_sockaddr_un(q(/run/cni/dhcp.sock))) or die'");
+    cluster.kubectl(&["wait", "--for=condition=Ready=false", "--timeout=300s", "nodes", "--all"]);
+
+    cluster.try_upgrade(&Cluster::chart(), &every_value(false), &[]).unwrap();
+    for node in NODES {
+        cluster.daemon_pod(RELEASE, node).wait_running();
+    }
+    run_reconciler(&cluster);
+    for node in NODES {
+        cluster.on_node(node, &format!("mv /root/{PRIMARY} /etc/cni/net.d/"));
+    }
+    cluster.wait_for_rollout();
+    cluster.kubectl(&[
+        "wait",
+        "-n",
+        "kube-system",
+        "--for=condition=Available",
+        "--timeout=300s",
+        "deployments",
+        "--all",
+    ]);
+    cluster.kubectl(&["taint", "node", "node2", &format!("{}-", taints[1])]);
+    cluster.create_namespace("private");
+    workload::create_network(&cluster, "private");
+    workload::create_network(&cluster, "default");
+    let thin = Pair::start(&cluster, "thin");
+    assert_namespaces_are_isolated(&cluster, "trespasser-thin");
+    assert_eq!(workload::restarted(&cluster), [""; 0]);
+
+    cluster.install(&every_value(true));
+    let thick = Pair::start(&cluster, "thick");
+    assert_namespaces_are_isolated(&cluster, "trespasser-thick");
+    for node in NODES {
+        cluster.on_node(node, "test -S /run/cni/dhcp.sock; test -s /var/log/multus.log; grep -q multus-shim /etc/cni/net.d/00-multus.conf*");
+    }
+    assert_eq!(workload::restarted(&cluster), [""; 0]);
+    thin.delete();
+    thick.delete();
+    workload::wait_until_held(&cluster, 0);
+    let logs = cluster.kubectl(&[
+        "logs",
+        "-n",
+        "kube-system",
+        "-lapp.kubernetes.io/part-of=braid",
+        "--tail=-1",
+        "--all-containers",
+    ]);
+    assert!(!logs.contains("forbidden"), "a call that the chart's RBAC does not allow:\n{logs}");
+    crate::monitoring::assert_alerts_use_served_metrics(&cluster);
+}
+
+#[test]
+fn k3s_paths_work_in_thick_mode_and_outlast_an_upgrade_of_k3s() {
+    let cluster = Cluster::start();
+    let k3s = "/var/lib/rancher/k3s";
+    for node in NODES {
+        // As on k3s, the primary's plugins are absolute links into a folder that each upgrade replaces.
+        cluster.on_node(
+            node,
+            &format!(
+                "mkdir -p {k3s}/agent/etc/cni {k3s}/data/cni {k3s}/data/one
+            mv /etc/cni/net.d {k3s}/agent/etc/cni/
+            mv /opt/cni/bin {k3s}/data/one/
+            ln -s {k3s}/data/one {k3s}/data/current
+            ln -s {k3s}/data/current/bin/* {k3s}/data/cni/
+            sed -i 's|/opt/cni/bin|{k3s}/data/cni|; s|/etc/cni/net.d|{k3s}/agent&|' /etc/containerd/config.toml"
+            ),
+        );
+        cluster.stop_node(node);
+        cluster.start_node(node);
+    }
+    cluster.import_braid();
+    cluster.install(&values(&["k3s"], &json!({"cniplugins": {"skipcnis": "bridge,host-local"}})));
+    workload::create_network(&cluster, "default");
+    for node in NODES {
+        cluster
+            .on_node(node, &format!("cd {k3s}/data; mv one two; ln -sfn {k3s}/data/two current; test -L cni/bridge"));
+        cluster.on_node(node, "test ! -e /opt/cni/bin/macvlan; test ! -e /etc/cni/net.d/00-multus.conf");
+    }
+    Pair::start(&cluster, "k3s").delete();
+    assert_eq!((workload::held(&cluster), workload::primary_held(&cluster)), ((0, 0), 0));
+}

@@ -1,0 +1,237 @@
+//! What the chart renders, with no cluster.
+
+use serde_json::{Value, json};
+
+use crate::project::{self, VERSION, items, text, values};
+
+pub struct Rendered(Vec<Value>);
+
+fn try_render(values: &Value) -> Result<Rendered, String> {
+    let output = project::try_shell("helm template rke2-multus charts/braid -n kube-system -f -", &values.to_string())?;
+    Ok(Rendered(serde_saphyr::from_multiple(&output).unwrap()))
+}
+
+pub fn render(values: &Value) -> Rendered {
+    try_render(values).unwrap_or_else(|error| panic!("{error}"))
+}
+
+impl Rendered {
+    pub fn find(&self, kind: &str, name: &str) -> Option<&Value> {
+        self.0.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name)
+    }
+
+    fn pods(&self) -> impl Iterator<Item = &Value> {
+        let templates = ["/spec/template/spec", "/spec/jobTemplate/spec/template/spec"];
+        self.0.iter().filter_map(move |object| templates.iter().find_map(|path| object.pointer(path)))
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = &Value> {
+        self.pods().flat_map(|pod| items(&pod["initContainers"]).chain(items(&pod["containers"])))
+    }
+
+    fn container(&self, name: &str) -> &Value {
+        self.containers().find(|container| container["name"] == name).expect(name)
+    }
+
+    fn daemon_config(&self) -> Value {
+        let map = self.find("ConfigMap", "rke2-multus-config").unwrap();
+        serde_json::from_str(text(&map["data"]["daemon-config.json"])).unwrap()
+    }
+}
+
+const WHEREABOUTS: &str = "rke2-multus-rke2-whereabouts";
+
+/// Every workload switched on, with `more` on top.
+pub fn everything(more: &Value) -> Value {
+    let mut all =
+        values(&["dhcp", "whereabouts"], &json!({"rke2-whereabouts": {"nodeSliceController": {"enabled": true}}}));
+    project::merge(&mut all, more);
+    all
+}
+
+fn each_mode(more: &Value) -> [Rendered; 3] {
+    [json!({}), json!({"thickPlugin": {"enabled": false}}), json!({"nodeCleanup": true})].map(|mut mode| {
+        project::merge(&mut mode, more);
+        render(&everything(&mode))
+    })
+}
+
+#[test]
+fn the_chart_and_its_images_have_the_workspaces_version() {
+    let chart = project::yaml(&project::shell("helm show chart charts/braid"));
+    assert_eq!([&chart["version"], &chart["appVersion"]], [VERSION, VERSION]);
+    for container in each_mode(&json!({})).iter().flat_map(Rendered::containers) {
+        assert!(text(&container["image"]).ends_with(&format!(":{VERSION}")), "{container}");
+    }
+}
+
+#[test]
+fn each_switch_adds_and_removes_its_own_objects() {
+    for (switch, kind, name) in [
+        ("manifests.serviceAccount", "ServiceAccount", "multus"),
+        ("manifests.clusterRole", "ClusterRole", "rke2-multus"),
+        ("manifests.clusterRoleBinding", "ClusterRoleBinding", "rke2-multus"),
+        ("manifests.configMap", "ConfigMap", "rke2-multus-config"),
+        ("manifests.daemonSet", "DaemonSet", "rke2-multus"),
+        ("manifests.dhcpDaemonSet", "DaemonSet", "rke2-multus-dhcp"),
+        ("rke2-whereabouts.enabled", "DaemonSet", WHEREABOUTS),
+        ("whereabouts.enabled", "CronJob", "rke2-multus-rke2-whereabouts-reconciler"),
+        ("whereabouts.serviceAccount.create", "ServiceAccount", WHEREABOUTS),
+        ("whereabouts.nodeSliceController.enabled", "Deployment", "rke2-multus-rke2-whereabouts-controller"),
+        ("monitoring.podMonitor", "PodMonitor", "rke2-multus"),
+        ("monitoring.alerts", "PrometheusRule", "rke2-multus"),
+    ] {
+        for on in [true, false] {
+            let set = switch.rsplit('.').fold(json!(on), |value, key| json!({key: value}));
+            assert_eq!(render(&everything(&set)).find(kind, name).is_some(), on, "{switch}={on}");
+        }
+    }
+}
+
+#[test]
+fn by_default_multus_is_thick_and_alone() {
+    let rendered = render(&json!({}));
+    let names: Vec<_> = rendered.containers().map(|container| text(&container["name"])).collect();
+    assert_eq!(names, ["cni-plugins", "install-multus-binary", "kube-multus"]);
+    assert!(render(&json!({"whereabouts": {"enabled": true}})).find("DaemonSet", WHEREABOUTS).is_some());
+}
+
+#[test]
+fn cni_conf_carries_into_the_daemons_file_and_daemon_conf_wins() {
+    let cni_conf = json!({
+        "namespaceIsolation": true, "globalNamespaces": "a,b", "masterCniFilename": "10-x.conf", "logToStderr": false,
+        "additionalBinDir": "/opt/more", "readinessIndicatorFile": "/run/ready", "cniVersion": "1.0.0",
+        "multusCniConfDir": "/host/etc/networks.d", "overrideNetworkName": true, "logLevel": "debug", "logFile": "/var/log/m",
+    });
+    let config = render(&json!({"config": {"cni_conf": cni_conf, "daemon_conf": {"logLevel": "error", "other": 0}}}))
+        .daemon_config();
+    let expected = json!({
+        "namespaceIsolation": true, "globalNamespaces": "a,b", "multusMasterCNI": "10-x.conf", "logToStderr": false,
+        "binDir": "/opt/more", "readinessindicatorfile": "/run/ready", "cniVersion": "1.0.0",
+        "confDir": "/etc/networks.d", "overrideNetworkName": true, "logLevel": "error", "logFile": "/var/log/m", "other": 0,
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&config[key], value, "{key}");
+    }
+}
+
+#[test]
+fn a_change_of_configuration_restarts_the_pods() {
+    for config_map in [true, false] {
+        let template = |level: &str| {
+            let rendered = render(
+                &json!({"manifests": {"configMap": config_map}, "config": {"daemon_conf": {"logLevel": level}}}),
+            );
+            rendered.find("DaemonSet", "rke2-multus").unwrap()["spec"]["template"].clone()
+        };
+        assert_ne!(template("debug"), template("error"));
+    }
+}
+
+#[test]
+fn pod_resources_reach_multus_in_both_modes() {
+    let [thick, thin, _] = each_mode(&json!({"pod": {"resources": {"enabled": true}}}));
+    for container in [thick.container("kube-multus"), thin.container("kube-rke2-multus")] {
+        assert_eq!(container["resources"]["limits"]["memory"], "1024Mi");
+    }
+}
+
+#[test]
+fn the_values_that_rke2_injects_are_accepted_and_its_registry_goes_before_every_image() {
+    let global = json!({"global": {
+        "clusterCIDR": "10.42.0.0/16,fd00:42::/56", "clusterCIDRv4": "10.42.0.0/16", "clusterCIDRv6": "fd00:42::/56",
+        "clusterDNS": "10.43.0.10", "clusterDomain": "cluster.local", "serviceCIDR": "10.43.0.0/16",
+        "rke2DataDir": "/var/lib/rancher/rke2", "systemDefaultIngressClass": "traefik", "prime": {"enabled": false},
+        "systemDefaultRegistry": "registry.test:5000", "cattle": {"systemDefaultRegistry": "registry.test:5000"},
+    }});
+    for container in each_mode(&global).iter().flat_map(Rendered::containers) {
+        assert!(text(&container["image"]).starts_with("registry.test:5000/braid/"), "{container}");
+    }
+}
+
+#[test]
+fn wrong_values_are_refused_by_name() {
+    for (wrong, message) in [
+        (json!({"config": {"cni_conf": {"namespaceIsolation": "yes"}}}), "namespaceIsolation"),
+        (json!({"config": {"cni_conf": {"globalNamespaces": ["a"]}}}), "globalNamespaces"),
+        (json!({"config": {"cni_conf": {"binDir": "opt/cni"}}}), "binDir"),
+        (json!({"whereabouts": {"storage": "pools"}}), "storage"),
+        (json!({"rke2-whereabouts": {"reconciler": {"unreachableNodeTimeout": "soon"}}}), "unreachableNodeTimeout"),
+        (json!({"tolerations": {"operator": "Exists"}}), "tolerations"),
+        (
+            json!({"thickPlugin": {"enabled": false}, "dynamicNetworksController": {"enabled": true}}),
+            "set thickPlugin.enabled",
+        ),
+        (json!({"cniplugins": {"image": {"tag": "v1.9.1-build20260819"}}}), "cniplugins.image names upstream's image"),
+        (
+            json!({"thickPlugin": {"image": {"repository": "rancher/hardened-multus-thick"}}}),
+            "thickPlugin.image names upstream's",
+        ),
+    ] {
+        let error = try_render(&wrong).err().unwrap_or_else(|| panic!("{wrong} was accepted"));
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn upstreams_values_that_have_no_use_here_are_accepted() {
+    let unused = json!({
+        "replicaCount": 1, "manifests": {"customResourceDefinition": true}, "image": {"tag": "v4.3.0-build20260819"},
+        "dhcpDaemonSet": {"image": {"repository": "rancher/mirrored-library-busybox", "tag": "1.36.1"}},
+        "dynamicNetworksController": {"sockets": {"containerd": "/run/k3s/containerd/containerd.sock"}},
+        "config": {"cni_conf": {"masterCniFilename": null}},
+    });
+    assert!(render(&everything(&unused)).containers().eq(render(&everything(&json!({}))).containers()));
+}
+
+#[test]
+fn only_the_multus_daemon_is_privileged_and_every_container_is_confined() {
+    for container in each_mode(&json!({})).iter().flat_map(Rendered::containers) {
+        let context = &container["securityContext"];
+        assert_eq!(context["readOnlyRootFilesystem"], true, "{container}");
+        assert!(container["resources"]["requests"]["memory"].is_string(), "{container}");
+        assert_eq!(context["privileged"] == true, container["name"] == "kube-multus", "{container}");
+        if context["privileged"] != true {
+            assert_eq!(context["capabilities"]["drop"], json!(["ALL"]), "{container}");
+            let has_mounts = container["volumeMounts"].is_array();
+            assert_eq!(context["seLinuxOptions"]["type"] == "spc_t", has_mounts, "{container}");
+            assert_eq!(context["runAsNonRoot"] == true, !has_mounts, "{container}");
+        }
+    }
+}
+
+#[test]
+fn a_privileged_agent_as_upstreams_values_ask_is_a_valid_container() {
+    let rendered = render(&everything(&json!({"rke2-whereabouts": {"securityContext": {"privileged": true}}})));
+    let context = &rendered.container("rke2-whereabouts")["securityContext"];
+    assert_eq!((&context["privileged"], context.get("allowPrivilegeEscalation")), (&json!(true), None));
+}
+
+#[test]
+fn nothing_can_leave_a_release_stuck_and_nothing_needs_the_pod_network() {
+    for rendered in each_mode(&json!({})) {
+        for object in &rendered.0 {
+            let metadata = &object["metadata"];
+            assert!(
+                metadata["finalizers"].is_null() && metadata["annotations"]["helm.sh/hook"].is_null(),
+                "{metadata}"
+            );
+            assert!(!object["rules"].to_string().contains('*'), "{object}");
+        }
+        assert!(rendered.pods().all(|pod| pod["hostNetwork"] == true));
+    }
+}
+
+#[test]
+fn the_reconciler_is_a_small_job_every_five_minutes_that_keeps_off_dead_nodes() {
+    let rendered = render(&everything(&json!({"whereabouts": {"fullnameOverride": "w".repeat(63)}})));
+    let job = rendered.0.iter().find(|object| object["kind"] == "CronJob").unwrap();
+    assert!(text(&job["metadata"]["name"]).len() <= 52);
+    assert_eq!([&job["spec"]["schedule"], &job["spec"]["concurrencyPolicy"]], ["*/5 * * * *", "Forbid"]);
+    let reconciler = rendered.container("reconciler");
+    assert_eq!(reconciler["resources"]["limits"], json!({"cpu": "100m", "memory": "50Mi"}));
+    assert!(!reconciler["args"].to_string().contains("unreachable"), "freeing on a timeout is opt-in");
+    for toleration in items(&job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["tolerations"]) {
+        assert!(!["", "node.kubernetes.io/unreachable"].contains(&text(&toleration["key"])), "{toleration}");
+    }
+}
