@@ -53,10 +53,10 @@ impl Network {
         names::check_network(&header.name)?;
         let is_list = header.r#type.is_empty();
         let plugins = if is_list { listed_plugins(&config)? } else { vec![PluginConfig::new(&config, "")?] };
-        let offered = header.cni_versions.iter().chain([&header.cni_version]).filter(|text| !text.is_empty());
+        let mut offered = header.cni_versions.iter().chain([&header.cni_version]).filter(|text| !text.is_empty());
         let version = match offered.clone().filter_map(|text| text.parse().ok()).max() {
             Some(best) => best,
-            None => offered.last().map_or("", String::as_str).parse()?,
+            None => offered.next_back().map_or("", String::as_str).parse()?,
         };
         let (disable_check, disable_gc) = (is_set(&header.disable_check), is_set(&header.disable_gc));
         Ok(Self { name: header.name, version, plugins, is_list, disable_check, disable_gc, config })
