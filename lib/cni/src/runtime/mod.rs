@@ -53,11 +53,17 @@ impl Runtime {
 
     /// Runs ADD along the list and caches the result. After a failure the caller must run [`Runtime::del`].
     pub fn add(&self, network: &Network, attachment: &Attachment) -> Result<CniResult> {
+        self.add_counting(network, attachment, &mut 0)
+    }
+
+    /// Like [`Runtime::add`], and counts the plugins that succeed, so that the caller knows which of them failed.
+    pub fn add_counting(&self, network: &Network, attachment: &Attachment, succeeded: &mut usize) -> Result<CniResult> {
         attachment.check_names()?;
         self.verify(network)?;
         let mut result = None;
         for plugin in &network.plugins {
             let stdout = self.invoke(Verb::Add, network, plugin, attachment, previous(network, result.as_ref())?)?;
+            *succeeded += 1;
             result = Some(exec::parse_result(&plugin.kind, &stdout, network.version)?);
         }
         let result = result.unwrap_or_default();

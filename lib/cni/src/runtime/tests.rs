@@ -123,3 +123,12 @@ fn an_entry_that_libcni_wrote_opens_and_a_truncated_one_is_absent() {
     fs::write(&path, &written[..100]).unwrap();
     assert_eq!(it.runtime.cache.list(None).unwrap(), []);
 }
+
+#[test]
+fn a_failed_add_says_how_far_it_got() {
+    let it = Fixture::new("1.0.0");
+    fs::write(it.dir.path().join("b.fails"), "").unwrap();
+    let mut succeeded = 0;
+    assert!(it.runtime.add_counting(&it.network, &pod("c"), &mut succeeded).is_err());
+    assert_eq!(succeeded, 1);
+}
