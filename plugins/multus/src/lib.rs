@@ -1,1 +1,53 @@
-//! Multus: the shim, the daemon and thin mode.
+//! Multus gives a pod several networks by calling other CNI plugins for it.
+//!
+//! One blocking engine does the work. The daemon runs it for the shim, thin mode runs it in the plugin's own process,
+//! and the shim runs it when the daemon is away and no API server is needed.
+
+mod api;
+mod autoconfig;
+mod catalog;
+mod daemon;
+mod delegate;
+mod device;
+mod engine;
+mod entrypoint;
+mod gateway;
+mod install;
+mod kubelet;
+mod logging;
+mod plan;
+mod plugin;
+mod pod;
+mod protocol;
+mod record;
+mod selection;
+mod settings;
+mod shim;
+mod standby;
+mod status;
+mod store;
+mod watch;
+
+use std::process::ExitCode;
+
+use braid_host::program;
+
+pub use catalog::parse_definition;
+pub use selection::{DEFAULT_NETWORK, NETWORKS, Selection, parse_default_network, parse_networks};
+pub use status::NETWORK_STATUS;
+
+/// Runs the program called `name`. Any name that it does not know is the thin plugin.
+pub fn run(name: &str) -> ExitCode {
+    if program::asked_for_version() {
+        println!("{}", program::version_line(name));
+        return ExitCode::SUCCESS;
+    }
+    match name {
+        "multus-daemon" => daemon::main(),
+        "thin_entrypoint" => entrypoint::main(),
+        "install_multus" => install::main(),
+        "passthru" => braid_cni::run(name, &plugin::PASSTHRU),
+        settings::SHIM => braid_cni::run(name, &plugin::SHIM),
+        _ => braid_cni::run(name, &plugin::THIN),
+    }
+}

@@ -1,0 +1,206 @@
+//! The API server as the engine sees it: blocking calls, for threads beside a running tokio runtime.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use braid_cluster::{ApiError, ConnectError, EventKind, Events, Failure, NetworkAttachmentDefinition, PodRef, request};
+use braid_cni::{Code, Error, Result};
+use braid_host::root::HostRoot;
+use http::header::{ACCEPT, HeaderValue};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Client, Resource};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::catalog::{Definition, Definitions};
+use crate::device::Device;
+use crate::pod::{Pod, PodId, Wishes};
+use crate::status::NETWORK_STATUS;
+use crate::watch::{Mirror, PodObject};
+
+const EVENT_QUEUE: usize = 4096;
+/// The kubelet retries a failed call every few seconds, and each would otherwise draw the same Warning.
+const REPEAT_AFTER: Duration = Duration::from_secs(300);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+
+/// How much a request matters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// The call fails without it, so a slow or restarting server is waited for.
+    Essential,
+    /// It gets one short try.
+    Optional,
+}
+
+enum Queued {
+    Event(PodRef, EventKind, &'static str, String),
+    Flush(oneshot::Sender<()>),
+}
+
+pub(crate) struct Api {
+    runtime: Handle,
+    client: Result<Client>,
+    events: mpsc::Sender<Queued>,
+    pub(crate) pods: Mirror<Pod>,
+    pub(crate) definitions: Mirror<Definition>,
+}
+
+/// Why network-status was not written.
+pub(crate) enum Unwritten {
+    /// The pod is gone, or another has its name.
+    NoSuchPod,
+    Failed(Error),
+}
+
+impl Api {
+    pub(crate) fn is_in_pod() -> bool {
+        ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"].iter().all(|name| std::env::var_os(name).is_some())
+    }
+
+    /// Must be called on the runtime.
+    pub(crate) fn new(client: Result<Client, ConnectError>, node: Option<&str>) -> Self {
+        let (events, queue) = mpsc::channel(EVENT_QUEUE);
+        if let Ok(client) = &client {
+            tokio::spawn(publish(Events::new(client.clone(), "multus", node), queue));
+        }
+        let client = client.map_err(|error| Error::new(Code::TRY_AGAIN, error));
+        Self { runtime: Handle::current(), client, events, pods: Mirror::default(), definitions: Mirror::default() }
+    }
+
+    /// The pod that has the name of `id`. The watch's copy serves if it agrees with all that the runtime said.
+    pub(crate) fn pod(&self, id: &PodId, told: Option<&Wishes>, need: Need) -> Result<Option<Pod>> {
+        let agrees =
+            |pod: &Pod| !id.uid.is_empty() && pod.answers_to(id) && told.is_none_or(|told| *told == pod.wishes);
+        match self.pods.get(&id.namespace, &id.name).filter(|pod| agrees(pod)) {
+            Some(pod) => Ok(Some(Pod::clone(&pod))),
+            None => self.fresh_pod(id, need),
+        }
+    }
+
+    pub(crate) fn fresh_pod(&self, id: &PodId, need: Need) -> Result<Option<Pod>> {
+        let pods = kube::Api::<PodObject>::namespaced(self.client.clone()?, &id.namespace);
+        let found = self.ask(&format!("get pod {id}"), need, || pods.get_opt(&id.name));
+        Ok(found.map_err(cni_error)?.map(Pod::from))
+    }
+
+    /// Replaces a pod's network-status, provided that it still has the UID of `id`.
+    pub(crate) fn write_status(&self, id: &PodId, text: &str, need: Need) -> Result<(), Unwritten> {
+        let client = self.client.clone().map_err(Unwritten::Failed)?;
+        let pods = kube::core::Request::new(PodObject::url_path(&(), Some(&id.namespace)));
+        let action = format!("write the network-status of pod {id}");
+        // A UID cannot be changed, which makes it a precondition.
+        let patch = Patch::Merge(json!({"metadata": {"uid": id.uid, "annotations": {NETWORK_STATUS: text}}}));
+        let patched = self.ask(&action, need, || async {
+            let built = pods.patch_subresource("status", &id.name, &PatchParams::default(), &patch);
+            let mut request = built.map_err(kube::Error::BuildRequest)?;
+            request.headers_mut().insert(ACCEPT, HeaderValue::from_static(METADATA_ONLY));
+            client.request_text(request).await.map(drop)
+        });
+        let written = match patched {
+            // Upstream's role, which is back in force during a rollback, allows only `update`.
+            Err(error) if error.failure == Failure::Forbidden => {
+                self.ask(&action, need, || replace_status(&client, &pods, id, text))
+            }
+            other => other,
+        };
+        written.map_err(|error| match error.failure {
+            Failure::NotFound => Unwritten::NoSuchPod,
+            Failure::Invalid | Failure::Conflict if self.is_replaced(id) => Unwritten::NoSuchPod,
+            _ => Unwritten::Failed(cni_error(error)),
+        })
+    }
+
+    /// Queues an event. No call waits for its events, or fails for want of them.
+    pub(crate) fn event(&self, pod: &PodId, kind: EventKind, reason: &'static str, message: String) {
+        let PodId { namespace, name, uid } = pod.clone();
+        if self.events.try_send(Queued::Event(PodRef { namespace, name, uid }, kind, reason, message)).is_err() {
+            tracing::debug!("event {reason} was dropped");
+        }
+    }
+
+    /// Gives the queued events a moment to go out before the process ends.
+    pub(crate) async fn flush_events(&self) {
+        let (done, flushed) = oneshot::channel();
+        if self.events.try_send(Queued::Flush(done)).is_ok() {
+            let _ = tokio::time::timeout(FLUSH_PATIENCE, flushed).await; // events are best effort
+        }
+    }
+
+    pub(crate) fn devices(&self, host: &HostRoot, pod: &PodId) -> Result<Vec<Device>> {
+        self.runtime.block_on(crate::kubelet::devices(host, pod))
+    }
+
+    fn is_replaced(&self, id: &PodId) -> bool {
+        self.fresh_pod(id, Need::Optional).is_ok_and(|found| found.is_none_or(|pod| pod.id.uid != id.uid))
+    }
+
+    fn ask<T, F>(&self, action: &str, need: Need, call: impl Fn() -> F) -> Result<T, ApiError>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let (patience, retry_for) = match need {
+            Need::Essential => (Duration::from_secs(15), Duration::from_millis(2500)),
+            Need::Optional => (Duration::from_secs(3), Duration::ZERO),
+        };
+        let start = Instant::now();
+        loop {
+            match self.runtime.block_on(request(action, patience, call())) {
+                Err(error) if (error.is_transient() || error.failure == Failure::Conflict) => {
+                    if start.elapsed() >= retry_for {
+                        return Err(error);
+                    }
+                    std::thread::sleep(Duration::from_millis(250));
+                }
+                answer => return answer,
+            }
+        }
+    }
+}
+
+impl Definitions for Api {
+    fn definition(&self, namespace: &str, name: &str) -> Result<Option<Definition>> {
+        if let Some(known) = self.definitions.get(namespace, name) {
+            return Ok(Some(Definition::clone(&known)));
+        }
+        // It may have been created a moment ago, with the pod.
+        let networks = kube::Api::<NetworkAttachmentDefinition>::namespaced(self.client.clone()?, namespace);
+        let found = self.ask(&format!("get network {namespace}/{name}"), Need::Essential, || networks.get_opt(name));
+        Ok(found.map_err(cni_error)?.map(Definition::from))
+    }
+}
+
+/// The pod stays untyped, so that no field from a newer Kubernetes is lost on the way back.
+async fn replace_status(client: &Client, pods: &kube::core::Request, id: &PodId, text: &str) -> kube::Result<()> {
+    let read = pods.get(&id.name, &Default::default()).map_err(kube::Error::BuildRequest)?;
+    let mut pod: Value = client.request(read).await?;
+    pod["metadata"]["uid"] = id.uid.as_str().into();
+    pod["metadata"]["annotations"][NETWORK_STATUS] = text.into();
+    let write = pods.replace_subresource("status", &id.name, &PostParams::default(), pod.to_string().into());
+    client.request_text(write.map_err(kube::Error::BuildRequest)?).await.map(drop)
+}
+
+fn cni_error(error: ApiError) -> Error {
+    Error::new(if error.is_transient() { Code::TRY_AGAIN } else { Code::OTHER }, error)
+}
+
+async fn publish(events: Events, mut queue: mpsc::Receiver<Queued>) {
+    let mut recent: HashMap<(PodRef, String), Instant> = HashMap::new();
+    while let Some(queued) = queue.recv().await {
+        match queued {
+            Queued::Event(pod, kind, reason, message) => {
+                recent.retain(|_, at| at.elapsed() < REPEAT_AFTER);
+                let key = (pod.clone(), message.clone());
+                if recent.contains_key(&key) {
+                    continue;
+                }
+                if kind == EventKind::Warning && recent.len() < EVENT_QUEUE {
+                    recent.insert(key, Instant::now());
+                }
+                events.publish(&pod, kind, reason, &message).await;
+            }
+            Queued::Flush(done) => done.send(()).unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Looking after running pods: hot-plug, statuses that are owed, and pods that were started without Multus.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use braid_cluster::EventKind;
+use braid_cni::Result;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::Notify;
+
+use super::Daemon;
+use super::gate::Lane;
+use super::sandboxes::Sandboxes;
+use crate::engine::Engine;
+use crate::pod::Pod;
+use crate::status;
+
+const TICK: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub(super) struct Auditor {
+    daemon: Arc<Daemon>,
+    hot_plug: bool,
+    sandboxes: Mutex<Sandboxes>,
+}
+
+/// The last examination of a pod.
+struct Visit {
+    seen: Arc<Pod>,
+    running: bool,
+    bypassed: bool,
+    /// When to try again, and the pause before that, after a failure.
+    retry: Option<(Instant, Duration)>,
+}
+
+impl Auditor {
+    pub(super) fn new(daemon: Arc<Daemon>, hot_plug: bool) -> Arc<Self> {
+        Arc::new(Self { daemon, hot_plug, sandboxes: Mutex::default() })
+    }
+
+    /// Examines each started pod whenever it changes in a way that matters, and again after a failure.
+    pub(super) async fn follow_pods(self: Arc<Self>, changed: Arc<Notify>) {
+        let mut visits: HashMap<String, Visit> = HashMap::new();
+        let mut examinations = FuturesUnordered::new();
+        loop {
+            let mut pods = self.daemon.api.pods.all();
+            pods.retain(|pod| pod.started);
+            let started: std::collections::HashSet<_> = pods.iter().map(|pod| &pod.id.uid).collect();
+            visits.retain(|uid, visit| visit.running || started.contains(uid));
+            for pod in &pods {
+                let earlier = visits.get(&pod.id.uid);
+                if earlier.is_none_or(|visit| visit.is_due(pod)) {
+                    let (bypassed, retry) = earlier.map_or((false, None), |visit| (visit.bypassed, visit.retry));
+                    let retry = retry.filter(|_| earlier.is_some_and(|visit| visit.seen.wishes == pod.wishes));
+                    visits.insert(pod.id.uid.clone(), Visit { seen: Arc::clone(pod), running: true, bypassed, retry });
+                    examinations.push(Arc::clone(&self).examine(Arc::clone(pod)));
+                }
+            }
+            let bypassed = visits.values().filter(|visit| visit.bypassed).count();
+            self.daemon.metrics.bypassed.set(bypassed.try_into().unwrap_or(i64::MAX));
+            tokio::select! {
+                Some((uid, outcome)) = examinations.next() => {
+                    if let Some(visit) = visits.get_mut(&uid) {
+                        visit.conclude(outcome);
+                    }
+                }
+                () = changed.notified() => {}
+                () = tokio::time::sleep(TICK) => {}
+            }
+        }
+    }
+
+    /// Writes the statuses that calls have left for later.
+    pub(super) fn catch_up(&self) -> Result<()> {
+        let settings = self.daemon.settings();
+        let engine = self.daemon.engine(&settings);
+        let owed = engine.store().owed_statuses()?;
+        if !owed.is_empty() {
+            self.sandboxes().refresh(&engine)?;
+        }
+        for container_id in owed {
+            let Some(owner) = self.sandboxes().owner(&engine, &container_id) else { continue };
+            if let Some(pod) = self.daemon.api.pods.all().iter().find(|pod| pod.answers_to(&owner)) {
+                engine.catch_up_status(&container_id, pod)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the pod's UID and, unless it must be examined again, whether it was started without Multus.
+    async fn examine(self: Arc<Self>, pod: Arc<Pod>) -> (String, Option<bool>) {
+        let uid = pod.id.uid.clone();
+        if pod.host_network {
+            if self.hot_plug && !pod.wishes.is_plain() {
+                let message = format!("pod [{}]: will not add interface to host networked pod", pod.id);
+                self.daemon.api.event(&pod.id, EventKind::Warning, "InterfaceAddRejected", message);
+            }
+            return (uid, Some(false));
+        }
+        if !self.hot_plug && !looks_bypassed(&pod) {
+            return (uid, Some(false));
+        }
+        let daemon = Arc::clone(&self.daemon);
+        let work = move || self.inspect(&pod).inspect_err(|error| tracing::error!(pod = %pod.id, "{error}")).ok();
+        (uid, daemon.gate.run(Lane::Extra, work).await.flatten())
+    }
+
+    fn inspect(&self, pod: &Pod) -> Result<bool> {
+        let settings = self.daemon.settings();
+        let engine = self.daemon.engine(&settings);
+        self.sandboxes().refresh(&engine)?;
+        let sandbox = self.sandboxes().of(&engine, pod);
+        match sandbox {
+            Some(container_id) if self.hot_plug => self.replug(&engine, &container_id, pod).map(|()| false),
+            None if looks_bypassed(pod) => {
+                let message = "the pod was started without Multus and has none of the networks that it asked for; \
+                               delete it so that it starts again";
+                tracing::warn!(pod = %pod.id, "{message}");
+                self.daemon.api.event(&pod.id, EventKind::Warning, "NetworksMissing", message.to_owned());
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    fn replug(&self, engine: &Engine<'_>, container_id: &str, pod: &Pod) -> Result<()> {
+        let start = Instant::now();
+        let outcome = engine.replug(container_id, pod);
+        if outcome != Ok(false) {
+            self.daemon.metrics.calls.observe("HOTPLUG", outcome.is_ok(), start.elapsed());
+        }
+        outcome.map(drop)
+    }
+
+    fn sandboxes(&self) -> MutexGuard<'_, Sandboxes> {
+        self.sandboxes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Visit {
+    fn is_due(&self, pod: &Pod) -> bool {
+        let changed = self.seen.wishes != pod.wishes || self.seen.addresses != pod.addresses;
+        !self.running && (changed || self.retry.is_some_and(|(at, _)| at <= Instant::now()))
+    }
+
+    fn conclude(&mut self, outcome: Option<bool>) {
+        let pause = self.retry.map_or(TICK, |(_, last)| (last * 2).min(LONGEST_PAUSE));
+        self.retry = outcome.is_none().then(|| (Instant::now() + pause, pause));
+        self.bypassed = outcome.unwrap_or(self.bypassed);
+        self.running = false;
+    }
+}
+
+/// Multus writes a pod's address into network-status before the kubelet learns it. A status that is there may be from
+/// the sandbox before a reboot.
+fn looks_bypassed(pod: &Pod) -> bool {
+    let listed = || status::parse(&pod.network_status).into_iter().flat_map(|entry| entry.ips);
+    !pod.wishes.is_plain() && !pod.addresses.is_empty() && !listed().any(|address| pod.addresses.contains(&address))
+}

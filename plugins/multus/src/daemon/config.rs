@@ -1,0 +1,172 @@
+//! daemon-config.json, and the runtime's config that follows from it.
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use braid_cni::json::{self, Object};
+use braid_cni::runtime::Network;
+use braid_cni::{Code, Error, Result, Version};
+use braid_host::file;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::autoconfig::{self, Finder, Rendered, Trouble};
+use crate::catalog;
+use crate::settings::{SHIM, Settings, is_blank};
+
+/// The keys without which a shim that acts alone would not find what the daemon wrote or ran.
+const SHARED_KEYS: [&str; 3] = ["binDir", "cniDir", "daemonSocketDir"];
+/// The other keys that go into a generated config.
+const COPIED_KEYS: [&str; 11] = [
+    "auxiliaryCNIChainName",
+    "daemonWaitSeconds",
+    "forceCNIVersion",
+    "globalNamespaces",
+    "logFile",
+    "logLevel",
+    "logOptions",
+    "logToStderr",
+    "namespaceIsolation",
+    "overrideNetworkName",
+    "pluginTimeoutSeconds",
+];
+
+#[derive(Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Config {
+    pub(super) socket_dir: PathBuf,
+    pub(super) chroot_dir: PathBuf,
+    pub(super) metrics_port: u16,
+    pub(super) connection_limit: Option<i64>,
+    per_node_certificate: PerNodeCertificate,
+    multus_config_file: PathBuf,
+    pub(super) cni_config_dir: PathBuf,
+    multus_autoconfig_dir: Option<PathBuf>,
+    #[serde(rename = "multusMasterCNI")]
+    primary_file_name: String,
+    cni_version: String,
+    override_network_name: bool,
+    rename_conf_file: bool,
+    pub(super) skip_config_watch: bool,
+    r#type: String,
+    capabilities: Object,
+    /// The whole file, which is laid over the config of every call.
+    #[serde(skip)]
+    pub(super) overlay: Object,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PerNodeCertificate {
+    enabled: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket_dir: "/run/multus/".into(),
+            chroot_dir: "/".into(),
+            metrics_port: 9631,
+            connection_limit: None,
+            per_node_certificate: PerNodeCertificate::default(),
+            multus_config_file: "auto".into(),
+            cni_config_dir: "/etc/cni/net.d".into(),
+            multus_autoconfig_dir: None,
+            primary_file_name: String::new(),
+            cni_version: String::new(),
+            override_network_name: false,
+            rename_conf_file: false,
+            skip_config_watch: false,
+            r#type: SHIM.into(),
+            capabilities: Object::new(),
+            overlay: Object::new(),
+        }
+    }
+}
+
+impl Config {
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        let missing =
+            || Error::config(format!("{} does not exist; name the daemon's config with -config", path.display()));
+        let text = file::read(path, json::MAX_INPUT)?.ok_or_else(missing)?;
+        Self::new(json::parse(&text, &path.display().to_string())?).map_err(|error| error.within(path.display()))
+    }
+
+    fn new(mut value: Value) -> Result<Self> {
+        if let Some(object) = value.as_object_mut() {
+            object.retain(|_, value| !is_blank(value));
+        }
+        let config = Self { overlay: value.as_object().cloned().unwrap_or_default(), ..json::decode(&value)? };
+        if config.per_node_certificate.enabled {
+            let message = "\"perNodeCertificate\" is not supported; remove it, and the service account is used";
+            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
+        }
+        if config.connection_limit.is_some_and(|limit| limit <= 0) {
+            return Err(Error::config("\"connectionLimit\" must be 1 or more"));
+        }
+        if !config.chroot_dir.is_dir() {
+            return Err(Error::config(format!("\"chrootDir\" {} is not a folder", config.chroot_dir.display())));
+        }
+        config.cni_version.parse::<Version>()?;
+        config.settings(&Value::Null).map(|_| config)
+    }
+
+    pub(super) fn concurrency_limit(&self) -> Option<NonZeroU16> {
+        NonZeroU16::new(self.connection_limit?.try_into().unwrap_or(u16::MAX))
+    }
+
+    /// The settings for a call whose config is `config`.
+    pub(super) fn settings(&self, config: &Value) -> Result<Settings> {
+        Settings::new(config, &self.overlay)
+    }
+
+    /// The settings for calls that come by way of `rendered`.
+    pub(super) fn settings_behind(&self, rendered: &Rendered) -> Result<Settings> {
+        let network = Network::new(json::parse(&rendered.text, "the Multus config")?)?;
+        let mut plugin = network.plugins.into_iter().next().map(|plugin| plugin.config).unwrap_or_default();
+        json::set(&mut plugin, "cniVersion", network.version.as_str());
+        self.settings(&plugin.into())
+    }
+
+    pub(super) fn finder(&self) -> Finder {
+        let dir = self.multus_autoconfig_dir.as_ref().unwrap_or(&self.cni_config_dir);
+        Finder::new(dir, &self.primary_file_name, self.rename_conf_file)
+    }
+
+    pub(super) fn render(&self, finder: &mut Finder) -> Result<Rendered, Trouble> {
+        if self.multus_config_file != Path::new("auto") {
+            return self.with_shared_keys(Rendered::copy_of(&self.multus_config_file)?);
+        }
+        let (path, _) = finder.primary()?;
+        let primary = catalog::load_with_drop_ins(&path)?;
+        let mut capabilities = self.capabilities.clone();
+        capabilities.extend(autoconfig::capabilities(&primary));
+        let mut config = json!({
+            "cniVersion": if self.cni_version.is_empty() { primary.version.as_str() } else { &self.cni_version },
+            "name": if self.override_network_name { &primary.name } else { autoconfig::NETWORK_NAME },
+            "type": self.r#type,
+            "capabilities": capabilities,
+            "clusterNetwork": path.to_string_lossy(),
+        });
+        for (key, value) in self.given(&SHARED_KEYS).chain(self.given(&COPIED_KEYS)) {
+            config[key] = value.clone();
+        }
+        Ok(Rendered { file_name: autoconfig::CONF.into(), text: format!("{config}\n").into() })
+    }
+
+    fn with_shared_keys(&self, copy: Rendered) -> Result<Rendered, Trouble> {
+        if self.given(&SHARED_KEYS).next().is_none() {
+            return Ok(copy);
+        }
+        let mut config = json::parse(&copy.text, "the Multus config")?;
+        let plugin = config.pointer("/plugins/0").map_or("", |_| "/plugins/0");
+        if let Some(plugin) = config.pointer_mut(plugin).and_then(Value::as_object_mut) {
+            self.given(&SHARED_KEYS).for_each(|(key, value)| json::set(plugin, key, value.clone()));
+        }
+        Ok(Rendered { text: format!("{config}\n").into(), ..copy })
+    }
+
+    fn given<'a>(&'a self, keys: &'a [&'a str]) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        keys.iter().filter_map(|key| Some((*key, json::get(&self.overlay, key)?)))
+    }
+}

@@ -1,0 +1,200 @@
+//! `multus-daemon`.
+
+mod audit;
+mod config;
+mod gate;
+mod metrics;
+mod sandboxes;
+mod server;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use braid_cluster::{Credentials, NetworkAttachmentDefinition};
+use braid_host::root::HostRoot;
+use braid_service::{log, monitor, socket};
+use kube::Client;
+use kube::runtime::watcher;
+use serde_json::Value;
+use tokio::sync::Notify;
+
+use self::audit::Auditor;
+use self::config::Config;
+use self::gate::Gate;
+use self::metrics::Metrics;
+use crate::api::Api;
+use crate::autoconfig::{Health, Publisher};
+use crate::engine::Engine;
+use crate::logging::LogKeys;
+use crate::protocol;
+use crate::settings::Settings;
+use crate::standby::Standby;
+use crate::watch::PodObject;
+
+/// Within a pod's default grace period.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
+
+/// Serves multus-shim, and keeps the runtime's CNI config in place.
+#[derive(clap::Parser)]
+#[command(name = "multus-daemon")]
+struct Flags {
+    /// The daemon's config
+    #[arg(long, value_name = "FILE", default_value = "/etc/cni/net.d/multus.d/daemon-config.json")]
+    config: PathBuf,
+    /// Add and remove a running pod's interfaces when its annotation is edited
+    #[arg(long)]
+    hot_plug: bool,
+    /// How to write a log line
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: log::Format,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Fatal {
+    #[error(transparent)]
+    Config(#[from] braid_cni::Error),
+    #[error("{0}; outside a pod, set \"kubeconfig\" in the daemon's config")]
+    Credentials(#[from] braid_cluster::ConnectError),
+    #[error(transparent)]
+    Socket(#[from] socket::BindError),
+    #[error("cannot start: {0}")]
+    System(#[from] std::io::Error),
+}
+
+struct Daemon {
+    config: Config,
+    host: HostRoot,
+    api: Api,
+    gate: Gate,
+    metrics: Metrics,
+    health: Health,
+    /// Those of the runtime's config, for work that no runtime asked for.
+    settings: Mutex<Arc<Settings>>,
+}
+
+pub(crate) fn main() -> ExitCode {
+    let flags: Flags = braid_service::flags::parse();
+    let Err(fatal) = start(&flags) else { return ExitCode::SUCCESS };
+    // Logs may be off, or not yet set up.
+    eprintln!("multus-daemon: {fatal}");
+    ExitCode::from(if matches!(fatal, Fatal::Socket(_)) { 3 } else { 1 })
+}
+
+fn start(flags: &Flags) -> Result<(), Fatal> {
+    let config = Config::load(&flags.config)?;
+    let host = HostRoot::at(&config.chroot_dir);
+    let options = LogKeys::new(&config.overlay.clone().into())?.options("verbose", true, &host);
+    log::init(&log::Options { format: flags.log_format, ..options });
+    log::announce("multus-daemon");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(run(config, host, flags.hot_plug));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Fatal> {
+    let termination = braid_service::termination()?;
+    let settings = config.settings(&Value::Null)?;
+    let node = match std::env::var("MULTUS_NODE_NAME") {
+        Ok(name) if !name.is_empty() => name,
+        _ => nix::unistd::gethostname().map_err(std::io::Error::from)?.to_string_lossy().to_lowercase(),
+    };
+    let kubeconfig = settings.kubeconfig.as_ref().filter(|_| !Api::is_in_pod());
+    let client = braid_cluster::connect(Credentials::from_flag(kubeconfig)).await?;
+    let listener = socket::bind(&config.socket_dir.join(protocol::SOCKET)).await?;
+
+    let mut registry = braid_service::metrics::registry("multus");
+    let metrics = Metrics::register(&mut registry);
+    let daemon = Arc::new(Daemon {
+        api: Api::new(Ok(client.clone()), Some(&node)),
+        gate: Gate::new(config.concurrency_limit(), metrics.queue_depth.clone()),
+        settings: Mutex::new(settings.into()),
+        health: Health::default(),
+        config,
+        host,
+        metrics,
+    });
+    // A port that is taken must not cost the node its networking.
+    match monitor::listen(&format!(":{}", daemon.config.metrics_port)).await {
+        Ok(port) => {
+            let daemon = Arc::clone(&daemon);
+            tokio::spawn(monitor::serve(port, registry, move || daemon.health.get()));
+        }
+        Err(error) => tracing::error!("{error}; set \"metricsPort\" to a free port"),
+    }
+    start_background_work(&daemon, client, &node, hot_plug)?;
+
+    tokio::select! {
+        () = server::serve(&daemon, listener) => {}
+        () = termination => {}
+    }
+    tracing::info!("shutting down; the runtime's config stays in place");
+    if tokio::time::timeout(DRAIN_PATIENCE, daemon.gate.close()).await.is_err() {
+        tracing::warn!("calls are still running; their records let a DEL finish them");
+    }
+    daemon.api.flush_events().await;
+    Ok(())
+}
+
+fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_plug: bool) -> std::io::Result<()> {
+    let changed = Arc::new(Notify::new());
+    let auditor = Auditor::new(Arc::clone(daemon), hot_plug);
+    tokio::spawn(Arc::clone(&auditor).follow_pods(Arc::clone(&changed)));
+
+    // A listing of any age comes from the API server's cache; a current one may cost a scan of every pod in etcd.
+    let own_pods = watcher::Config::default().fields(&format!("spec.nodeName={node}")).any_semantic();
+    let watching = Arc::clone(daemon);
+    tokio::spawn(async move {
+        let Api { pods, definitions, .. } = &watching.api;
+        let networks = kube::Api::<NetworkAttachmentDefinition>::all(client.clone());
+        tokio::join!(
+            pods.follow(kube::Api::<PodObject>::all(client), own_pods, || changed.notify_one()),
+            definitions.follow(networks, watcher::Config::default().page_size(100), || ()),
+        )
+    });
+
+    let keeper = Arc::clone(daemon);
+    std::thread::Builder::new().name("config".into()).spawn(move || keeper.keep_config())?;
+    std::thread::Builder::new().name("status".into()).spawn(move || {
+        loop {
+            let failed = auditor.catch_up().inspect_err(|error| tracing::warn!("{error}")).is_err();
+            std::thread::sleep(Duration::from_secs(if failed { 5 } else { 1 }));
+        }
+    })?;
+    Ok(())
+}
+
+impl Daemon {
+    fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&self.settings.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn engine<'a>(&'a self, settings: &'a Settings) -> Engine<'a> {
+        Engine::new(settings, &self.host, Some(&self.api), &[Settings::default().bin_dir])
+    }
+
+    /// Polls, since that also sees through renames, symbolic links and mounts that inotify does not.
+    fn keep_config(&self) {
+        let mut finder = self.config.finder();
+        let mut publisher = Publisher::new(self.config.cni_config_dir.clone(), !self.config.skip_config_watch);
+        loop {
+            let published = publisher.refresh(|| {
+                let rendered = self.config.render(&mut finder)?;
+                let settings = self.config.settings_behind(&rendered)?;
+                *self.settings.lock().unwrap_or_else(PoisonError::into_inner) = settings.into();
+                Ok(rendered)
+            });
+            let state = published.and_then(|()| {
+                let settings = self.settings();
+                let engine = self.engine(&settings);
+                Standby::resolve(&engine.catalog())?.save(engine.store())?;
+                Ok(engine.readiness()?)
+            });
+            self.metrics.ready.set(state.is_ok().into());
+            self.health.set(state.map_err(|trouble| trouble.to_string()));
+            std::thread::sleep(publisher.pause());
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! HTTP on the daemon's socket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use braid_cni::{Call, Code, Error, Result, Verb, Version};
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::UnixListener;
+
+use super::Daemon;
+use super::gate::Lane;
+use crate::engine::Engine;
+use crate::pod::{PodId, Wishes};
+use crate::protocol;
+
+const HEADER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Ends a connection with no reply, which tells the shim to wait for the next daemon or to act alone.
+#[derive(Debug, thiserror::Error)]
+#[error("the daemon is shutting down")]
+struct Closing;
+
+/// Raises its flag when the client hangs up, since hyper then drops the request's future.
+struct Abandonment(Arc<AtomicBool>);
+
+impl Drop for Abandonment {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+pub(super) async fn serve(daemon: &Arc<Daemon>, listener: UnixListener) {
+    loop {
+        let stream = braid_service::socket::accept(&listener).await;
+        let (held, daemon) = (daemon.gate.hold(), Arc::clone(daemon));
+        tokio::spawn(async move {
+            let mut http = http1::Builder::new();
+            http.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE);
+            let connection = http.serve_connection(TokioIo::new(stream), service_fn(|request| route(&daemon, request)));
+            if let Err(error) = connection.await {
+                tracing::debug!("a connection ended early: {error}");
+            }
+            drop(held);
+        });
+    }
+}
+
+async fn route(daemon: &Arc<Daemon>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Closing> {
+    let known = ["/cni", "/delegate", "/healthz", "/readyz"].into_iter().find(|path| *path == request.uri().path());
+    let (handler, method) = (known.unwrap_or("NotFound"), request.method().clone());
+    let (status, body) = match (handler, &method) {
+        ("NotFound", _) => (StatusCode::NOT_FOUND, "try /cni, /delegate, /healthz or /readyz\n".to_owned()),
+        // A shim asks this whether it may send its call, and a DEL must be served with or without a primary.
+        ("/healthz" | "/readyz", &Method::GET | &Method::POST) => {
+            // Closing a socket with unread input would reset the connection before the client has the reply.
+            let _ = read_body(request).await;
+            (StatusCode::OK, String::new())
+        }
+        ("/cni" | "/delegate", &Method::POST) => answer(daemon, request, handler == "/delegate").await?,
+        _ => (StatusCode::METHOD_NOT_ALLOWED, "use POST\n".to_owned()),
+    };
+    daemon.metrics.count_request(handler, &method, status);
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    Ok(response)
+}
+
+async fn answer(
+    daemon: &Arc<Daemon>,
+    request: Request<Incoming>,
+    single: bool,
+) -> Result<(StatusCode, String), Closing> {
+    let mut as_object = request.headers().get(header::ACCEPT).is_some_and(|kind| kind == protocol::JSON);
+    let outcome = match read_body(request).await.and_then(|body| protocol::decode_call(&body)) {
+        Ok((call, asked)) => {
+            as_object |= call.verb == Verb::Status;
+            run(daemon, call, single.then_some(asked)).await?
+        }
+        Err(error) => Err(error),
+    };
+    Ok(match outcome {
+        Ok(body) => (StatusCode::OK, body),
+        Err(error) if as_object => (StatusCode::BAD_REQUEST, error.to_json(Version::LATEST).to_string()),
+        Err(error) => (StatusCode::BAD_REQUEST, format!("{error}\n")),
+    })
+}
+
+async fn read_body(request: Request<Incoming>) -> Result<Bytes> {
+    let collected = Limited::new(request.into_body(), protocol::MAX_BODY).collect().await;
+    collected
+        .map(|body| body.to_bytes())
+        .map_err(|error| Error::new(Code::DECODING, format!("invalid request: {error}")))
+}
+
+/// `single` is what `/delegate` asks of its one network.
+async fn run(
+    daemon: &Arc<Daemon>,
+    call: Call,
+    single: Option<crate::selection::Request>,
+) -> Result<Result<String>, Closing> {
+    let (start, verb) = (Instant::now(), call.verb);
+    let lane = if single.is_some() { Lane::Extra } else { lane_for(daemon, &call) };
+    let abandonment = Abandonment(Arc::default());
+    let (shared, abandoned) = (Arc::clone(daemon), Arc::clone(&abandonment.0));
+    let work = move || {
+        let settings = if single.is_some() { shared.settings() } else { shared.config.settings(&call.config)?.into() };
+        let mut engine = Engine::new(&settings, &shared.host, Some(&shared.api), &call.path);
+        engine.abandoned = Some(&abandoned);
+        let result = single.map_or_else(|| engine.serve(&call), |asked| engine.serve_delegate(&call, &asked))?;
+        protocol::encode_result(result.as_ref())
+    };
+    let outcome = daemon.gate.run(lane, work).await.ok_or(Closing)?;
+    daemon.metrics.calls.observe(verb.as_str(), outcome.is_ok(), start.elapsed());
+    Ok(outcome)
+}
+
+fn lane_for(daemon: &Daemon, call: &Call) -> Lane {
+    let watched = || PodId::of_call(call).and_then(|id| daemon.api.pods.get(&id.namespace, &id.name));
+    let wishes = || Wishes::of_call(call).or_else(|| Some(watched()?.wishes.clone()));
+    match call.verb {
+        Verb::Gc => Lane::Alone,
+        Verb::Status => Lane::Plain,
+        _ if wishes().is_some_and(|wishes| wishes.is_plain()) => Lane::Plain,
+        _ => Lane::Extra,
+    }
+}

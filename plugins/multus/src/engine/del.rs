@@ -1,0 +1,92 @@
+//! DEL, from nothing but what is on the node's disk.
+
+use braid_cni::runtime::{Attachment, Network};
+use braid_cni::{Call, Code, Error, Failures, Result};
+
+use super::Engine;
+use crate::delegate::{self, Delegate, Origin};
+use crate::device;
+use crate::pod::PodId;
+use crate::record::Record;
+use crate::selection::Request;
+use crate::standby::Standby;
+
+/// The reason of the Warning event for a network that could not be removed.
+pub(super) const FAILED: &str = "FailedRemovingInterface";
+
+impl Engine<'_> {
+    pub(super) fn del(&self, call: &Call) -> Result<()> {
+        let _lock = self.store.lock(&call.container_id)?;
+        let sandbox = delegate::sandbox_of(call)?;
+        let mut record = self.store.load(&sandbox)?;
+        for delegate in &mut record.delegates {
+            delegate.attachment.netns.clone_from(&sandbox.netns);
+        }
+        let primary_unknown = !record.found && !record.delegates.iter().any(|each| each.holds(&sandbox.ifname));
+        let mut failures = Failures::default();
+        failures.note(self.detach_all(&mut record, |_| true));
+        failures.note(self.store.save(&call.container_id, &record));
+        if let Some(primary) = primary_unknown.then(|| self.presumed_primary(&sandbox)).flatten() {
+            failures.note(self.detach(&primary));
+        }
+        for element in &record.damaged {
+            let [name, ifname] = ["Name", "ifnameRequest"].map(|key| element[key].as_str().unwrap_or("unknown"));
+            let file = self.settings.cni_dir.join(&call.container_id);
+            let message = format!(
+                "the saved config of network {name} ({ifname}) is damaged; release it by hand, then remove {}",
+                file.display()
+            );
+            failures.note(Err::<(), _>(Error::new(Code::DECODING, message)));
+        }
+        failures.finish().inspect_err(|error| self.warn(PodId::of_call(call).as_ref(), FAILED, error))
+    }
+
+    /// Removes the `chosen` networks in reverse order. Those that fail stay in `record`, and do not stop the others.
+    pub(super) fn detach_all(&self, record: &mut Record, chosen: impl Fn(&Delegate) -> bool) -> Result<()> {
+        let mut failures = Failures::default();
+        record.delegates.reverse();
+        record.delegates.retain(|delegate| !chosen(delegate) || failures.note(self.detach(delegate)).is_none());
+        record.delegates.reverse();
+        failures.finish()
+    }
+
+    pub(super) fn detach(&self, delegate: &Delegate) -> Result<()> {
+        let removed = self.runtime.del(&delegate.network, &delegate.attachment);
+        removed.and_then(|()| device::remove_info(self.host, delegate)).map_err(|error| delegate.blame(error))?;
+        tracing::info!(network = delegate.name, interface = delegate.ifname(), "removed");
+        Ok(())
+    }
+
+    /// Undoes a list whose first `succeeded` plugins ran before `error`, and returns what could not be undone.
+    ///
+    /// A plugin that refuses its config refuses the DEL too, and would keep the pod from ever being deleted. So the one
+    /// that failed is trusted to have cleaned up, unless it was killed or asks to be tried again.
+    pub(super) fn undo_partial(&self, delegate: &Delegate, succeeded: usize, error: &Error) -> Option<Delegate> {
+        let undo = |part: Option<Delegate>| {
+            let outcome = self.runtime.del(&part?.network, &delegate.attachment);
+            outcome
+                .inspect_err(|error| tracing::warn!(network = delegate.name, "DEL after the failed ADD: {error}"))
+                .err()
+        };
+        let culprit_remains = undo(delegate.part(succeeded..succeeded + 1))
+            .is_some_and(|refusal| [error.code, refusal.code].contains(&Code::TRY_AGAIN));
+        let earlier_remain = undo(delegate.part(0..succeeded)).is_some();
+        let start = if earlier_remain { 0 } else { succeeded };
+        let remains = delegate.part(start..succeeded + usize::from(culprit_remains));
+        if let Some(Err(error)) = remains.is_none().then(|| device::remove_info(self.host, delegate)) {
+            tracing::warn!("{error}");
+        }
+        remains
+    }
+
+    /// A sandbox with no record may have been given the primary directly, before Multus was in place.
+    fn presumed_primary(&self, sandbox: &Attachment) -> Option<Delegate> {
+        let remembered = || Network::new(Standby::load(&self.store)?.primary).ok().map(Into::into);
+        let found = self.catalog().primary().or_else(|error| remembered().ok_or(error));
+        let primary =
+            found.and_then(|found| Delegate::new(found, Origin::Primary, sandbox.clone(), &Request::default(), None));
+        primary
+            .inspect_err(|error| tracing::warn!("the sandbox has no record, and there is no primary to ask: {error}"))
+            .ok()
+    }
+}

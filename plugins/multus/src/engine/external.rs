@@ -1,0 +1,66 @@
+//! `/delegate`: one network's verbs, on behalf of another program.
+
+use braid_cni::runtime::Network;
+use braid_cni::{Call, CniResult, Code, Error, Result, Verb};
+
+use super::Engine;
+use super::add::{Failed, matching, named_pod};
+use crate::api::Need;
+use crate::delegate::{self, Delegate, Origin};
+use crate::selection::{self, Request};
+
+impl Engine<'_> {
+    /// Runs the network that is the call's config. Its cached result is what a later DEL of the sandbox finds it by.
+    pub(crate) fn serve_delegate(&self, call: &Call, request: &Request) -> Result<Option<CniResult>> {
+        super::logged(call, || {
+            let found = Network::new(call.config.clone())?.into();
+            let delegate = Delegate::new(found, Origin::External, delegate::sandbox_of(call)?, request, None)?;
+            let lock = || self.store.lock(&call.container_id);
+            match call.verb {
+                Verb::Add => return lock().and_then(|_held| self.add_external(call, &delegate)).map(Some),
+                Verb::Del => lock().and_then(|_held| self.del_external(&delegate))?,
+                Verb::Check => lock().and_then(|_held| self.runtime.check(&delegate.network, &delegate.attachment))?,
+                Verb::Status => self.runtime.status(&delegate.network)?,
+                Verb::Gc => return Err(Error::new(Code::INVALID_ENVIRONMENT, "/delegate does not take GC; use /cni")),
+            }
+            Ok(None)
+        })
+    }
+
+    fn add_external(&self, call: &Call, delegate: &Delegate) -> Result<CniResult> {
+        let id = named_pod(call)?;
+        let pod = matching(self.api.map(|api| api.fresh_pod(&id, Need::Essential)).transpose()?.flatten(), &id)?;
+        // A hot-plug controller acts on the pod's annotation, and does not know of isolation.
+        let asked = selection::parse_networks(&pod.wishes.networks, &id.namespace, &mut Vec::new());
+        for item in
+            asked.iter().flatten().filter(|item| item.interface.as_ref().is_none_or(|name| *name == call.ifname))
+        {
+            self.settings.permit(item, &id.namespace)?;
+        }
+        let netlink = self.enter(&call.netns)?;
+        self.verify(&netlink, delegate)?;
+        match self.attach(&netlink, delegate) {
+            Ok(result) => {
+                self.announce(Some(&pod.id), delegate, &result);
+                Ok(result)
+            }
+            Err(Failed { error, remains: None }) => Err(error),
+            Err(Failed { error, remains: Some(remains) }) => {
+                let mut record = self.store.load_by_id(&call.container_id)?;
+                record.delegates.push(*remains);
+                self.store.save(&call.container_id, &record).and(Err(error))
+            }
+        }
+    }
+
+    fn del_external(&self, delegate: &Delegate) -> Result<()> {
+        let container_id = &delegate.attachment.container_id;
+        let mut record = self.store.load_by_id(container_id)?;
+        let is_meant = |each: &Delegate| each.holds(delegate.ifname()) && each.network.name == delegate.network.name;
+        if !record.found || !record.delegates.iter().any(is_meant) {
+            return self.detach(delegate);
+        }
+        let removed = self.detach_all(&mut record, is_meant);
+        self.store.save(container_id, &record).and(removed)
+    }
+}

@@ -1,0 +1,130 @@
+//! The CNI verbs across all of a sandbox's networks. Everything here blocks.
+
+mod add;
+mod del;
+mod external;
+mod replug;
+mod survey;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+use braid_cluster::EventKind;
+use braid_cni::exec::Executor;
+use braid_cni::runtime::Runtime;
+use braid_cni::{Call, CniResult, Code, Error, Result, Verb, Version};
+use braid_host::root::HostRoot;
+use braid_netlink::{Namespace, Netlink};
+
+use crate::api::Api;
+use crate::catalog::{Catalog, Definitions};
+use crate::delegate::{Delegate, Origin};
+use crate::device::{self, Device};
+use crate::pod::PodId;
+use crate::settings::Settings;
+use crate::status;
+use crate::store::Store;
+
+/// Set in every delegate's environment, so that a copy of Multus under any name refuses to be one.
+pub(crate) const DELEGATED: &str = "BRAID_MULTUS_DELEGATE";
+
+pub(crate) struct Engine<'a> {
+    settings: &'a Settings,
+    host: &'a HostRoot,
+    api: Option<&'a Api>,
+    store: Store,
+    runtime: Runtime,
+    /// Set once nobody is waiting for the answer.
+    pub(crate) abandoned: Option<&'a AtomicBool>,
+}
+
+impl<'a> Engine<'a> {
+    /// Plugins run in `host`, where they are looked for in `binDir` and then in `cni_path`.
+    pub(crate) fn new(settings: &'a Settings, host: &'a HostRoot, api: Option<&'a Api>, cni_path: &[PathBuf]) -> Self {
+        let store = Store::at(host.locate(&settings.cni_dir));
+        let others = cni_path.iter().filter(|dir| **dir != settings.bin_dir);
+        let executor = Executor {
+            path: std::iter::once(&settings.bin_dir).chain(others).cloned().collect(),
+            chroot: (*host != HostRoot::default()).then(|| host.prefix().to_owned()),
+            timeout: Some(settings.plugin_timeout()),
+            environment: vec![(DELEGATED.into(), "1".into())],
+        };
+        let on_stderr = |plugin: &str, text: &str| tracing::debug!(plugin, stderr = text.trim_end());
+        let runtime = Runtime { executor, cache: store.results(), on_stderr };
+        Self { settings, host, api, store, runtime, abandoned: None }
+    }
+
+    /// Answers a call from the runtime. Only ADD has a result.
+    pub(crate) fn serve(&self, call: &Call) -> Result<Option<CniResult>> {
+        logged(call, || match call.verb {
+            Verb::Add => self.add(call).map(Some),
+            Verb::Del => self.del(call).map(|()| None),
+            Verb::Check => self.check(call).map(|()| None),
+            Verb::Gc => self.gc(call).map(|()| None),
+            Verb::Status => self.status().map(|()| None),
+        })
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub(crate) fn catalog(&self) -> Catalog<'a> {
+        Catalog { settings: self.settings, host: self.host, definitions: self.api.map(|api| api as &dyn Definitions) }
+    }
+
+    /// Fails while the primary has not made its readiness file.
+    pub(crate) fn readiness(&self) -> Result<()> {
+        match &self.settings.readiness_file {
+            Some(file) if !self.catalog().locate(file).exists() => {
+                let file = file.display();
+                Err(Error::new(Code::TRY_AGAIN, format!("the primary CNI is not ready: {file} does not exist yet")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the namespace at the host's path `netns` still exists.
+    pub(crate) fn is_alive(&self, netns: &str) -> bool {
+        !netns.is_empty() && Namespace::find(self.host.locate(Path::new(netns))).is_ok_and(|found| found.is_some())
+    }
+
+    fn enter(&self, netns: &str) -> Result<Netlink> {
+        let opened = Namespace::open(self.host.locate(Path::new(netns))).and_then(|pod| pod.netlink());
+        opened.map_err(|error| Error::new(Code::INVALID_NETNS, error))
+    }
+
+    fn devices(&self, pod: Option<&PodId>) -> Result<Vec<Device>> {
+        self.api.zip(pod).map_or(Ok(Vec::new()), |(api, pod)| api.devices(self.host, pod))
+    }
+
+    fn result_of(&self, delegate: &Delegate) -> Option<CniResult> {
+        self.runtime.cache.get(&delegate.network.name, &delegate.attachment).map(|cached| cached.result)
+    }
+
+    fn status_entries(&self, delegate: &Delegate, result: &CniResult) -> Vec<status::Entry> {
+        let primary = delegate.origin == Origin::Primary;
+        status::entries(&delegate.name, primary, result, device::read_info(self.host, delegate))
+    }
+
+    fn tell(&self, pod: Option<&PodId>, reason: &'static str, message: String) {
+        if let Some((api, pod)) = self.api.zip(pod) {
+            api.event(pod, EventKind::Normal, reason, message);
+        }
+    }
+
+    fn warn(&self, pod: Option<&PodId>, reason: &'static str, error: &Error) {
+        if let Some((api, pod)) = self.api.zip(pod) {
+            // As short as the runtime would be told it.
+            let message = error.to_json(Version::LATEST)["msg"].as_str().unwrap_or_default().to_owned();
+            api.event(pod, EventKind::Warning, reason, message);
+        }
+    }
+}
+
+fn logged<T>(call: &Call, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let pod = PodId::of_call(call).map(tracing::field::display);
+    // At this level the fields accompany errors too.
+    let _span = tracing::error_span!("call", verb = %call.verb, pod, sandbox = call.container_id).entered();
+    work().inspect_err(|error| tracing::error!(code = error.code.0, "{error}"))
+}

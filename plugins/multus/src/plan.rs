@@ -1,0 +1,268 @@
+//! Which networks a pod gets, in which order and under which interface names.
+
+use std::cell::OnceCell;
+
+use braid_cni::runtime::Attachment;
+use braid_cni::{Error, Finding, Result, quote};
+
+use crate::catalog::{Catalog, Found};
+use crate::delegate::{self, Delegate, Origin};
+use crate::device::{self, Device};
+use crate::pod::Wishes;
+use crate::selection::{self, Request, Selection};
+
+/// Why a pod's networks cannot be worked out.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error(
+        "cannot find a network-attachment-definition ({name}) in namespace ({namespace}): create it, or correct the pod's annotation"
+    )]
+    NoSuchNetwork { namespace: String, name: String },
+    #[error(transparent)]
+    Other(#[from] Error),
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NoSuchNetwork { .. } => Self::config(refusal),
+            Refusal::Other(error) => error,
+        }
+    }
+}
+
+pub(crate) struct Planner<'a> {
+    catalog: Catalog<'a>,
+    sandbox: &'a Attachment,
+    namespace: &'a str,
+    /// Asks the kubelet for the pod's devices; only networks with a resource need them.
+    ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
+    devices: OnceCell<Result<Vec<Device>>>,
+    /// What the pod's author should hear, although it does not stop the pod.
+    pub(crate) findings: Vec<Finding>,
+}
+
+impl<'a> Planner<'a> {
+    pub(crate) fn new(
+        catalog: Catalog<'a>,
+        sandbox: &'a Attachment,
+        namespace: &'a str,
+        ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
+    ) -> Self {
+        Self { catalog, sandbox, namespace, ask_kubelet, devices: OnceCell::new(), findings: Vec::new() }
+    }
+
+    /// All of a new sandbox's networks.
+    pub(crate) fn plan(&mut self, wishes: &Wishes) -> Result<Vec<Delegate>, Refusal> {
+        let multus_namespace = &self.catalog.settings.multus_namespace;
+        let own_primary = wishes.default_network.as_deref();
+        let own_primary = own_primary
+            .map(|text| selection::parse_default_network(text, multus_namespace, &mut self.findings))
+            .transpose()?;
+        let selections = selection::parse_networks(&wishes.networks, self.namespace, &mut self.findings)?;
+        selection::check_gateways(own_primary.iter().chain(&selections))?;
+
+        let ifname = self.sandbox.ifname.clone();
+        let mut plan = vec![match &own_primary {
+            Some(own) => self.selected(own, Origin::Primary, own.interface.clone().unwrap_or(ifname), &[])?,
+            None => self.build(self.catalog.primary()?, Origin::Primary, ifname, &Request::default(), &[])?,
+        }];
+        for found in self.catalog.defaults(self.namespace)? {
+            plan.push(self.build(found, Origin::Default, numbered(plan.len()), &Request::default(), &plan)?);
+        }
+        for selection in &selections {
+            let ifname = selection.interface.clone().unwrap_or_else(|| numbered(plan.len()));
+            plan.push(self.selected(selection, Origin::Annotation, ifname, &plan)?);
+        }
+        if let Some(found) = self.catalog.auxiliary()? {
+            plan.push(self.build(found, Origin::Auxiliary, numbered(plan.len()), &Request::default(), &[])?);
+        }
+        Ok(plan)
+    }
+
+    /// A network that the pod names, to join those `attached`. Every such network passes here, and so through isolation.
+    pub(crate) fn selected(
+        &mut self,
+        selection: &Selection,
+        origin: Origin,
+        ifname: String,
+        attached: &[Delegate],
+    ) -> Result<Delegate, Refusal> {
+        self.catalog.settings.permit(selection, self.namespace)?;
+        let Selection { namespace, name, request, .. } = selection;
+        if self.catalog.definitions.is_none() {
+            let name = selection.qualified_name();
+            return Err(Error::config(format!("network {name} needs the API server; set \"kubeconfig\"")).into());
+        }
+        let found = self.catalog.defined(namespace, name)?;
+        let found = found.ok_or_else(|| Refusal::NoSuchNetwork { namespace: namespace.clone(), name: name.clone() })?;
+        let delegate = self.build(found, origin, ifname, request, attached)?;
+        self.findings.extend(review(&delegate, request));
+        Ok(delegate)
+    }
+
+    fn build(
+        &self,
+        found: Found,
+        origin: Origin,
+        ifname: String,
+        request: &Request,
+        attached: &[Delegate],
+    ) -> Result<Delegate> {
+        if let Some(holder) = attached.iter().find(|other| other.holds(&ifname)) {
+            let (ifname, first, second) = (quote(ifname), &holder.name, &found.name);
+            return Err(Error::config(format!(
+                "interface {ifname} is meant for both {first} and {second}; rename one"
+            )));
+        }
+        let mut device = None;
+        if let Some(resource) = &found.resource {
+            let allotted = self.devices.get_or_init(self.ask_kubelet).as_ref().map_err(Error::clone)?;
+            device = device::next_free(allotted, resource, attached);
+        }
+        Delegate::new(found, origin, Attachment { ifname, ..self.sandbox.clone() }, request, device)
+    }
+}
+
+/// Everything worth a Warning event about a network that a pod asked for. Other checks of its config belong here.
+fn review(delegate: &Delegate, request: &Request) -> Vec<Finding> {
+    // These two also travel in CNI_ARGS.
+    let has_other_route = |key: &str| key == "ips" || key == "mac";
+    let declared = |key: &String| delegate.network.plugins.iter().any(|plugin| plugin.capabilities.contains(key));
+    let dropped = delegate::requested_capabilities(request).into_iter().map(|(key, _)| key);
+    dropped
+        .filter(|key| !has_other_route(key) && !declared(key))
+        .map(|key| Finding::warning(format!("{key} is ignored: no plugin of {} has that capability", delegate.name)))
+        .collect()
+}
+
+fn numbered(position: usize) -> String {
+    format!("net{position}")
+}
+
+impl Delegate {
+    /// Whether it needs the name `ifname` for itself.
+    pub(crate) fn holds(&self, ifname: &str) -> bool {
+        self.origin != Origin::Auxiliary && self.ifname() == ifname
+    }
+}
+
+/// What turns a running pod's attachments into those that its annotation lists.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Changes {
+    /// Interfaces, the last attached first.
+    pub(crate) remove: Vec<String>,
+    pub(crate) add: Vec<(Selection, String)>,
+}
+
+/// An attachment is known by its network and interface; an item that names no interface is content with any.
+pub(crate) fn changes(attached: &[Delegate], wanted: &[Selection]) -> Changes {
+    let mut spare: Vec<&Delegate> = attached.iter().filter(|each| each.origin == Origin::Annotation).collect();
+    let mut missing: Vec<&Selection> = wanted.iter().collect();
+    let is_named = |ifname: &str| wanted.iter().any(|item| item.interface.as_deref() == Some(ifname));
+    missing.retain(|item| {
+        let suits = |each: &&Delegate| {
+            each.name == item.qualified_name()
+                && item.interface.as_deref().map_or_else(|| !is_named(each.ifname()), |name| name == each.ifname())
+        };
+        spare.iter().position(suits).map(|at| spare.remove(at)).is_none()
+    });
+    let remove: Vec<String> = spare.iter().rev().map(|each| each.ifname().to_owned()).collect();
+    let is_kept = |ifname: &String| attached.iter().any(|each| each.holds(ifname)) && !remove.contains(ifname);
+    let mut free = (1..).map(numbered).filter(|ifname| !is_kept(ifname) && !is_named(ifname));
+    let name = |item: &Selection| (item.clone(), item.interface.clone().or_else(|| free.next()).unwrap_or_default());
+    let add = missing.into_iter().map(name).collect();
+    Changes { remove, add }
+}
+
+#[cfg(test)]
+mod tests {
+    use braid_host::root::HostRoot;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::catalog::Definition;
+    use crate::settings::Settings;
+
+    fn plan(config: &Value, namespace: &str, wishes: &Wishes) -> Result<Vec<Delegate>, Refusal> {
+        let plain = Definition { config: r#"{"type":"t"}"#.into(), resource: None };
+        let sriov = Definition { resource: Some("vf".into()), ..plain.clone() };
+        let names = ["ns/a", "ns/b", "kube-system/main", "kube-system/all"];
+        let definitions: Vec<_> =
+            names.map(|name| (name, plain.clone())).into_iter().chain([("ns/vf", sriov)]).collect();
+        let settings = Settings::new(config, &Default::default()).unwrap();
+        let catalog = Catalog { settings: &settings, host: &HostRoot::default(), definitions: Some(&definitions) };
+        let sandbox = Attachment { ifname: "eth0".into(), ..Attachment::default() };
+        let devices = || {
+            let device = |(resource, id): (&str, &str)| Device { resource: resource.into(), id: id.into() };
+            Ok([("vf", "9"), ("gpu", "0"), ("vf", "10"), ("vf", "9")].map(device).into())
+        };
+        Planner::new(catalog, &sandbox, namespace, &devices).plan(wishes)
+    }
+
+    fn asking(networks: &str) -> Wishes {
+        Wishes { networks: networks.into(), ..Wishes::default() }
+    }
+
+    fn outline(plan: &[Delegate]) -> String {
+        plan.iter().map(|each| format!("{}@{}", each.name, each.ifname())).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn interfaces_are_numbered_by_their_place_in_the_whole_list() {
+        let config = json!({"clusterNetwork": "main", "defaultNetworks": ["all"]});
+        let planned = plan(&config, "ns", &asking("a@foo,b")).unwrap();
+        assert_eq!(outline(&planned), "kube-system/main@eth0 kube-system/all@net1 ns/a@foo ns/b@net3");
+        assert_eq!(outline(&plan(&config, "kube-system", &asking("")).unwrap()), "kube-system/main@eth0");
+        let inline = json!({"delegates": [{"name": "x", "type": "t"}, {"name": "y", "type": "t"}]});
+        assert_eq!(outline(&plan(&inline, "ns", &asking("a")).unwrap()), "x@eth0 y@net1 ns/a@net2");
+    }
+
+    #[test]
+    fn one_interface_name_cannot_serve_two_networks() {
+        for networks in ["a@eth0", "a@net2,b", "a@x,b@x"] {
+            let refusal = plan(&json!({"clusterNetwork": "main"}), "ns", &asking(networks)).unwrap_err();
+            assert!(refusal.to_string().contains("is meant for both"), "{networks}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn isolation_covers_the_default_network_annotation_and_spares_the_nodes_config() {
+        let config = json!({"clusterNetwork": "main", "namespaceIsolation": true});
+        let own = |name: &str| Wishes { default_network: Some(name.into()), ..Wishes::default() };
+        assert_eq!(outline(&plan(&config, "ns", &own("ns/a")).unwrap()), "ns/a@eth0");
+        for wishes in [own("all"), asking("kube-system/all")] {
+            assert!(plan(&config, "ns", &wishes).unwrap_err().to_string().starts_with("namespace isolation enabled"));
+        }
+    }
+
+    #[test]
+    fn devices_go_out_once_each_in_string_order_and_running_out_is_no_error() {
+        let planned = plan(&json!({"clusterNetwork": "main"}), "ns", &asking("vf,a,vf,vf")).unwrap();
+        let ids: Vec<_> = planned.iter().map(|each| each.network.config["pciBusID"].as_str()).collect();
+        assert_eq!(ids, [None, Some("10"), None, Some("9"), None]);
+    }
+
+    #[test]
+    fn an_edit_changes_only_what_it_must() {
+        let config = json!({"clusterNetwork": "main", "defaultNetworks": ["all"]});
+        let cases = [
+            ("a,b", "a,b", ""),
+            ("a,b", "b@net3,a", ""),
+            ("a,b", "b", "-net2"),
+            ("a,a", "a", "-net3"),
+            ("a,b", "", "-net3 -net2"),
+            ("a@x", "b@x", "-x +b@x"),
+            ("a", "a,b,b@net3", "+b@net4 +b@net3"),
+            ("a", "a,b@net2", "-net2 +a@net3 +b@net2"),
+        ];
+        for (before, after, expected) in cases {
+            let attached = plan(&config, "ns", &asking(before)).unwrap();
+            let edit = changes(&attached, &selection::parse_networks(after, "ns", &mut Vec::new()).unwrap());
+            let removed = edit.remove.iter().map(|ifname| format!("-{ifname}"));
+            let steps: Vec<_> =
+                removed.chain(edit.add.iter().map(|(item, at)| format!("+{}@{at}", item.name))).collect();
+            assert_eq!(steps.join(" "), expected, "{before} to {after}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The network-status annotation.
+
+use std::net::IpAddr;
+
+use braid_cni::{CniResult, Dns, Interface, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// The pod annotation that says what each network gave it.
+pub const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
+
+/// One interface of a pod. The order of the fields is the order on the wire.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) interface: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) ips: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    mac: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mtu: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) default: bool,
+    dns: Dns,
+    #[serde(rename = "device-info", skip_serializing_if = "Option::is_none")]
+    device_info: Option<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    gateway: Vec<String>,
+}
+
+/// The entries for one attachment's result.
+pub(crate) fn entries(name: &str, primary: bool, result: &CniResult, device_info: Option<Value>) -> Vec<Entry> {
+    let defaults = result.routes.iter().filter(|route| route.dst.prefix_len() == 0);
+    let gateway = defaults.filter_map(|route| Some(route.gw?.to_string())).collect();
+    let shared = Entry { name: name.to_owned(), dns: result.dns.clone(), device_info, gateway, ..Entry::default() };
+    let describe = |link: &Interface| Entry {
+        interface: link.name.clone(),
+        mac: link.mac.clone(),
+        mtu: (link.mtu != 0).then_some(link.mtu),
+        ..shared.clone()
+    };
+    // A lone interface owns every address, even when it is the host's end of a veth, as with Calico.
+    if let [only] = result.interfaces.as_slice() {
+        let entry = if only.sandbox.is_empty() { shared.clone() } else { describe(only) };
+        return vec![Entry { ips: result.ips.iter().map(|ip| ip.address.addr()).collect(), default: primary, ..entry }];
+    }
+    let inside: Vec<_> = result.interfaces.iter().enumerate().filter(|(_, link)| !link.sandbox.is_empty()).collect();
+    let (first, last) = (inside.first().map(|(index, _)| *index), inside.last().map(|(index, _)| *index));
+    let routed = result.ips.iter().filter(|ip| ip.gateway.is_some()).filter_map(|ip| ip.interface);
+    let default = routed.into_iter().find(|index| inside.iter().any(|(at, _)| at == index)).or(first);
+    let entry = |(index, link): (usize, &Interface)| {
+        let own = result.ips.iter().filter(|ip| ip.interface.or(last) == Some(index));
+        let ips = own.map(|ip| ip.address.addr()).collect();
+        Entry { ips, default: primary && default == Some(index), ..describe(link) }
+    };
+    inside.into_iter().map(entry).collect()
+}
+
+/// The annotation's text, laid out as upstream lays it out.
+pub(crate) fn render(entries: &[Entry]) -> String {
+    let objects: Vec<_> = entries.iter().map(|entry| json::pretty(&json!(entry))).collect();
+    format!("[{}]", objects.join(","))
+}
+
+/// Anyone who may edit the pod may have written the text, so what cannot be read counts as empty.
+pub(crate) fn parse(text: &str) -> Vec<Entry> {
+    json::parse(text.as_bytes(), NETWORK_STATUS).and_then(|value| json::decode(&value)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use braid_cni::Version;
+
+    use super::*;
+
+    fn status(result: Value) -> Value {
+        json!(entries("n", true, &CniResult::from_json(&result, Version::LATEST, "").unwrap(), None))
+    }
+
+    #[test]
+    fn a_lone_host_side_interface_gives_addresses_and_no_name() {
+        let result = json!({"interfaces": [{"name": "cali1", "mac": "ee:ee:ee:ee:ee:ee"}],
+            "ips": [{"address": "10.42.0.5/32"}], "routes": [{"dst": "0.0.0.0/0"}]});
+        assert_eq!(status(result), json!([{"name": "n", "ips": ["10.42.0.5"], "default": true, "dns": {}}]));
+    }
+
+    #[test]
+    fn addresses_follow_their_index_and_the_one_with_a_gateway_is_the_default() {
+        let result = json!({
+            "interfaces": [{"name": "host"}, {"name": "a", "sandbox": "/n"}, {"name": "b", "sandbox": "/n", "mtu": 9000}],
+            "ips": [{"address": "10.0.0.1/24", "interface": 1}, {"address": "10.0.9.1/24", "interface": 7},
+                {"address": "fd00::2/64", "interface": 2, "gateway": "fd00::1"}, {"address": "10.0.1.1/24"}]});
+        let second = json!({"name": "n", "interface": "b", "ips": ["fd00::2", "10.0.1.1"], "mtu": 9000, "default": true, "dns": {}});
+        assert_eq!(status(result), json!([{"name": "n", "interface": "a", "ips": ["10.0.0.1"], "dns": {}}, second]));
+    }
+
+    #[test]
+    fn a_result_without_interfaces_gives_no_entry() {
+        assert_eq!(status(json!({"cniVersion": "0.2.0", "ip4": {"ip": "10.0.0.1/24"}})), json!([]));
+    }
+}

@@ -1,0 +1,89 @@
+//! The files under `cniDir`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use braid_cni::runtime::{Attachment, Cache};
+use braid_cni::{Code, Error, Result};
+use braid_host::file;
+use braid_host::lock::Lock;
+
+use crate::record::Record;
+
+/// Longer than an ADD that hangs and is undone, since a DEL may be queued behind one.
+const LOCK_PATIENCE: Duration = Duration::from_secs(200);
+const MAX_RECORD: usize = braid_cni::json::MAX_INPUT;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Store {
+    dir: PathBuf,
+}
+
+impl Store {
+    pub(crate) fn at(dir: PathBuf) -> Self {
+        Self { dir }
+    }
+
+    pub(crate) fn results(&self) -> Cache {
+        Cache::under(&self.dir)
+    }
+
+    /// Keeps the daemon's threads, the shim and thin mode from working on one sandbox at once.
+    pub(crate) fn lock(&self, container_id: &str) -> Result<Lock> {
+        let path = self.own("locks").join(container_id);
+        let lock = Lock::acquire_within(&path, LOCK_PATIENCE).map_err(|error| Error::new(Code::TRY_AGAIN, error))?;
+        Ok(lock.removing(&path))
+    }
+
+    pub(crate) fn load(&self, sandbox: &Attachment) -> Result<Record> {
+        let text = file::read(&self.dir.join(&sandbox.container_id), MAX_RECORD)?;
+        Ok(Record::read(text.as_deref(), self.results().list(Some(&sandbox.container_id))?, sandbox))
+    }
+
+    /// Like [`Store::load`], when no runtime is calling to describe the sandbox.
+    pub(crate) fn load_by_id(&self, container_id: &str) -> Result<Record> {
+        self.load(&Attachment { container_id: container_id.to_owned(), ifname: "eth0".into(), ..Attachment::default() })
+    }
+
+    /// Returns once the record would survive a power cut. An empty one takes all trace of the sandbox with it.
+    pub(crate) fn save(&self, container_id: &str, record: &Record) -> Result<()> {
+        let path = self.dir.join(container_id);
+        if record.is_empty() {
+            self.settle_status(container_id)?;
+            return Ok(file::remove(&path)?);
+        }
+        let text = record.to_json().to_string();
+        if text.len() > MAX_RECORD {
+            return Err(Error::config("the configs of the pod's networks add up to more than the limit of 4 MiB"));
+        }
+        Ok(file::write_durable(&path, text.as_bytes(), 0o600)?)
+    }
+
+    /// The sandboxes that have a record.
+    pub(crate) fn sandboxes(&self) -> Result<Vec<String>> {
+        names_in(&self.dir)
+    }
+
+    /// Notes that the pod's network-status is behind, for the daemon to bring it up to date.
+    pub(crate) fn owe_status(&self, container_id: &str) -> Result<()> {
+        Ok(file::write_atomic(&self.own("status-owed").join(container_id), b"", 0o600)?)
+    }
+
+    pub(crate) fn settle_status(&self, container_id: &str) -> Result<()> {
+        Ok(file::remove(&self.own("status-owed").join(container_id))?)
+    }
+
+    pub(crate) fn owed_statuses(&self) -> Result<Vec<String>> {
+        names_in(&self.own("status-owed"))
+    }
+
+    /// A path that upstream does not know.
+    pub(crate) fn own(&self, name: &str) -> PathBuf {
+        self.dir.join("braid").join(name)
+    }
+}
+
+fn names_in(dir: &Path) -> Result<Vec<String>> {
+    let files = file::list(dir)?.into_iter().filter(|path| path.is_file());
+    Ok(files.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect())
+}
