@@ -5,7 +5,7 @@ agent:
     - {apiGroups: [""], resources: [nodes], verbs: [get]}
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
-    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list, watch]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
@@ -16,7 +16,6 @@ upstream:
   cluster:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
     - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch, update]}
-    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [watch]}
     - apiGroups: [whereabouts.cni.cncf.io]
       resources: [ippools, overlappingrangeipreservations, nodeslicepools]
       verbs: [get, list, watch, create, update, patch, delete]
@@ -37,4 +36,5 @@ controller:
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   namespace:
-    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, list, watch, create, update]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, create, update]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools, overlappingrangeipreservations], verbs: [list]}

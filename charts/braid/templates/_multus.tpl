@@ -76,6 +76,8 @@
   (printf "--cni-bin-dir=/host%s" (clean $conf.binDir))
   (printf "--multus-autoconfig-dir=/host%s" (include "multus.autoconfigDir" .))
   (printf "--multus-kubeconfig-file-host=%s" (include "multus.kubeconfig" .))
+  (printf "--metrics-address=:%d" (int .Values.ports.multus))
+  (printf "--log-format=%s" .Values.logFormat)
 }}
 {{- range $key, $flag := dict
   "additionalBinDir" "additional-bin-dir"

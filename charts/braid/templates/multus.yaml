@@ -70,6 +70,7 @@ data: {{- toYaml $files | nindent 2 }}
           command: [/thin_entrypoint]
           args: {{- include "multus.thinArgs" . | nindent 12 }}
           securityContext: {{- include "braid.rootContext" (list "DAC_OVERRIDE") | nindent 12 }}
+          {{- include "braid.probes" .Values.ports.multus | nindent 10 }}
         {{- end }}
           {{- include "multus.image" . | nindent 10 }}
           env:
