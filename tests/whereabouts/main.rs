@@ -1,1 +1,14 @@
-//! Tests of whereabouts.
+//! Whereabouts against a real API server. Each test has a namespace of its own, and its nodes have disks of their own.
+
+mod agent;
+mod allocation;
+mod bad_input;
+mod faults;
+mod install;
+mod ownership;
+mod relay;
+mod site;
+mod slices;
+mod storage;
+mod upstream;
+mod verbs;

@@ -1,0 +1,120 @@
+//! Sets of addresses, kept as runs so that size and search cost follow the gaps and not the number of addresses.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv6Addr};
+
+/// An address as a number. IPv4 lives in the IPv4-mapped block, so one set can hold both families.
+pub(crate) fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+/// The inverse of [`number`].
+pub(crate) fn address(number: u128) -> IpAddr {
+    Ipv6Addr::from_bits(number).to_canonical()
+}
+
+/// Disjoint, non-adjacent, inclusive runs, keyed by their first member.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct AddressSet(BTreeMap<u128, u128>);
+
+impl AddressSet {
+    pub(crate) fn insert(&mut self, member: IpAddr) {
+        self.insert_run(number(member), number(member));
+    }
+
+    pub(crate) fn insert_run(&mut self, mut first: u128, mut last: u128) {
+        while let Some((&start, &end)) = self.0.range(..=last.saturating_add(1)).next_back() {
+            if end.saturating_add(1) < first {
+                break;
+            }
+            self.0.remove(&start);
+            (first, last) = (first.min(start), last.max(end));
+        }
+        self.0.insert(first, last);
+    }
+
+    pub(crate) fn insert_all(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&first, &last)| self.insert_run(first, last));
+    }
+
+    pub(crate) fn remove(&mut self, member: IpAddr) {
+        let member = number(member);
+        let Some((start, end)) = self.run_around(member) else { return };
+        self.0.remove(&start);
+        if start < member {
+            self.0.insert(start, member - 1);
+        }
+        if member < end {
+            self.0.insert(member + 1, end);
+        }
+    }
+
+    pub(crate) fn contains(&self, member: IpAddr) -> bool {
+        self.run_around(number(member)).is_some()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// How many members lie in `first..=last`.
+    pub(crate) fn count(&self, first: u128, last: u128) -> u128 {
+        let inside = self.0.range(..=last).filter(|&(_, &end)| end >= first);
+        inside.map(|(&start, &end)| (end.min(last) - start.max(first)).saturating_add(1)).fold(0, u128::saturating_add)
+    }
+
+    fn run_around(&self, member: u128) -> Option<(u128, u128)> {
+        let (&start, &end) = self.0.range(..=member).next_back()?;
+        (member <= end).then_some((start, end))
+    }
+}
+
+/// The lowest number in `from..=last` that none of `sets` holds.
+pub(crate) fn first_gap(sets: &[&AddressSet], mut from: u128, last: u128) -> Option<u128> {
+    while from <= last {
+        match sets.iter().find_map(|set| set.run_around(from)) {
+            Some((_, end)) => from = end.checked_add(1)?,
+            None => return Some(from),
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn runs_behave_as_a_plain_set_even_at_both_ends_of_the_number_line(
+            base in prop::sample::select(vec![0, 1 << 64, u128::MAX - 47]),
+            edits in prop::collection::vec((any::<bool>(), 0..40u128, 0..8u128), 0..40),
+            from in 0..48u128,
+        ) {
+            let (mut runs, mut plain) = (AddressSet::default(), BTreeSet::new());
+            for (insert, start, length) in edits {
+                if insert {
+                    runs.insert_run(base + start, base + start + length);
+                    plain.extend(base + start..=base + start + length);
+                } else {
+                    runs.remove(address(base + start));
+                    plain.remove(&(base + start));
+                }
+            }
+            let (from, last) = (base + from, base + 47);
+            prop_assert_eq!(first_gap(&[&runs], from, last), (from..=last).find(|n| !plain.contains(n)));
+            prop_assert_eq!(runs.count(from, last), plain.range(from..).count() as u128);
+            let starts = plain.iter().filter(|&&n| n == 0 || !plain.contains(&(n - 1))).count();
+            prop_assert_eq!(runs.0.len(), starts);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Serving the plugin's calls.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use braid_service::metrics::Calls;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::fill::Fill;
+use super::wire::{self, Add, Greeting, Operation};
+use crate::allocator::Deleted;
+use crate::record::Record;
+use crate::{Allocator, Error};
+
+/// Further calls wait their turn, which bounds the memory, threads and lock files of a burst.
+const MAX_CALLS: u32 = 128;
+const MAX_OPERATION: u64 = 16 << 20;
+const OPERATION_TIME: Duration = Duration::from_secs(60);
+
+pub(super) struct Server {
+    allocator: Arc<Allocator>,
+    fill: Arc<Fill>,
+    slots: Semaphore,
+    calls: Calls,
+    pending: Gauge,
+    exhausted: Counter,
+    queued: Counter,
+}
+
+impl Server {
+    pub(super) fn new(allocator: Arc<Allocator>, fill: Arc<Fill>, registry: &mut Registry) -> Arc<Self> {
+        let calls = Calls::register(registry, "braid_whereabouts");
+        let registry = registry.sub_registry_with_prefix("braid_whereabouts");
+        let (pending, exhausted, queued) = (Gauge::default(), Counter::default(), Counter::default());
+        registry.register("pending_calls", "Calls that are being served or wait their turn", pending.clone());
+        registry.register("exhausted", "ADDs that found a range full", exhausted.clone());
+        registry.register("queued_releases", "DELs whose release had to be queued on disk", queued.clone());
+        let store = allocator.store.counters().clone();
+        registry.register("api_requests", "Requests to the API server, apart from watches", store.requests);
+        registry.register("conflicts", "Guarded writes that another writer got ahead of", store.conflicts);
+        registry.register("pool_writes", "Writes to an IPPool", store.pool_writes);
+        registry.register("pool_edits", "Entries added, changed or removed by those writes", store.pool_edits);
+        Arc::new(Self { allocator, fill, slots: Semaphore::new(MAX_CALLS as usize), calls, pending, exhausted, queued })
+    }
+
+    pub(super) async fn accept_for_ever(self: &Arc<Self>, listener: UnixListener) {
+        loop {
+            tokio::spawn(Arc::clone(self).converse(braid_service::socket::accept(&listener).await));
+        }
+    }
+
+    /// Ends once the calls that have begun are answered.
+    pub(super) async fn drain(&self) {
+        let _all = self.slots.acquire_many(MAX_CALLS).await;
+    }
+
+    /// A peer that goes away or speaks nonsense gets no answer, and so acts alone if it still can.
+    async fn converse(self: Arc<Self>, mut stream: UnixStream) -> Option<()> {
+        let (reader, mut writer) = stream.split();
+        let greeting = Greeting { protocol: wire::PROTOCOL, backend: self.allocator.backend.clone() };
+        writer.write_all(&wire::line(&greeting)).await.ok()?;
+        let (mut reader, mut line) = (BufReader::new(reader.take(MAX_OPERATION)), String::new());
+        tokio::time::timeout(OPERATION_TIME, reader.read_line(&mut line)).await.ok()?.ok()?;
+        let operation: Operation = serde_json::from_str(&line).ok()?;
+
+        let cancel = CancellationToken::new();
+        let hang_up = async {
+            let _ = reader.read_u8().await; // nothing more is due, so whatever comes is the end
+            cancel.cancel();
+            std::future::pending().await
+        };
+        self.pending.inc();
+        let _slot = self.slots.acquire().await;
+        let answer = tokio::select! {
+            biased;
+            never = hang_up => never,
+            answer = self.perform(operation, &cancel) => answer,
+        };
+        self.pending.dec();
+        writer.write_all(&answer).await.ok()
+    }
+
+    async fn perform(&self, operation: Operation, cancel: &CancellationToken) -> Vec<u8> {
+        let span = |record: &Record| wire::span(&record.holder, &record.network.name);
+        match operation {
+            Operation::Add(add) => {
+                let span = span(&add.record);
+                self.answer("ADD", self.add(add, cancel)).instrument(span).await
+            }
+            Operation::Del(del) => {
+                let span = span(&del.record);
+                self.answer("DEL", self.del(del.record)).instrument(span).await
+            }
+        }
+    }
+
+    async fn answer<T: serde::Serialize>(
+        &self,
+        verb: &'static str,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Vec<u8> {
+        let started = Instant::now();
+        let outcome = work.await.inspect_err(|error| tracing::error!("{verb} failed: {error}"));
+        self.calls.observe(verb, outcome.is_ok(), started.elapsed());
+        wire::line(&outcome.map_err(braid_cni::Error::from))
+    }
+
+    async fn add(&self, Add { record, wanted }: Add, cancel: &CancellationToken) -> Result<Vec<ipnet::IpNet>, Error> {
+        self.fill.note_add(&record.network);
+        let added = self.allocator.add(record, &wanted, cancel).await;
+        match &added {
+            Ok(addresses) => tracing::info!("allocated {addresses:?}"),
+            Err(Error::Full { .. } | Error::FullOf { .. }) => _ = self.exhausted.inc(),
+            Err(_) => {}
+        }
+        added
+    }
+
+    async fn del(&self, record: Record) -> Result<Deleted, Error> {
+        let deleted = self.allocator.del(record).await?;
+        match &deleted {
+            Deleted::Released(addresses) => tracing::info!("released {addresses:?}"),
+            Deleted::Queued(reason) => {
+                tracing::warn!("{reason}; the release is queued on this node");
+                self.queued.inc();
+            }
+        }
+        Ok(deleted)
+    }
+}

@@ -1,0 +1,231 @@
+//! The `ipam` object of a network config, checked.
+
+mod keys;
+mod lenient;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use braid_cni::{Error, Finding, Result, ip, json, quote};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub(crate) use self::keys::{FLAT_FILE, Keys};
+pub(crate) use self::request::{KNOWN_ARGS, Request};
+use crate::names::{self, PoolId};
+use crate::protocol::Storage;
+use crate::range::Range;
+
+/// Each range costs writes to the API server, and no real network has more than a handful.
+const MAX_RANGES: usize = 64;
+
+/// What decides which addresses a network issues and how they are recorded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Network {
+    /// The CNI network's `name`.
+    pub name: String,
+    /// The scope in which an address is unique. Often empty.
+    pub network_name: String,
+    /// Each yields one address.
+    pub ranges: Vec<Range>,
+    pub storage: Storage,
+    /// The prefix length of each node's slice, if the range is sliced.
+    pub slice_length: Option<u8>,
+    /// Whether the pods of a StatefulSet keep their addresses.
+    pub sticky: bool,
+}
+
+impl Network {
+    /// Every Whereabouts network in a NetworkAttachmentDefinition's config, which may be a list of plugins.
+    ///
+    /// `default_name` serves if the config has no `name`. `flat_file` is read if it exists.
+    pub fn all_in(config: &Value, default_name: &str, flat_file: Option<&Path>) -> Vec<Result<Self>> {
+        let member = |key| json::get(config.as_object()?, key);
+        let name = member("name").and_then(Value::as_str).filter(|name| !name.is_empty()).unwrap_or(default_name);
+        let plugins = member("plugins").and_then(Value::as_array).map_or(std::slice::from_ref(config), Vec::as_slice);
+        let uses_whereabouts = |plugin: &&Value| {
+            let kind = ipam_of(plugin).and_then(|ipam| json::get(ipam.as_object()?, "type"));
+            kind.is_some_and(|kind| kind == "whereabouts")
+        };
+        let parse = |plugin| {
+            let keys = Keys::of(plugin, &mut Vec::new())?;
+            keys.with_flat_file(|_| flat_file.map(PathBuf::from).unwrap_or_default())?.network(name)
+        };
+        plugins.iter().filter(uses_whereabouts).map(parse).collect()
+    }
+
+    /// The pool of each range. With slices, `node`'s pool lies somewhere within the one given.
+    pub fn pools(&self, node: &str) -> Vec<PoolId> {
+        let slice_of = self.slice_length.map(|_| node.to_owned());
+        let pool = |range: &Range| PoolId {
+            network_name: self.network_name.clone(),
+            slice_of: slice_of.clone(),
+            subnet: range.subnet(),
+        };
+        self.ranges.iter().map(pool).collect()
+    }
+
+    /// The name of the NodeSlicePool.
+    pub fn slice_pool_name(&self) -> &str {
+        if self.network_name.is_empty() { &self.name } else { &self.network_name }
+    }
+}
+
+/// What is wrong or suspect in the config of a plugin whose `ipam` is Whereabouts. No flat file is read.
+pub fn lint(config: &Value) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let checked = Keys::of(config, &mut findings).and_then(|keys| {
+        let network = keys.network("lint")?;
+        findings.extend(keys.warnings(&network));
+        Request::new(&keys, &network, config, &braid_cni::Args::default())
+    });
+    findings.extend(checked.err().map(Finding::from));
+    findings
+}
+
+fn ipam_of(config: &Value) -> Option<&Value> {
+    json::get(config.as_object()?, "ipam")
+}
+
+impl Keys {
+    /// Reads the `ipam` object of a plugin's config, and notes keys that look misspelt.
+    pub(crate) fn of(config: &Value, findings: &mut Vec<Finding>) -> Result<Self> {
+        let ipam = ipam_of(config).ok_or_else(|| Error::config("the network config has no \"ipam\" object"))?;
+        let keys: Self = json::decode_noting(ipam, "ipam", findings)?;
+        if keys.r#type != "whereabouts" {
+            return Err(Error::config(format!("ipam.type is {}, and must be \"whereabouts\"", quote(&keys.r#type))));
+        }
+        Ok(keys)
+    }
+
+    pub(crate) fn network(&self, name: &str) -> Result<Network> {
+        // The longest address name has 39 characters, and the longest subnet 43.
+        if !self.network_name.is_empty() && !names::is_object_name(&format!("{}-{:043}", self.network_name, 0)) {
+            return Err(Error::config(format!(
+                "ipam.network_name {} cannot begin an object's name; use up to 209 lower-case letters, digits, \"-\" and \".\"",
+                quote(&self.network_name)
+            )));
+        }
+        let ranges = self.ranges()?;
+        let storage = match (self.storage.as_str(), self.enable_overlapping_ranges.unwrap_or(true)) {
+            ("" | "pool", true) => Storage::Pool,
+            ("" | "pool", false) => Storage::PoolOnly,
+            ("per-address", true) => Storage::PerAddress,
+            ("per-address", false) => return Err(needs_reservations("storage \"per-address\"")),
+            (other, _) => {
+                return Err(Error::config(format!("ipam.storage {} is not \"pool\" or \"per-address\"", quote(other))));
+            }
+        };
+        let sticky = self.sticky.unwrap_or_default();
+        if sticky && storage == Storage::PoolOnly {
+            return Err(needs_reservations("sticky"));
+        }
+        let slice_length = self.slice_length(&ranges)?;
+        if sticky && slice_length.is_some() {
+            return Err(Error::config("ipam.sticky cannot move an address between the slices of ipam.node_slice_size"));
+        }
+        Ok(Network {
+            name: name.to_owned(),
+            network_name: self.network_name.clone(),
+            ranges,
+            storage,
+            slice_length,
+            sticky,
+        })
+    }
+
+    pub(super) fn gateway(&self) -> Result<Option<IpAddr>> {
+        let given = Some(self.gateway.as_str()).filter(|text| !text.is_empty());
+        given.map(lenient::addr).transpose().map_err(|error| error.within("ipam.gateway"))
+    }
+
+    fn ranges(&self) -> Result<Vec<Range>> {
+        if self.ip_ranges.len() > MAX_RANGES {
+            return Err(Error::config(format!("ipam.ipRanges has more than the limit of {MAX_RANGES} ranges")));
+        }
+        let fixed_gateways = self.addresses.iter().filter_map(|address| address.gateway);
+        let gateways: Vec<IpNet> = fixed_gateways.chain(self.gateway()?).map(IpNet::from).collect();
+        let top = keys::RangeKeys {
+            range: self.range.clone(),
+            range_start: lenient::addr(&self.range_start).ok(),
+            range_end: lenient::addr(&self.range_end).ok(),
+            exclude: self.exclude.clone(),
+        };
+        let top = (!self.range.is_empty()).then(|| range("ipam", &top, &gateways));
+        let listed =
+            self.ip_ranges.iter().enumerate().map(|(n, keys)| range(&format!("ipam.ipRanges[{n}]"), keys, &gateways));
+        top.into_iter().chain(listed).collect()
+    }
+
+    fn slice_length(&self, ranges: &[Range]) -> Result<Option<u8>> {
+        let text = &self.node_slice_size;
+        let subnet = match ranges {
+            [range] if !text.is_empty() => range.subnet(),
+            [_, _, ..] if !text.is_empty() => {
+                return Err(Error::config("ipam.node_slice_size works with one range, and this network has several"));
+            }
+            _ => return Ok(None),
+        };
+        let (shortest, longest) = (subnet.prefix_len(), subnet.max_prefix_len() - 2);
+        let length = text.strip_prefix('/').unwrap_or(text).parse().ok().filter(|n| (shortest..=longest).contains(n));
+        length.map(Some).ok_or_else(|| {
+            Error::config(format!("ipam.node_slice_size {} is not from /{shortest} to /{longest}", quote(text)))
+        })
+    }
+
+    /// Values that are ignored as upstream ignores them, though their author can hardly have meant that.
+    pub(crate) fn warnings(&self, network: &Network) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        let bounds =
+            network.ranges.first().filter(|_| !self.range.is_empty()).map(|range| (range.subnet(), range.bounds()));
+        let (start, end) = (bounds.map(|(_, (first, _))| first), bounds.map(|(_, (_, last))| last));
+        for (key, text, effective) in [("range_start", &self.range_start, start), ("range_end", &self.range_end, end)] {
+            let given = lenient::addr(text).ok();
+            let edge = bounds.is_some_and(|(net, _)| given == Some(net.network()) || given == Some(net.broadcast()));
+            if !text.is_empty() && !edge && (given.is_none() || given != effective) {
+                findings.push(Finding::warning(format!(
+                    "ipam.{key} {} does not bound ipam.range and is ignored",
+                    quote(text)
+                )));
+            }
+        }
+        if self.range.is_empty() && !self.exclude.is_empty() {
+            findings.push(Finding::warning("ipam.exclude applies to ipam.range alone; move it into ipam.ipRanges"));
+        }
+        findings
+    }
+}
+
+fn needs_reservations(what: &str) -> Error {
+    Error::config(format!("ipam.{what} needs reservations; remove \"enable_overlapping_ranges\": false"))
+}
+
+fn range(path: &str, keys: &keys::RangeKeys, gateways: &[IpNet]) -> Result<Range> {
+    let here = |error: Error| error.within(format_args!("{path}.range"));
+    let (subnet, start, end) = match keys.range.split_once('-') {
+        None => (lenient::cidr(&keys.range).map_err(here)?, keys.range_start, keys.range_end),
+        Some((first, last)) => {
+            let (first, last) = (lenient::addr(first).map_err(here)?, lenient::cidr(last).map_err(here)?);
+            if !last.contains(&first) {
+                return Err(here(Error::config(format!("the range starts at {first}, outside {}", last.trunc()))));
+            }
+            (last, Some(first), Some(last.addr()))
+        }
+    };
+    if subnet.network().to_canonical() != subnet.network() {
+        return Err(here(Error::config(format!("{subnet} is an IPv4 range in IPv6 form; write it as IPv4"))));
+    }
+    let mut excluded = gateways.to_vec();
+    for (n, text) in keys.exclude.iter().enumerate() {
+        let net = ip::parse_addr(text).map(IpNet::from).or_else(|_| ip::parse_cidr(text));
+        excluded.push(net.map_err(|error| error.within(format_args!("{path}.exclude[{n}]")))?);
+    }
+    Range::new(subnet, start, end, excluded).ok_or_else(|| {
+        here(Error::config(format!("{subnet} has no address between its first and its last; use a shorter prefix")))
+    })
+}

@@ -1,0 +1,96 @@
+//! Why an allocation or a release failed.
+
+use std::fmt;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use braid_cluster::ApiError;
+use braid_cni::Code;
+use braid_host::file::FileError;
+
+/// A failure of the store or the allocator.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(transparent)]
+    File(std::sync::Arc<FileError>),
+    #[error("the IPPool resource is not installed; install the Whereabouts CRDs")]
+    NoCrds,
+    #[error("range {range} is full: all {capacity} of its addresses are held; widen it, or see `kubectl braid pools`")]
+    Full { range: String, capacity: u128 },
+    #[error("range {range} is full: {holder}")]
+    FullOf { range: String, holder: Occupant },
+    #[error("the requested address is taken: {0}")]
+    Requested(Occupant),
+    #[error("the pod's sticky address is not free yet: {0}")]
+    Predecessor(Occupant),
+    #[error("IPPool {0} is as large as the API server can store; set \"storage\": \"per-address\"")]
+    PoolTooLarge(String),
+    #[error("IPPool {pool} has spec.range {range:?}, from which {address} has no offset; correct the pool")]
+    PoolRange { pool: String, range: String, address: IpAddr },
+    #[error("node {node} has no usable slice in NodeSlicePool {pool}; check node-slice-controller's log")]
+    NoSlice { node: String, pool: String },
+    #[error("other writers kept {0} busy for too long; the next attempt starts afresh")]
+    Contended(String),
+    #[error("the caller went away before the address was ready")]
+    Abandoned,
+    #[error("{} is not a record that this version can read; remove it if its pod is gone", .0.display())]
+    Record(PathBuf),
+}
+
+/// Who has an address, for a message.
+#[derive(Debug, Clone)]
+pub struct Occupant {
+    pub(crate) address: IpAddr,
+    pub(crate) podref: String,
+    pub(crate) node: String,
+    pub(crate) parked: bool,
+}
+
+impl fmt::Display for Occupant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, podref, node, parked } = self;
+        match (podref.is_empty(), parked, node.is_empty()) {
+            (true, ..) => write!(f, "{address} is held in another pool; see `kubectl braid who`"),
+            (_, true, _) => write!(f, "{address} is kept for pod {podref}; `kubectl braid release` frees it"),
+            (.., true) => write!(f, "{address} is held by pod {podref}; if it is gone, run `kubectl braid release`"),
+            _ => write!(
+                f,
+                "{address} is held by pod {podref} on node {node}; if that node is dead, delete it, \
+                 taint it out-of-service or run `kubectl braid release`"
+            ),
+        }
+    }
+}
+
+impl Error {
+    /// Whether the same call may succeed with nobody's help.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Api(error) => error.is_transient(),
+            Self::File(error) => error.kind() == ErrorKind::TimedOut,
+            Self::Predecessor(_) | Self::NoSlice { .. } | Self::Contended(_) | Self::Abandoned => true,
+            _ => false,
+        }
+    }
+}
+
+impl From<FileError> for Error {
+    fn from(error: FileError) -> Self {
+        Self::File(error.into())
+    }
+}
+
+impl From<Error> for braid_cni::Error {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            _ if error.is_transient() => Code::TRY_AGAIN,
+            Error::File(_) | Error::Record(_) => Code::IO,
+            _ => Code::OTHER,
+        };
+        Self::new(code, error)
+    }
+}

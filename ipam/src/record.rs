@@ -1,0 +1,184 @@
+//! What a node keeps on disk about each of its attachments, and the lock that guards it.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use braid_host::file::{self, FileError};
+use braid_host::lock::Lock;
+use braid_host::root::HostRoot;
+use braid_host::sandbox::SandboxIdentity;
+use serde::{Deserialize, Serialize};
+
+use crate::marks::{Marks, digest};
+use crate::names::PoolId;
+use crate::protocol::{Holder, Receipt};
+use crate::sticky::StatefulSet;
+use crate::{Backend, Error, Network};
+
+/// On the host. It also holds the agent's socket, so that the agent needs one mount.
+const STATE_DIR: &str = "/var/lib/cni/whereabouts";
+const FORMAT: u32 = 1;
+const MAX_RECORD: usize = 16 << 20;
+
+/// One interface of one sandbox on one network. It is stored: keys may be added, but never changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    format: u32,
+    pub holder: Holder,
+    pub pod_uid: String,
+    /// `None` if the runtime named no namespace that could be inspected. Such a sandbox counts as alive.
+    pub sandbox: Option<SandboxIdentity>,
+    pub network: Network,
+    pub backend: Backend,
+    pub stateful_set: Option<StatefulSet>,
+    pub holdings: Vec<Holding>,
+    /// Whether `holdings` is all that the API server can have for it. If not, a release searches for the rest.
+    pub complete: bool,
+    /// Whether its DEL has been answered and the release is still to be done.
+    pub queued: bool,
+}
+
+/// An address that a [`Record`] has, or may have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    pub pool: PoolId,
+    pub address: IpAddr,
+    /// What was last written for it, if that is known.
+    pub receipt: Option<Receipt>,
+}
+
+impl Record {
+    /// A record with nothing known to be held.
+    pub fn new(
+        holder: Holder,
+        pod_uid: String,
+        sandbox: Option<SandboxIdentity>,
+        network: Network,
+        backend: Backend,
+    ) -> Self {
+        let (stateful_set, holdings, complete, queued) = Default::default();
+        Self { format: FORMAT, holder, pod_uid, sandbox, network, backend, stateful_set, holdings, complete, queued }
+    }
+
+    /// The marks of its reservation in `pool`.
+    pub fn marks(&self, node: &str, pool: &PoolId) -> Marks {
+        Marks {
+            holder: self.holder.clone(),
+            pod_uid: self.pod_uid.clone(),
+            node: node.to_owned(),
+            network: self.network.name.clone(),
+            pool: pool.clone(),
+            storage: self.network.storage,
+            sandbox: self.sandbox.clone(),
+            stateful_set: self.stateful_set.clone(),
+        }
+    }
+
+    /// Notes an address, in place of what was noted for it before.
+    pub fn hold(&mut self, pool: &PoolId, address: IpAddr, receipt: Option<Receipt>) {
+        self.forget(pool, address);
+        self.holdings.push(Holding { pool: pool.clone(), address, receipt });
+    }
+
+    pub(crate) fn forget(&mut self, pool: &PoolId, address: IpAddr) {
+        self.holdings.retain(|holding| (&holding.pool, holding.address) != (pool, address));
+    }
+}
+
+/// A node's records. Change one only while holding its sandbox's [`Records::lock`], and read it again after locking.
+#[derive(Clone, Debug)]
+pub struct Records {
+    dir: PathBuf,
+}
+
+impl Records {
+    /// The records of the host that is seen at `host`.
+    pub fn on(host: &HostRoot) -> Self {
+        Self { dir: host.locate(Path::new(STATE_DIR)) }
+    }
+
+    pub(crate) fn agent_socket(&self) -> PathBuf {
+        self.dir.join("agent.sock")
+    }
+
+    /// Takes the lock that ADD, DEL and the sweep share for a sandbox. With no patience, it tries once.
+    pub async fn lock(&self, container_id: &str, patience: Duration) -> Result<Lock, Error> {
+        let path = self.dir.join("locks").join(digest(container_id));
+        let take = move |patience| Lock::acquire_within(&path, patience).map(|lock| lock.removing(&path));
+        match take(Duration::ZERO) {
+            Err(_) if !patience.is_zero() => off_thread(move || take(patience)).await,
+            taken => Ok(taken?),
+        }
+    }
+
+    /// Every record. One that cannot be read is an error in its place.
+    pub fn all(&self) -> Result<Vec<Result<Record, Error>>, Error> {
+        Ok(self.paths(|_| true)?.iter().filter_map(|path| read(path).transpose()).collect())
+    }
+
+    /// The record of the sandbox's interface on the CNI network of that name. The holder's `podref` plays no part.
+    pub fn find(&self, holder: &Holder, network: &str) -> Result<Option<Record>, Error> {
+        let suffix = attachment_part(holder, network);
+        self.paths(|name| name.ends_with(&suffix))?.first().map_or(Ok(None), |path| read(path))
+    }
+
+    /// The readable records of the same interface of pods with the same name.
+    pub(crate) fn namesakes(&self, holder: &Holder) -> Result<Vec<Record>, Error> {
+        let prefix = pod_part(holder);
+        Ok(self.paths(|name| name.starts_with(&prefix))?.iter().filter_map(|path| read(path).ok()?).collect())
+    }
+
+    /// Writes a record so that it survives a power cut.
+    pub async fn save(&self, record: &Record) -> Result<(), Error> {
+        let (path, content) = self.encode(record)?;
+        off_thread(move || file::write_durable(&path, &content, 0o600)).await
+    }
+
+    /// Writes what a search could find again, and so need not wait for the disk.
+    pub(crate) fn update(&self, record: &Record) -> Result<(), Error> {
+        let (path, content) = self.encode(record)?;
+        Ok(file::write_atomic(&path, &content, 0o600)?)
+    }
+
+    /// Removes the record, readable or not.
+    pub fn remove(&self, holder: &Holder, network: &str) -> Result<(), Error> {
+        let suffix = attachment_part(holder, network);
+        Ok(self.paths(|name| name.ends_with(&suffix))?.iter().try_for_each(|path| file::remove(path))?)
+    }
+
+    fn encode(&self, record: &Record) -> Result<(PathBuf, Vec<u8>), Error> {
+        let name = pod_part(&record.holder) + &attachment_part(&record.holder, &record.network.name);
+        let path = self.dir.join("records").join(name);
+        let content = serde_json::to_vec(record).map_err(|_| Error::Record(path.clone()))?;
+        Ok((path, content))
+    }
+
+    fn paths(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>, Error> {
+        let mut paths = file::list(&self.dir.join("records"))?;
+        paths.retain(|path| path.file_name().and_then(|name| name.to_str()).is_some_and(&wanted));
+        Ok(paths)
+    }
+}
+
+/// A file's name is this and then [`attachment_part`], so that either finds it without opening the others.
+fn pod_part(holder: &Holder) -> String {
+    digest(&format!("{} {}", holder.podref, holder.ifname))
+}
+
+fn attachment_part(holder: &Holder, network: &str) -> String {
+    format!("-{}.json", digest(&format!("{} {} {network}", holder.id, holder.ifname)))
+}
+
+fn read(path: &Path) -> Result<Option<Record>, Error> {
+    let Some(content) = file::read(path, MAX_RECORD)? else { return Ok(None) };
+    let record = serde_json::from_slice::<Record>(&content).ok().filter(|record| record.format == FORMAT);
+    record.map(Some).ok_or_else(|| Error::Record(path.to_owned()))
+}
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, FileError> + Send + 'static,
+) -> Result<T, Error> {
+    Ok(tokio::task::spawn_blocking(work).await.map_err(|_| Error::Abandoned)??)
+}

@@ -1,0 +1,77 @@
+//! Addresses that stay with a StatefulSet's pod.
+
+use braid_cluster::Failure;
+use k8s_openapi::api::apps::v1 as apps;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use serde::{Deserialize, Serialize};
+
+use crate::marks::Marks;
+use crate::protocol::Disposal;
+use crate::{Error, Store};
+
+/// The set that a pod belongs to. Its namespace is the pod's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StatefulSet {
+    pub name: String,
+    pub uid: String,
+}
+
+impl StatefulSet {
+    /// Whether the set, as it is now, would make the pod again. `current` is the object of that name, if there is one.
+    pub fn still_wants(&self, podref: &str, current: Option<&apps::StatefulSet>) -> bool {
+        let Some(set) = current.filter(|set| set.metadata.uid.as_ref() == Some(&self.uid)) else { return false };
+        let spec = set.spec.as_ref();
+        let first = i64::from(spec.and_then(|spec| spec.ordinals.as_ref()?.start).unwrap_or(0));
+        let replicas = i64::from(spec.and_then(|spec| spec.replicas).unwrap_or(1));
+        let ordinal = podref.rsplit_once('-').and_then(|(_, ordinal)| ordinal.parse::<i64>().ok());
+        set.metadata.deletion_timestamp.is_none() && ordinal.is_some_and(|n| (first..first + replicas).contains(&n))
+    }
+}
+
+impl Store {
+    /// What should become of an address once its holder is gone: parked while a StatefulSet wants it, or else free.
+    pub async fn disposal(&self, marks: &Marks) -> Result<Disposal, Error> {
+        let (Some(set), Some((namespace, _))) = (&marks.stateful_set, marks.holder.podref.split_once('/')) else {
+            return Ok(Disposal::Free);
+        };
+        let sets = Api::<apps::StatefulSet>::namespaced(self.client(), namespace);
+        match self.send(format!("read StatefulSet {namespace}/{}", set.name), sets.get_opt(&set.name)).await {
+            Ok(current) if !set.still_wants(&marks.holder.podref, current.as_ref()) => Ok(Disposal::Free),
+            // Without the right to look, keeping the address is the choice that can be undone.
+            Err(error) if error.failure != Failure::Forbidden => Err(error.into()),
+            _ => Ok(Disposal::Park),
+        }
+    }
+
+    pub(crate) async fn stateful_set_of(&self, podref: &str) -> Result<Option<StatefulSet>, Error> {
+        let names =
+            podref.split_once('/').filter(|names| [names.0, names.1].into_iter().all(crate::names::is_object_name));
+        let Some((namespace, name)) = names else { return Ok(None) };
+        let pods = Api::<Pod>::namespaced(self.client(), namespace);
+        let pod = self.send(format!("read pod {podref}"), pods.get_metadata_opt(name)).await?;
+        let mut owners = pod.and_then(|pod| pod.metadata.owner_references).unwrap_or_default().into_iter();
+        let set = owners.find(|o| o.controller == Some(true) && o.kind == "StatefulSet" && o.api_version == "apps/v1");
+        Ok(set.map(|owner| StatefulSet { name: owner.name, uid: owner.uid }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_set_wants_the_ordinals_from_its_start_up_to_its_replicas() {
+        let set = |uid: &str| -> apps::StatefulSet {
+            let spec = json!({"replicas": 2, "ordinals": {"start": 5}, "selector": {}, "template": {}});
+            from_value(json!({"metadata": {"uid": uid}, "spec": spec})).unwrap()
+        };
+        let ours = StatefulSet { name: "db".into(), uid: "one".into() };
+        let wanted = [4, 5, 6, 7].map(|n| ours.still_wants(&format!("ns/db-{n}"), Some(&set("one"))));
+        assert_eq!(wanted, [false, true, true, false]);
+        assert!(!ours.still_wants("ns/db-5", Some(&set("recreated"))));
+        assert!(!ours.still_wants("ns/db-5", None));
+    }
+}

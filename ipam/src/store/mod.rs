@@ -1,0 +1,207 @@
+//! The pools and reservations of one namespace: runs the protocol's machines against the API server.
+
+mod index;
+mod lease;
+mod pools;
+mod reservations;
+mod watch;
+mod writer;
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use braid_cluster::{ApiError, IpPool, Reservation};
+use kube::{Api, Client};
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::Semaphore;
+
+pub(crate) use self::index::Index;
+pub(crate) use self::pools::{Freshness, Listing};
+pub(crate) use self::watch::follow;
+use crate::Error;
+use crate::marks::{self, Marks};
+use crate::protocol::{
+    Claim, Claimed, Disposal, Machine, Party, Receipt, Release, Released, Reply, Request, Step, Storage,
+};
+
+/// How long an ordinary request may take before the API server counts as away.
+const PATIENCE: Duration = Duration::from_secs(8);
+/// How long one address may keep a machine busy.
+const MACHINE_TIME: Duration = Duration::from_secs(45);
+/// Each request in flight is a connection, and a burst is no quicker for having more.
+const MAX_REQUESTS: usize = 16;
+
+/// A handle on one namespace's objects. Clones share what they know, and merge their writes to a pool.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    client: Client,
+    namespace: String,
+    pools: Api<IpPool>,
+    reservations: Api<Reservation>,
+    requests: Semaphore,
+    index: Mutex<Index>,
+    writers: writer::Writers,
+    /// Held while a pool is read for the index, so that a burst reads it once.
+    surveying: tokio::sync::Mutex<()>,
+    last_listing: tokio::sync::Mutex<Option<reservations::Census>>,
+    /// The newest resource version that the watch on pools has shown.
+    pools_seen: tokio::sync::watch::Sender<u64>,
+    lease_seen: Mutex<Option<(String, Instant)>>,
+    counters: Counters,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Counters {
+    pub(crate) requests: Counter,
+    pub(crate) conflicts: Counter,
+    pub(crate) pool_writes: Counter,
+    pub(crate) pool_edits: Counter,
+}
+
+impl Store {
+    /// Makes no request.
+    pub fn new(client: Client, namespace: &str) -> Self {
+        Self(Arc::new(Shared {
+            pools: Api::namespaced(client.clone(), namespace),
+            reservations: Api::namespaced(client.clone(), namespace),
+            client,
+            namespace: namespace.to_owned(),
+            requests: Semaphore::new(MAX_REQUESTS),
+            index: Mutex::default(),
+            writers: writer::Writers::default(),
+            surveying: tokio::sync::Mutex::default(),
+            last_listing: tokio::sync::Mutex::default(),
+            pools_seen: tokio::sync::watch::Sender::new(0),
+            lease_seen: Mutex::default(),
+            counters: Counters::default(),
+        }))
+    }
+
+    /// The client that it uses.
+    pub fn client(&self) -> Client {
+        self.0.client.clone()
+    }
+
+    /// The namespace of its objects.
+    pub fn namespace(&self) -> &str {
+        &self.0.namespace
+    }
+
+    /// Releases an address if `marks.holder` still has it, and never touches a newer holder's records.
+    ///
+    /// It may be repeated, and killed at any point. Concurrent releases in one pool share their writes.
+    pub async fn release(
+        &self,
+        marks: &Marks,
+        address: IpAddr,
+        receipt: Option<&Receipt>,
+        disposal: Disposal,
+    ) -> Result<Released, Error> {
+        let party = marks.party();
+        self.drive(Release::new(&party, receipt, disposal), &party, marks, address).await
+    }
+
+    /// Makes the records of a running sandbox's address whole and marked as its own, unless somebody else has it.
+    ///
+    /// It always writes. Hold the sandbox's lock, or a DEL in between would leave the records behind.
+    pub async fn restore(&self, marks: &Marks, address: IpAddr) -> Result<Claimed, Error> {
+        self.claim(Claim::of_own_address(), marks, address).await
+    }
+
+    /// Gives a per-address reservation its pool entry. The marks say `pool` only once that is true.
+    pub(crate) async fn fill_in(&self, marks: &Marks, address: IpAddr) -> Result<Claimed, Error> {
+        let recorded = Marks { storage: Storage::Pool, ..marks.clone() };
+        match self.drive(Claim::of_own_address(), &recorded.party(), marks, address).await? {
+            Claimed::Held(_) => self.restore(&recorded, address).await,
+            lost => Ok(lost),
+        }
+    }
+
+    pub(crate) async fn claim(&self, claim: Claim, marks: &Marks, address: IpAddr) -> Result<Claimed, Error> {
+        self.drive(claim, &marks.party(), marks, address).await
+    }
+
+    async fn drive<M: Machine>(
+        &self,
+        mut machine: M,
+        party: &Party,
+        marks: &Marks,
+        address: IpAddr,
+    ) -> Result<M::Outcome, Error> {
+        let (started, mut pool_version) = (Instant::now(), None);
+        loop {
+            let request = match machine.step(party) {
+                Step::Finish(outcome) => return Ok(outcome),
+                Step::Send(_) if started.elapsed() > MACHINE_TIME => return Err(Error::Contended(address.to_string())),
+                Step::Send(request) => request,
+            };
+            let reply = match &request {
+                Request::ReadReservation => {
+                    Reply::Reservation(self.reservation(&marks.pool.network_name, address).await?.map(marks::seen))
+                }
+                Request::ReadEntry => Reply::Entry(self.entries(&marks.pool).await?.remove(&address)),
+                Request::SwapEntry { from, to } => {
+                    pool_version = self.swap_entry(&marks.pool, address, from.clone(), to.clone()).await?;
+                    if pool_version.is_some() { Reply::Done } else { Reply::Refused }
+                }
+                Request::FindOverlap => {
+                    let listing = self.listing_since(pool_version.as_deref()).await?;
+                    Reply::Found(listing.overlapping(&marks.pool).any(|other| other.subnet.contains(&address)))
+                }
+                Request::FindEntry { own_pool } => {
+                    Reply::Found(self.find_entry(&marks.pool, address, *own_pool, party.storage).await?)
+                }
+                Request::ReadLease { waiting_for } => Reply::Lease(self.upstream_term(waiting_for.is_some()).await?),
+                Request::CreateReservation => self.create_reservation(marks, address).await?,
+                Request::MarkReservation(version) => self.mark_reservation(marks, address, version).await?,
+                Request::ParkReservation(version) => self.mark_reservation(&marks.parked(), address, version).await?,
+                Request::LeaveReservation(version, heir) => {
+                    self.leave_reservation(marks, address, version, heir).await?
+                }
+                Request::DeleteReservation(version) => {
+                    let deleted = self.delete_reservation(&marks.pool.network_name, address, version).await?;
+                    if deleted { Reply::Done } else { Reply::Refused }
+                }
+            };
+            tracing::debug!(%address, "{request:?}: {reply:?}");
+            if reply == Reply::Refused {
+                self.0.counters.conflicts.inc();
+            }
+            machine.absorb(party, request, reply);
+        }
+    }
+
+    pub(crate) async fn send<T>(
+        &self,
+        action: impl Display,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        self.send_within(PATIENCE, action, call).await
+    }
+
+    async fn send_within<T>(
+        &self,
+        patience: Duration,
+        action: impl Display,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        self.0.counters.requests.inc();
+        let in_turn = async {
+            let _slot = self.0.requests.acquire().await;
+            call.await
+        };
+        braid_cluster::request(action, patience, in_turn).await
+    }
+
+    pub(crate) fn index(&self) -> MutexGuard<'_, Index> {
+        self.0.index.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.0.counters
+    }
+}

@@ -1,0 +1,102 @@
+//! The node's agent.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+
+use braid_testkit::{Cni, in_parallel};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::relay::Relay;
+use crate::site::*;
+
+/// 1,000 addresses exactly.
+fn twenty_agents_fill_a_range(storage: &str) -> Site {
+    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.1-10.0.3.232/22", "storage": storage})));
+    let nodes: Vec<_> = (0..20).map(|n| site.node(&format!("n{n}"))).collect();
+    let calls: Vec<_> = nodes.iter().map(|node| node.pod("shared", &config)).collect();
+    let _agents: Vec<_> = nodes.iter().map(Node::agent).collect();
+    // One namespace serves all the sandboxes of a node: it is only looked at.
+    let sandbox = |n: usize| {
+        let args = format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME=p{n};K8S_POD_UID=u{n}");
+        calls[n % 20].clone().env("CNI_CONTAINERID", &format!("c{n}")).args(&args)
+    };
+    let addresses: BTreeSet<_> =
+        in_parallel(&(0..1000).map(sandbox).collect::<Vec<_>>(), 200, add).into_iter().collect();
+    assert_eq!((addresses.len(), site.reserved().len()), (1000, 1000));
+    assert_mentions(&sandbox(1000).must_fail("ADD").msg, &["is full", "all 1000"]);
+    site
+}
+
+#[test]
+fn twenty_agents_fill_a_range_exactly_with_pool_storage() {
+    let entries = twenty_agents_fill_a_range("pool").entries();
+    assert_eq!(entries.into_values().collect::<BTreeSet<_>>().len(), 1000);
+}
+
+#[test]
+fn twenty_agents_fill_a_range_exactly_with_per_address_storage() {
+    assert_eq!(twenty_agents_fill_a_range("per-address").entries().len(), 0);
+}
+
+#[test]
+fn an_uncontended_add_or_del_takes_at_most_two_requests() {
+    for config in each_storage("10.0.0.0/24") {
+        let site = Site::new();
+        let node = site.node("n");
+        let relay = Relay::in_front_of(&node);
+        let _agent = node.agent();
+        let cost = |call: &Cni, verb| {
+            relay.take_requests();
+            call.must(verb);
+            relay.take_requests().len()
+        };
+        // A watch that lags on a busy machine, or a sweep, adds a request now and then.
+        let pods = node.pods("p", 9, &config);
+        for verb in ["ADD", "DEL"] {
+            let mut costs: Vec<_> = pods.iter().map(|call| cost(call, verb)).collect();
+            costs.sort();
+            assert!((1..=2).contains(&costs[4]), "{verb} cost {costs:?} with {config}");
+        }
+    }
+}
+
+#[test]
+fn the_writes_of_a_burst_are_merged_and_counted() {
+    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/24"})));
+    let node = site.node("n");
+    let mut agent = node.agent_with(&["--kubeconfig", KUBECONFIG, "--metrics-address=127.0.0.1:9632"], &[]);
+    in_parallel(&node.pods("p", 50, &config), 50, add);
+    let get = |path: &str| {
+        let (mut stream, mut reply) =
+            (node.host.enter(|| std::net::TcpStream::connect("127.0.0.1:9632")).unwrap(), String::new());
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        reply
+    };
+    let metrics = get("/metrics");
+    let value = |name: &str| -> u64 {
+        let line = metrics.lines().find_map(|line| line.strip_prefix(&format!("braid_whereabouts_{name} ")));
+        line.unwrap_or_else(|| panic!("{name} is not in {metrics}")).parse().unwrap()
+    };
+    assert!(value("pool_writes_total") < value("pool_edits_total"), "{metrics}");
+    assert_eq!((value(r#"pool_used{pool="10.0.0.0-24"}"#), value(r#"pool_size{pool="10.0.0.0-24"}"#)), (50, 254));
+    assert_mentions(&get("/readyz"), &["200 OK"]);
+    assert_eq!(node.host.path(format!("{STATE}/agent.sock")).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(agent.terminate().success());
+}
+
+#[test]
+fn the_plugin_acts_alone_if_the_agent_is_stuck_or_serves_another_namespace() {
+    let (site, elsewhere) = (Site::new(), Site::new());
+    let node = site.node("n");
+    let mut agent = node.agent();
+    node.host.write("/run/other.kubeconfig", elsewhere.node("n").host.read(KUBECONFIG).unwrap());
+    let foreign = network(json!({"range": "10.0.0.0/24", "kubernetes": {"kubeconfig": "/run/other.kubeconfig"}}));
+    node.pod("foreign", &foreign).add();
+    assert_eq!((site.reserved().len(), elsewhere.reserved().len()), (0, 1));
+
+    agent.signal(Signal::SIGSTOP);
+    assert_eq!(add(&node.pod("p", &network(json!({"range": "10.0.0.0/24"})))), "10.0.0.1/24");
+}

@@ -1,0 +1,116 @@
+//! A relay in front of the real API server, which counts requests and can lose one, or its reply.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crate::site::{API, Node};
+
+/// The suite's own `kubectl proxy`, which speaks plain HTTP.
+const SERVER: &str = "127.0.0.1:8001";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// The server never gets the request, and the client waits.
+    Request,
+    /// The server acts, and the client waits.
+    Reply,
+    /// The server acts, and the client's connection closes.
+    Connection,
+}
+
+#[derive(Default)]
+struct State {
+    requests: Vec<String>,
+    planned: Option<(usize, Loss)>,
+    struck: bool,
+    down: bool,
+}
+
+pub struct Relay {
+    state: Arc<Mutex<State>>,
+}
+
+impl Relay {
+    /// Points the node's kubeconfig at a new relay.
+    pub fn in_front_of(node: &Node) -> Self {
+        let state = Arc::new(Mutex::new(State::default()));
+        let shared = Arc::clone(&state);
+        let address = API.host().enter(|| {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let address = listener.local_addr().unwrap();
+            std::thread::spawn(move || listener.incoming().flatten().for_each(|client| connect(client, &shared)));
+            address
+        });
+        node.point_at(&format!("http://{address}"), braid_testkit::ApiServer::TOKEN);
+        Self { state }
+    }
+
+    /// The first lines of the requests since the last call, apart from watches.
+    pub fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.state.lock().unwrap().requests)
+    }
+
+    /// Plans a loss for the request that has `earlier` others before it, from now.
+    pub fn lose(&self, earlier: usize, loss: Loss) {
+        *self.state.lock().unwrap() = State { planned: Some((earlier, loss)), ..State::default() };
+    }
+
+    pub fn has_struck(&self) -> bool {
+        self.state.lock().unwrap().struck
+    }
+
+    /// While it is down, every request has its connection closed. Either way no loss is planned any more.
+    pub fn set_down(&self, down: bool) {
+        *self.state.lock().unwrap() = State { down, ..State::default() };
+    }
+}
+
+fn connect(client: TcpStream, state: &Arc<Mutex<State>>) {
+    let server = TcpStream::connect(SERVER).unwrap();
+    let (mute, hang_up) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
+    let (shared, muted, hanging_up) = (Arc::clone(state), Arc::clone(&mute), Arc::clone(&hang_up));
+    pump(server.try_clone().unwrap(), client.try_clone().unwrap(), move |_| {
+        if !muted.load(Ordering::SeqCst) {
+            return Some(true);
+        }
+        shared.lock().unwrap().struck = true;
+        (!hanging_up.load(Ordering::SeqCst)).then_some(false)
+    });
+    let (state, mut passing) = (Arc::clone(state), true);
+    pump(client, server, move |chunk| {
+        let line = String::from_utf8_lossy(chunk).lines().next().unwrap_or_default().to_owned();
+        let mut state = state.lock().unwrap();
+        if line.ends_with(" HTTP/1.1") && !line.contains("watch=true") {
+            let position = state.requests.len();
+            match state.planned.take_if(|(earlier, _)| *earlier == position) {
+                Some((_, Loss::Request)) => (passing, state.struck) = (false, true),
+                Some((_, loss)) => {
+                    hang_up.store(loss == Loss::Connection, Ordering::SeqCst);
+                    mute.store(true, Ordering::SeqCst);
+                }
+                None => {}
+            }
+            state.requests.push(line);
+        }
+        (!state.down).then_some(passing)
+    });
+}
+
+/// Copies each chunk for which `judge` says true, drops it for false, and closes both ends for `None`.
+fn pump(mut from: TcpStream, mut to: TcpStream, mut judge: impl FnMut(&[u8]) -> Option<bool> + Send + 'static) {
+    to.set_nodelay(true).unwrap();
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            match judge(&buffer[..length]) {
+                Some(pass) if !pass || to.write_all(&buffer[..length]).is_ok() => {}
+                _ => break,
+            }
+        }
+        for end in [from, to] {
+            let _ = end.shutdown(Shutdown::Both);
+        }
+    });
+}

@@ -1,0 +1,170 @@
+//! One installation of Whereabouts: a namespace on the suite's API server, and the nodes that use it.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use braid_testkit::{ApiServer, Cni, Daemon, Host, braid};
+use serde_json::{Value, json};
+
+pub static API: LazyLock<ApiServer> = LazyLock::new(ApiServer::start);
+
+pub const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
+pub const FLAT_FILE: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
+pub const STATE: &str = "/var/lib/cni/whereabouts";
+pub const RESERVATIONS: &str = "overlappingrangeipreservations";
+
+pub struct Site {
+    pub namespace: String,
+}
+
+pub struct Node {
+    pub host: Host,
+    pub name: String,
+    namespace: String,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let namespace = format!("site{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        API.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": namespace}})));
+        Self { namespace }
+    }
+
+    /// A node with what the installer leaves, and no agent.
+    pub fn node(&self, name: &str) -> Node {
+        let node = Node { host: API.host().sibling(), name: name.to_owned(), namespace: self.namespace.clone() };
+        node.host.write(FLAT_FILE, json!({"kubernetes": {"kubeconfig": KUBECONFIG}}).to_string());
+        node.host.write("/etc/cni/net.d/whereabouts.d/nodename", name);
+        node.point_at(ApiServer::URL, ApiServer::TOKEN);
+        node
+    }
+
+    pub fn path(&self, plural: &str) -> String {
+        format!("/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/{}/{plural}", self.namespace)
+    }
+
+    pub fn reservation(&self, name: &str) -> Option<Value> {
+        API.get(&format!("{}/{name}", self.path(RESERVATIONS)))
+    }
+
+    /// The reservations' names, sorted as text.
+    pub fn reserved(&self) -> Vec<String> {
+        API.list(&self.path(RESERVATIONS)).iter().map(|found| text(&found["metadata"]["name"])).collect()
+    }
+
+    /// The container ID of each entry of every pool, by `POOL/KEY`.
+    pub fn entries(&self) -> BTreeMap<String, String> {
+        let mut entries = BTreeMap::new();
+        for pool in API.list(&self.path("ippools")) {
+            for (key, entry) in pool["spec"]["allocations"].as_object().unwrap() {
+                entries.insert(format!("{}/{key}", text(&pool["metadata"]["name"])), text(&entry["id"]));
+            }
+        }
+        entries
+    }
+
+    #[track_caller]
+    pub fn assert_empty(&self, nodes: &[&Node]) {
+        assert_eq!((self.reserved(), self.entries()), Default::default());
+        for node in nodes {
+            assert_eq!(node.state_files(), Vec::<String>::new());
+        }
+    }
+
+    /// Writes a reservation as upstream does, with no marks.
+    pub fn seed_reservation(&self, name: &str, pod: &str) {
+        let object = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": "OverlappingRangeIPReservation",
+            "metadata": {"name": name}, "spec": {"podref": format!("default/{pod}"), "ifname": "net1"}});
+        API.must("POST", &self.path(RESERVATIONS), Some(&object));
+    }
+
+    /// Writes entries into a pool, which is created if need be.
+    pub fn seed_pool(&self, name: &str, range: &str, allocations: Value) {
+        let object = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": "IPPool",
+            "metadata": {"name": name}, "spec": {"range": range, "allocations": allocations}});
+        if API.request("POST", &self.path("ippools"), Some(&object)).0 != 201 {
+            API.must("PATCH", &format!("{}/{name}", self.path("ippools")), Some(&object));
+        }
+    }
+}
+
+impl Node {
+    /// Rewrites the node's kubeconfig.
+    pub fn point_at(&self, server: &str, token: &str) {
+        let config = json!({"apiVersion": "v1", "kind": "Config", "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": server, "certificate-authority": API.ca_file()}}],
+            "users": [{"name": "u", "user": {"token": token}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": self.namespace}}]});
+        self.host.write(KUBECONFIG, config.to_string());
+    }
+
+    /// Starts the agent, and waits until it serves.
+    pub fn agent(&self) -> Daemon {
+        self.agent_with(&["-kubeconfig", KUBECONFIG, "-metrics-address="], &[])
+    }
+
+    pub fn agent_with(&self, flags: &[&str], variables: &[(&str, &str)]) -> Daemon {
+        let mut command = self.host.command(braid("ip-control-loop"));
+        command.args(flags).env("NODENAME", &self.name).env("CNI_CONF_DIR", "/etc/cni/net.d");
+        command.envs(variables.iter().copied());
+        let agent = Daemon::start(command);
+        agent.wait_for_log("serving the plugin");
+        agent
+    }
+
+    /// A call for a new sandbox, whose name is also its pod's.
+    pub fn pod(&self, name: &str, config: &Value) -> Cni {
+        Cni::new(&self.host.sandbox(name), config)
+    }
+
+    /// A call for a new sandbox of the given pod.
+    pub fn sandbox_of(&self, sandbox: &str, pod: &str, uid: &str, config: &Value) -> Cni {
+        self.pod(sandbox, config).args(&format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={pod};K8S_POD_UID={uid}"))
+    }
+
+    pub fn pods(&self, prefix: &str, count: usize, config: &Value) -> Vec<Cni> {
+        self.host.sandboxes(prefix, count).iter().map(|sandbox| Cni::new(sandbox, config)).collect()
+    }
+
+    /// Records and locks.
+    pub fn state_files(&self) -> Vec<String> {
+        self.host.files(STATE).into_iter().filter(|name| name.contains('/')).collect()
+    }
+}
+
+/// A network whose plugin is Whereabouts itself.
+pub fn network(mut ipam: Value) -> Value {
+    ipam["type"] = "whereabouts".into();
+    json!({"cniVersion": "1.1.0", "name": "net", "type": "whereabouts", "ipam": ipam})
+}
+
+/// Every way to record an address, as keys of `ipam`, each with a range.
+pub fn each_storage(range: &str) -> [Value; 3] {
+    [
+        network(json!({"range": range})),
+        network(json!({"range": range, "storage": "per-address"})),
+        network(json!({"range": range, "enable_overlapping_ranges": false})),
+    ]
+}
+
+/// Runs an ADD and gives its addresses, joined by spaces.
+#[track_caller]
+pub fn add(call: &Cni) -> String {
+    let result = call.add();
+    result["ips"].as_array().unwrap().iter().map(|ip| text(&ip["address"])).collect::<Vec<_>>().join(" ")
+}
+
+pub fn entry(id: &str, pod: &str) -> Value {
+    json!({"id": id, "podref": format!("default/{pod}"), "ifname": "net1"})
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} does not mention all of {words:?}");
+}

@@ -1,0 +1,72 @@
+//! CHECK, GC, STATUS and the versions.
+
+use braid_testkit::Cni;
+use serde_json::json;
+
+use crate::site::*;
+
+#[test]
+fn every_version_gets_its_own_shape_of_result() {
+    let site = Site::new();
+    let config = network(json!({"range": "10.0.0.0/24", "dns": {"domain": "example"}}));
+    let call = site.node("n").pod("p", &config);
+    for (version, pointer) in
+        [("0.1.0", "/ip4/ip"), ("0.2.0", "/ip4/ip"), ("0.3.1", "/ips/0/address"), ("1.0.0", "/ips/0/address")]
+    {
+        let result = call.clone().with("cniVersion", version).add();
+        assert_eq!(
+            (result.pointer(pointer), &result["dns"]["domain"]),
+            (Some(&json!("10.0.0.1/24")), &json!("example"))
+        );
+    }
+}
+
+#[test]
+fn check_fails_once_either_record_is_gone_and_a_repeated_add_restores_it() {
+    for config in each_storage("10.0.0.0/24") {
+        let site = Site::new();
+        let call = site.node("n").pod("p", &config);
+        let check = call.clone().with("prevResult", call.add());
+        check.must("CHECK");
+        call.clone().with("prevResult", json!({"ips": [{"address": "10.0.0.9/24"}]})).must_fail("CHECK");
+        for object in [format!("{}/10.0.0.1", site.path(RESERVATIONS)), format!("{}/10.0.0.0-24", site.path("ippools"))]
+        {
+            if API.request("DELETE", &object, None).0 == 200 {
+                assert_mentions(&check.must_fail("CHECK").msg, &["10.0.0.0/24", "not recorded"]);
+                assert_eq!(add(&call), "10.0.0.1/24");
+                check.must("CHECK");
+            }
+        }
+    }
+}
+
+#[test]
+fn gc_frees_only_this_nodes_attachments_to_this_network_that_are_not_valid() {
+    let site = Site::new();
+    let (node, config) = (site.node("n"), network(json!({"range": "10.0.0.0/24"})));
+    node.pod("valid", &config).add();
+    node.pod("stale", &config).add();
+    site.node("other").pod("remote", &config).add();
+    node.pod("renamed", &config).with("name", "another").add();
+    node.pod("namesake", &network(json!({"range": "10.1.0.0/24"}))).add();
+    Cni::on(&node.host, &config)
+        .with("cni.dev/valid-attachments", json!([{"containerID": "valid", "ifname": "net1"}]))
+        .must("GC");
+    assert_eq!(site.entries().into_values().collect::<Vec<_>>(), ["valid", "remote", "renamed", "namesake"]);
+    assert_eq!(site.reserved().len(), 4);
+}
+
+#[test]
+fn status_fails_while_the_range_is_full_or_the_token_is_refused() {
+    let site = Site::new();
+    let (node, config) = (site.node("n"), network(json!({"range": "10.0.0.5-10.0.0.5/24"})));
+    let (status, pod) = (Cni::on(&node.host, &config), node.pod("p", &config));
+    pod.add();
+    let full = status.must_fail("STATUS");
+    pod.del();
+    status.must("STATUS");
+    node.point_at(braid_testkit::ApiServer::URL, "revoked");
+    let refused = status.must_fail("STATUS");
+    assert_eq!((full.code, refused.code), (50, 50));
+    assert_mentions(&(full.msg + &refused.msg), &["is full", "refused the credentials"]);
+}
