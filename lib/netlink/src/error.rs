@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use braid_cni::Code;
 use nix::errno::Errno;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -43,6 +44,17 @@ impl Error {
 
     pub(crate) fn unreadable(operation: &str, reason: impl ToString) -> Self {
         Self::Unreadable { operation: operation.to_owned(), reason: reason.to_string() }
+    }
+}
+
+impl From<Error> for braid_cni::Error {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::NoSuchNamespace(_) => Code::INVALID_NETNS,
+            Error::Interrupted { .. } => Code::TRY_AGAIN,
+            Error::NoSuchLink(_) | Error::Kernel { .. } | Error::Unreadable { .. } => Code::OTHER,
+        };
+        Self::new(code, error)
     }
 }
 

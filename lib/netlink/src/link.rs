@@ -22,11 +22,12 @@ const IFLA_ALT_IFNAME: u16 = 53;
 const ALTIFNAMSIZ: usize = 128;
 
 /// A link as it was when it was read.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
     pub name: String,
     pub kind: LinkKind,
+    /// Empty on a layer 3 device.
     pub mac: Mac,
     pub mtu: u32,
     pub tx_queue_len: u32,
@@ -160,31 +161,24 @@ fn without_statistics(request: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
 impl Link {
     fn parse(operation: &str, payload: &[u8]) -> Result<Self> {
         let header = LinkHeader::parse(payload).map_err(|e| Error::unreadable(operation, e))?;
-        let mut link = Self {
+        let field = |kind| attribute::find(payload.get(HEADER_LEN..)?, &[kind]);
+        let word = |kind| attribute::array(field(kind)?, 0).map(u32::from_ne_bytes);
+        Ok(Self {
             index: header.index,
+            name: field(IFLA_IFNAME).map(attribute::text).unwrap_or_default(),
+            kind: field(IFLA_LINKINFO).map(LinkKind::parse).unwrap_or_default(),
+            mac: field(IFLA_ADDRESS).unwrap_or_default().to_vec().into(),
+            mtu: word(IFLA_MTU).unwrap_or_default(),
+            tx_queue_len: word(IFLA_TXQLEN).unwrap_or_default(),
+            alias: field(IFLA_IFALIAS).map(attribute::text).unwrap_or_default(),
             up: header.flags.contains(LinkFlags::Up),
+            operational: field(IFLA_OPERSTATE) == Some(&[IF_OPER_UP as u8]),
             promiscuous: header.flags.contains(LinkFlags::Promisc),
             all_multicast: header.flags.contains(LinkFlags::Allmulti),
-            ..Self::default()
-        };
-        for field in attribute::all(payload.get(HEADER_LEN..).unwrap_or_default()) {
-            let value = field.value();
-            let word = attribute::array(value, 0).map_or(0, u32::from_ne_bytes);
-            match field.kind() {
-                IFLA_IFNAME => link.name = attribute::text(value),
-                IFLA_IFALIAS => link.alias = attribute::text(value),
-                IFLA_ADDRESS => link.mac = Mac(value.to_vec()),
-                IFLA_MTU => link.mtu = word,
-                IFLA_TXQLEN => link.tx_queue_len = word,
-                IFLA_MASTER => link.controller = Some(word),
-                IFLA_LINK => link.parent = Some(word),
-                IFLA_LINK_NETNSID => link.parent_is_foreign = true,
-                IFLA_OPERSTATE => link.operational = value == [IF_OPER_UP as u8],
-                IFLA_LINKINFO => link.kind = LinkKind::parse(value),
-                _ => {}
-            }
-        }
-        Ok(link)
+            controller: word(IFLA_MASTER),
+            parent: word(IFLA_LINK),
+            parent_is_foreign: field(IFLA_LINK_NETNSID).is_some(),
+        })
     }
 }
 
@@ -214,7 +208,7 @@ impl Setting<'_> {
             Self::Alias(alias) => request.append_extra_attribute(LinkAttribute::Other(
                 netlink_packet_core::DefaultNla::new(IFLA_IFALIAS, alias.as_bytes().to_vec()),
             )),
-            Self::Mac(mac) => request.address(mac.0.clone()),
+            Self::Mac(mac) => request.address(mac.as_bytes().to_vec()),
             Self::Mtu(mtu) => request.mtu(mtu),
             Self::TxQueueLen(length) => request.txqueuelen(length),
             Self::Promiscuous(on) => request.promiscuous(on),
