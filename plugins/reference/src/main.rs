@@ -1,1 +1,7 @@
-fn main() {}
+//! One executable that acts as whichever plugin it is named after.
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    braid_plugins::run(&braid_host::program::start())
+}

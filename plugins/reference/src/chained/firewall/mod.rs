@@ -1,0 +1,154 @@
+//! `firewall`: lets the pod's traffic through the node's forwarding filter.
+
+mod dbus;
+mod firewalld;
+mod iptables;
+
+use std::net::IpAddr;
+
+use braid_cni::{Call, CniResult, Error, Failures, Result, Undo, Version};
+use serde::Deserialize;
+
+use self::firewalld::Firewalld;
+use super::Step;
+use crate::config::{Config, choice, lenient};
+use crate::ledger::{self, Ledger, Owner};
+use crate::netfilter::iptables::check_name;
+
+const LEDGER: Ledger = Ledger("firewall");
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Firewall {
+    backend: String,
+    iptables_admin_chain_name: String,
+    firewalld_zone: String,
+    ingress_policy: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Policy {
+    Open,
+    /// Pods on other bridges with such a policy cannot reach the pod.
+    SameBridge,
+    /// Nor can pods on its own bridge.
+    Isolated,
+}
+
+impl Firewall {
+    fn policy(&self) -> Result<Policy> {
+        let known = [("open", Policy::Open), ("same-bridge", Policy::SameBridge), ("isolated", Policy::Isolated)];
+        choice("ingressPolicy", &self.ingress_policy, &known)
+    }
+
+    fn admin_chain(&self) -> &str {
+        if self.iptables_admin_chain_name.is_empty() { "CNI-ADMIN" } else { &self.iptables_admin_chain_name }
+    }
+
+    /// firewalld, if the addresses go there and not to iptables.
+    fn firewalld(&self) -> Result<Option<Firewalld>> {
+        match self.backend.as_str() {
+            "iptables" => Ok(None),
+            "firewalld" => Firewalld::find()?.map(Some).ok_or_else(|| {
+                Error::other("firewalld is not running on this node; start it or set \"backend\": \"iptables\"")
+            }),
+            _ => Ok(Firewalld::find().unwrap_or_default()),
+        }
+    }
+
+    /// The bridge to isolate, which `bridge` lists first in its result.
+    fn isolation<'r>(&self, result: &'r CniResult) -> Result<Option<(&'r str, Policy)>> {
+        let policy = self.policy()?;
+        if policy == Policy::Open {
+            return Ok(None);
+        }
+        let bridge = result.interfaces.first().filter(|interface| interface.sandbox.is_empty());
+        let bridge = bridge.ok_or_else(|| Error::config("ingressPolicy needs a bridge; list firewall after bridge"))?;
+        check_name("bridge", &bridge.name).map(|()| Some((bridge.name.as_str(), policy)))
+    }
+}
+
+impl Config for Firewall {
+    fn validate(&self) -> Result<()> {
+        check_name("iptablesAdminChainName", self.admin_chain())?;
+        if self.firewalld_zone.contains('\0') {
+            return Err(Error::config("firewalldZone holds a NUL character"));
+        }
+        self.policy().map(drop)
+    }
+}
+
+impl Step for Firewall {
+    const OLDEST: Version = Version::V0_4_0;
+
+    fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
+        let (isolation, mut firewalld) = (self.isolation(result)?, self.firewalld()?);
+        let mut owner = LEDGER.owner(call)?;
+        owner.addresses = addresses(result);
+        owner.zone = firewalld.as_ref().map(|_| zone(&self.firewalld_zone).to_owned());
+        let _lock = ledger::lock("firewall")?;
+        LEDGER.write(&owner)?;
+        undo.push(|| Self::remove(call));
+        if let Some(firewalld) = &mut firewalld {
+            owner.addresses.iter().try_for_each(|address| firewalld.add(zone(&self.firewalld_zone), *address))?;
+        }
+        iptables::add(&owner.addresses, firewalld.is_none().then(|| self.admin_chain()), isolation)
+    }
+
+    fn verify(&self, _call: &Call, result: &CniResult) -> Result<()> {
+        let mut firewalld = self.firewalld()?;
+        for address in addresses(result) {
+            let admitted = match &mut firewalld {
+                Some(firewalld) => firewalld.has(zone(&self.firewalld_zone), address)?,
+                None => iptables::admits(address, self.admin_chain())?,
+            };
+            if !admitted {
+                return Err(Error::other(format!("the firewall rules that admit {address} are missing")));
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(call: &Call) -> Result<()> {
+        let mut owner = LEDGER.owner(call)?;
+        if owner.addresses.is_empty() {
+            // Upstream added it, or nobody did.
+            owner.addresses = addresses(&call.prev_result().unwrap_or_default().unwrap_or_default());
+            owner.zone = (lenient::<String>(call, "backend") != "iptables" && Firewalld::find().is_ok())
+                .then(|| zone(&lenient::<String>(call, "firewalldZone")).to_owned());
+        }
+        remove(&owner)
+    }
+
+    fn collect(call: &Call) -> Result<()> {
+        let mut failures = Failures::default();
+        for owner in LEDGER.stale(call)? {
+            failures.note(remove(&owner));
+        }
+        failures.finish()
+    }
+}
+
+fn addresses(result: &CniResult) -> Vec<IpAddr> {
+    result.ips.iter().map(|ip| ip.address.addr()).collect()
+}
+
+fn zone(configured: &str) -> &str {
+    if configured.is_empty() { "trusted" } else { configured }
+}
+
+/// Rules name only an address, so they stay if it has since been issued to another pod.
+fn remove(owner: &Owner) -> Result<()> {
+    let _lock = ledger::lock("firewall")?;
+    let notes = LEDGER.all()?;
+    let mut addresses = owner.addresses.clone();
+    addresses.retain(|address| notes.iter().all(|note| note.is(owner) || !note.addresses.contains(address)));
+    // A firewalld that has stopped has forgotten them.
+    if let Some(zone) = &owner.zone
+        && let Some(mut firewalld) = Firewalld::find()?
+    {
+        addresses.iter().try_for_each(|address| firewalld.remove(zone, *address))?;
+    }
+    iptables::remove(&addresses)?;
+    LEDGER.erase(owner)
+}

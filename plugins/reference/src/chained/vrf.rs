@@ -1,0 +1,125 @@
+//! `vrf`: puts the pod's interface in a VRF of the pod, with its addresses and routes.
+
+use braid_cni::{Call, CniResult, Error, Result, Undo, Version, names, quote};
+use braid_netlink::{Link, LinkKind, MAIN_TABLE, Netlink, NewLink, Route, Setting};
+use nix::libc::RTPROT_KERNEL;
+use serde::Deserialize;
+
+use super::Step;
+use crate::config::{Config, lenient, nonzero};
+use crate::interface::settle;
+use crate::pod::Pod;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Vrf {
+    vrfname: String,
+    table: u32,
+}
+
+impl Config for Vrf {
+    fn validate(&self) -> Result<()> {
+        names::check_interface(&self.vrfname).map_err(|error| Error::config(error.within("in \"vrfname\"")))
+    }
+}
+
+impl Vrf {
+    /// The VRF and its table. It is created if the pod lacks it.
+    fn ensure(&self, netlink: &Netlink) -> Result<(Link, u32)> {
+        let name = quote(&self.vrfname);
+        if let Some(link) = netlink.find_link(&self.vrfname)? {
+            return match link.kind {
+                LinkKind::Vrf { table } if self.table == 0 || self.table == table => Ok((link, table)),
+                LinkKind::Vrf { table } => {
+                    Err(Error::config(format!("VRF {name} has table {table}, not {}", self.table)))
+                }
+                _ => Err(Error::config(format!("link {name} in the pod is not a VRF; change \"vrfname\""))),
+            };
+        }
+        let links = netlink.links()?;
+        let mut free = (1..).filter(|table| links.iter().all(|link| link.kind != LinkKind::Vrf { table: *table }));
+        let table = nonzero(self.table).or_else(|| free.next()).unwrap_or_default();
+        netlink.add_link(&NewLink { name: &self.vrfname, kind: LinkKind::Vrf { table }, ..NewLink::default() })?;
+        Ok((netlink.link(&self.vrfname)?, table))
+    }
+}
+
+impl Step for Vrf {
+    const OLDEST: Version = Version::V0_3_1;
+
+    fn apply<'a>(&'a self, call: &'a Call, _result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
+        let pod = Pod::open(call)?;
+        let link = pod.link()?;
+        if link.controller.is_some() {
+            return Err(Error::config(format!("interface {} already has a master", quote(&link.name))));
+        }
+        let before = Addressing::of(&pod.netlink, &link)?;
+        let (vrf, table) = self.ensure(&pod.netlink)?;
+        let (original, released) = (before.clone(), link.clone());
+        undo.push(move || {
+            Self::remove(call)?;
+            original.restore(&Pod::open(call)?.netlink, &released, MAIN_TABLE)
+        });
+        pod.netlink.set_up(&vrf)?;
+        pod.netlink.set(&link, &[Setting::Controller(Some(&vrf))])?;
+        before.restore(&pod.netlink, &link, table)
+    }
+
+    fn verify(&self, call: &Call, _result: &CniResult) -> Result<()> {
+        let pod = Pod::open(call)?;
+        if pod.link()?.controller == Some(pod.netlink.link(&self.vrfname)?.index) {
+            return Ok(());
+        }
+        Err(Error::other(format!("interface {} is not in VRF {}", quote(&call.ifname), quote(&self.vrfname))))
+    }
+
+    fn remove(call: &Call) -> Result<()> {
+        let Some(pod) = Pod::find(call)? else { return Ok(()) };
+        let vrf = pod.netlink.find_link(&lenient::<String>(call, "vrfname"))?;
+        let Some(vrf) = vrf.filter(|link| matches!(link.kind, LinkKind::Vrf { .. })) else { return Ok(()) };
+        let members = pod.netlink.links()?.into_iter().filter(|link| link.controller == Some(vrf.index));
+        let (ours, others): (Vec<_>, Vec<_>) = members.partition(|link| link.name == call.ifname);
+        for link in ours {
+            pod.netlink.set(&link, &[Setting::Controller(None)])?;
+        }
+        if others.is_empty() {
+            pod.netlink.delete_link(&vrf)?;
+        }
+        Ok(())
+    }
+}
+
+/// What a link loses on joining or leaving a VRF, which takes it down and up.
+#[derive(Clone)]
+struct Addressing {
+    addresses: Vec<ipnet::IpNet>,
+    routes: Vec<Route>,
+}
+
+impl Addressing {
+    fn of(netlink: &Netlink, link: &Link) -> Result<Self> {
+        let addresses = netlink.addresses(link)?.iter().filter(|held| held.global).map(|held| held.net).collect();
+        let mut routes = netlink.routes(MAIN_TABLE)?;
+        // The kernel makes its own routes again. A gateway must be reachable before a route can use it.
+        routes.retain(|route| route.link == link.index && route.protocol != RTPROT_KERNEL);
+        routes.sort_by_key(|route| route.gateway.is_some());
+        Ok(Self { addresses, routes })
+    }
+
+    fn restore(&self, netlink: &Netlink, link: &Link, table: u32) -> Result<()> {
+        let held = netlink.addresses(link)?;
+        for address in self.addresses.iter().filter(|address| held.iter().all(|held| held.net != **address)) {
+            netlink.add_address(link, *address)?;
+        }
+        settle(netlink, link, &self.addresses)?;
+        for route in &self.routes {
+            let route = Route { table, ..route.clone() };
+            // In the main table, replacing would evict another interface's route to the same place.
+            match table {
+                MAIN_TABLE => crate::interface::unless_present(netlink.add_route(&route))?,
+                _ => netlink.replace_route(&route)?,
+            }
+        }
+        Ok(())
+    }
+}

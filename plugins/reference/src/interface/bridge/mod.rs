@@ -1,0 +1,163 @@
+//! `bridge`: a veth pair into a Linux bridge on the node.
+
+mod config;
+mod gateway;
+
+use std::time::Duration;
+
+use braid_cni::{Call, CniResult, Error, Failures, Interface, Result, Undo, quote};
+use braid_host::lock::Lock;
+use braid_netlink::{Link, LinkKind, Netlink, NewLink, PortVlan, Setting};
+
+pub(crate) use self::config::Bridge;
+use super::addressing::{self, unless_present};
+use super::{Driver, veth};
+use crate::config::{choose_mac, lenient, nonzero};
+use crate::netfilter::{masquerade, spoof};
+use crate::pod::{Pod, expect, host_interface};
+use crate::{ledger, sysctl, wait};
+
+const PORT_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Driver for Bridge {
+    const KIND: Option<&'static str> = Some("veth");
+
+    fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>> {
+        let mac = choose_mac(pod.call, &None, &[&self.args.cni.mac, &self.runtime_config.mac])?;
+        let vlans = self.port_vlans()?;
+        let port = veth::create(pod, nonzero(self.mtu), mac)?;
+        if self.macspoofchk {
+            spoof::add(pod.call, &port.name, &pod.link()?.mac)?;
+        }
+        let _lock = lock(self.name())?;
+        let bridge = self.ensure_bridge(&pod.host, !vlans.is_empty(), undo)?;
+        join(self, &pod.host, &bridge, &port, &vlans)?;
+        if self.hairpin_mode || self.port_isolation {
+            pod.host.set_bridge_port(&port, self.hairpin_mode, self.port_isolation)?;
+        }
+        Ok(vec![host_interface(&bridge), host_interface(&port)])
+    }
+
+    fn connect(&self, pod: &Pod, link: &Link, result: &mut CniResult) -> Result<()> {
+        if self.is_gateway() {
+            gateway::complete(result, self.is_default_gateway);
+        }
+        if !self.disable_container_interface {
+            // Hairpin and promiscuous modes reflect a probe to its sender; enhanced DAD recognises its own.
+            let dad: &[_] =
+                if self.enabledad { &[("enhanced_dad", "1"), ("accept_dad", "1")] } else { &[("accept_dad", "0")] };
+            addressing::assign(pod, link, &result.ips, dad)?;
+            addressing::add_routes(pod, link, result)?;
+            await_port(pod, link, result)?;
+        }
+        if self.ip_masq && !result.ips.is_empty() {
+            masquerade::add(pod.call, self.ip_masq_backend, &result.ips)?;
+        }
+        if self.is_gateway() && !result.ips.is_empty() {
+            gateway::serve(self, &pod.host, result.interfaces[0].mac.parse().ok(), result)?;
+        }
+        result.interfaces[0] = host_interface(&pod.host.link(self.name())?);
+        Ok(())
+    }
+
+    fn verify(&self, pod: &Pod, link: &Link, result: &CniResult) -> Result<()> {
+        let bridge = pod.host.link(self.name())?;
+        let port = veth::node_end(pod, link, result)?;
+        if port.controller != Some(bridge.index) {
+            return Err(Error::other(format!("port {} has left bridge {}", quote(&port.name), quote(&bridge.name))));
+        }
+        if self.promisc_mode {
+            expect(&bridge, "promiscuous mode", bridge.promiscuous, true)?;
+        }
+        if let LinkKind::Bridge { vlan_filtering } = bridge.kind
+            && !self.port_vlans()?.is_empty()
+        {
+            expect(&bridge, "VLAN filtering", vlan_filtering, true)?;
+        }
+        if self.macspoofchk {
+            spoof::check(pod.call)?;
+        }
+        if result.ips.is_empty() { Ok(()) } else { masquerade::check(pod.call) }
+    }
+
+    fn clean_node(call: &Call) -> Result<()> {
+        let mut failures = Failures::default();
+        if lenient(call, "macspoofchk") {
+            failures.note(spoof::del(call));
+        }
+        failures.note(masquerade::del(call));
+        failures.finish()
+    }
+
+    fn collect(call: &Call) -> Result<()> {
+        let mut failures = Failures::default();
+        if lenient(call, "macspoofchk") {
+            failures.note(spoof::gc());
+        }
+        failures.note(masquerade::gc(call));
+        failures.finish()
+    }
+}
+
+impl Bridge {
+    fn ensure_bridge<'a>(&self, host: &'a Netlink, vlans: bool, undo: &mut Undo<'a>) -> Result<Link> {
+        let name = self.name();
+        let bridge = match host.find_link(name)? {
+            Some(existing) => existing,
+            None => {
+                let kind = LinkKind::Bridge { vlan_filtering: false };
+                unless_present(host.add_link(&NewLink { name, kind, mtu: nonzero(self.mtu), ..NewLink::default() }))?;
+                let created = host.link(name)?;
+                let unwanted = created.clone();
+                undo.push(move || remove_if_unused(host, &unwanted));
+                created
+            }
+        };
+        let LinkKind::Bridge { vlan_filtering } = bridge.kind else {
+            return Err(Error::config(format!("link {} exists and is not a bridge; change \"bridge\"", quote(name))));
+        };
+        if vlans && !vlan_filtering {
+            host.enable_vlan_filtering(&bridge)?;
+        }
+        if self.promisc_mode && !bridge.promiscuous {
+            host.set(&bridge, &[Setting::Promiscuous(true)])?;
+        }
+        sysctl::prefer(&format!("ipv6/conf/{name}/accept_ra"), "0");
+        if !bridge.up {
+            host.set_up(&bridge)?;
+        }
+        Ok(bridge)
+    }
+}
+
+/// Held from finding a bridge until it has our port, so that another pod's failed ADD cannot remove it between.
+fn lock(bridge: &str) -> Result<Lock> {
+    ledger::lock(&format!("bridge-{bridge}"))
+}
+
+fn remove_if_unused(host: &Netlink, bridge: &Link) -> Result<()> {
+    let _lock = lock(&bridge.name)?;
+    if host.links()?.iter().all(|link| link.controller != Some(bridge.index)) {
+        host.delete_link(bridge)?;
+    }
+    Ok(())
+}
+
+fn join(config: &Bridge, host: &Netlink, bridge: &Link, port: &Link, vlans: &[PortVlan]) -> Result<()> {
+    host.set(port, &[Setting::Controller(Some(bridge))])?;
+    if vlans.is_empty() {
+        return Ok(());
+    }
+    if !config.preserve_default_vlan {
+        host.clear_port_vlans(port)?;
+    }
+    Ok(host.add_port_vlans(port, vlans)?)
+}
+
+/// The bridge drops a port's frames until the kernel has noticed its carrier.
+fn await_port(pod: &Pod, link: &Link, result: &CniResult) -> Result<()> {
+    if wait::until(PORT_PATIENCE, || Ok(veth::node_end(pod, link, result)?.operational))? {
+        return Ok(());
+    }
+    Err(Error::other(format!("the bridge port of {} did not come up in 5 s", quote(&link.name))))
+}

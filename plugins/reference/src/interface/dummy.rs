@@ -1,0 +1,28 @@
+//! `dummy`: a link that only holds addresses.
+
+use braid_cni::{CniResult, Interface, Result, Undo};
+use braid_netlink::{Link, LinkKind, NewLink};
+use serde::Deserialize;
+
+use super::Driver;
+use crate::config::Config;
+use crate::pod::{Pod, expect};
+
+#[derive(Deserialize)]
+pub(crate) struct Dummy {}
+
+impl Config for Dummy {}
+
+impl Driver for Dummy {
+    const KIND: Option<&'static str> = Some("dummy");
+    const NEEDS_IPAM: bool = true;
+
+    fn create(&self, pod: &Pod, _undo: &mut Undo) -> Result<Vec<Interface>> {
+        pod.netlink.add_link(&NewLink { name: &pod.call.ifname, kind: LinkKind::Dummy, ..NewLink::default() })?;
+        Ok(Vec::new())
+    }
+
+    fn verify(&self, _pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
+        expect(link, "the state", if link.up { "up" } else { "down" }, "up")
+    }
+}

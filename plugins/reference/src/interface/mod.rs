@@ -1,0 +1,218 @@
+//! The plugins that give a pod an interface, and the skeleton that runs them.
+
+mod addressing;
+mod bond;
+mod bridge;
+mod dummy;
+mod host_device;
+mod ipvlan;
+mod loan;
+mod loopback;
+mod macvlan;
+mod master;
+mod ptp;
+mod tap;
+mod veth;
+mod vlan;
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use braid_cni::ipam::Ipam;
+use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result, Undo, json, quote};
+use braid_netlink::{Link, LinkKind};
+
+pub(crate) use self::addressing::{settle, unless_present};
+pub(crate) use self::bond::Bond;
+pub(crate) use self::bridge::Bridge;
+pub(crate) use self::dummy::Dummy;
+pub(crate) use self::host_device::HostDevice;
+pub(crate) use self::ipvlan::Ipvlan;
+pub(crate) use self::loopback::Loopback;
+pub(crate) use self::macvlan::Macvlan;
+pub(crate) use self::ptp::Ptp;
+pub(crate) use self::tap::{HELPER as TAP_HELPER, Tap, run_helper as run_tap_helper};
+pub(crate) use self::veth::node_end;
+pub(crate) use self::vlan::Vlan;
+use crate::config::Config;
+use crate::pod::{Pod, expect, previous_result};
+
+/// What is particular to one kind of interface. The implementing type is the plugin's config.
+///
+/// The methods of DEL and GC take no `self`, since they must work with a config that ADD refused.
+pub(crate) trait Driver: Config {
+    /// The kernel's name for the kind of link, or `None` if any will do.
+    const KIND: Option<&'static str>;
+    const NEEDS_IPAM: bool = false;
+
+    /// Puts `CNI_IFNAME` in the pod, and returns the node's links that precede it in the result.
+    ///
+    /// After a failure the skeleton does all that DEL does, so `undo` is only for what DEL would leave.
+    fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>>;
+
+    /// The addresses and routes to use when there is no IPAM plugin.
+    fn without_ipam(&self, _call: &Call) -> Result<CniResult> {
+        Ok(CniResult::default())
+    }
+
+    /// Brings the link up with the result's addresses and routes, of which there may be none.
+    fn connect(&self, pod: &Pod, link: &Link, result: &mut CniResult) -> Result<()> {
+        addressing::apply(pod, link, result)
+    }
+
+    /// Whether the device is driven from user space, so that the pod gets no link.
+    fn is_linkless(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// CHECK, beyond the link's kind, MAC, addresses and routes.
+    fn verify(&self, _pod: &Pod, _link: &Link, _result: &CniResult) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the link out of the pod, if it is there.
+    fn remove(pod: &Pod) -> Result<()> {
+        // Hardware cannot be deleted. Under this name it belongs to another network, and is why ADD failed.
+        match pod.find_link()? {
+            Some(link) if link.kind != LinkKind::Device => Ok(pod.netlink.delete_link(&link)?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes what the attachment has on the node, whether or not the pod still exists.
+    fn clean_node(_call: &Call) -> Result<()> {
+        Ok(())
+    }
+
+    /// Removes what lost attachments have on the node.
+    fn collect(_call: &Call) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) struct Skeleton<D>(PhantomData<fn() -> D>);
+
+impl<D> Skeleton<D> {
+    pub(crate) const NEW: Self = Self(PhantomData);
+}
+
+impl<D: Driver> Plugin for Skeleton<D> {
+    fn add(&self, call: &Call) -> Result<CniResult> {
+        let driver = D::read(call)?;
+        let dns: Option<Dns> = call.member("dns").map(|dns| json::decode_at(dns, "dns")).transpose()?;
+        let ipam = Ipam::of(call)?;
+        match &ipam {
+            Some(ipam) => ipam.verify()?,
+            None if D::NEEDS_IPAM => {
+                return Err(Error::config("ipam.type is missing, and this plugin needs addresses"));
+            }
+            None => {}
+        }
+        let pod = Pod::open(call)?;
+        if pod.find_link()?.is_some() {
+            let message = format!("interface {} already exists in the pod; ask for another name", quote(&call.ifname));
+            return Err(Error::other(message));
+        }
+
+        let asked = Cell::new(None);
+        let mut result = Undo::on_failure(|after_teardown| {
+            Undo::on_failure(|undo| {
+                undo.push(|| tear_down::<D>(call, Some(&pod), asked.get()));
+                let on_node = driver.create(&pod, after_teardown)?;
+                asked.set(ipam.as_ref());
+                let addresses = ipam.as_ref().map_or_else(|| driver.without_ipam(call), allocate)?;
+                attach(&driver, &pod, on_node, addresses)
+            })
+        })?;
+        if let Some(dns) = dns.filter(|dns| !dns.is_empty()) {
+            result.dns = dns;
+        }
+        Ok(result)
+    }
+
+    fn del(&self, call: &Call) -> Result<()> {
+        // With an unreadable `ipam` section, ADD stopped before it had done anything.
+        let ipam = Ipam::of(call).unwrap_or_default();
+        tear_down::<D>(call, Pod::find(call)?.as_ref(), ipam.as_ref())
+    }
+
+    fn check(&self, call: &Call) -> Result<()> {
+        let driver = D::read(call)?;
+        let result = previous_result(call)?;
+        let pod = Pod::open(call)?;
+        forward(call)?;
+        let is_ours = |listed: &&Interface| listed.name == call.ifname && listed.sandbox == call.netns;
+        let listed = result.interfaces.iter().find(is_ours).ok_or_else(|| {
+            Error::other(format!("prevResult lists no interface {} in {}", quote(&call.ifname), quote(&call.netns)))
+        })?;
+        if driver.is_linkless()? {
+            return Ok(());
+        }
+        let link = pod.link()?;
+        expect(&link, "the kind", link.kind.name(), D::KIND.unwrap_or(link.kind.name()))?;
+        if !listed.mac.is_empty() {
+            expect(&link, "the MAC address", link.mac.to_string(), listed.mac.to_ascii_lowercase())?;
+        }
+        addressing::verify(&pod, &link, &result)?;
+        driver.verify(&pod, &link, &result)
+    }
+
+    fn gc(&self, call: &Call) -> Result<()> {
+        let mut failures = Failures::default();
+        failures.note(D::collect(call));
+        failures.note(forward(call));
+        failures.finish()
+    }
+
+    fn status(&self, call: &Call) -> Result<()> {
+        forward(call)
+    }
+}
+
+fn allocate(ipam: &Ipam) -> Result<CniResult> {
+    let result = ipam.add()?;
+    if result.ips.is_empty() {
+        return Err(Error::other(format!("IPAM plugin {} returned no address", quote(ipam.kind()))));
+    }
+    Ok(result)
+}
+
+fn attach(driver: &impl Driver, pod: &Pod, on_node: Vec<Interface>, addresses: CniResult) -> Result<CniResult> {
+    let link = if driver.is_linkless()? { None } else { Some(pod.link()?) };
+    let mut result = CniResult { interfaces: on_node, ..addresses };
+    for ip in &mut result.ips {
+        ip.interface = Some(result.interfaces.len());
+    }
+    result.interfaces.push(Interface {
+        name: pod.call.ifname.clone(),
+        mac: link.as_ref().map(|link| link.mac.to_string()).unwrap_or_default(),
+        sandbox: pod.call.netns.clone(),
+        ..Interface::default()
+    });
+    if let Some(link) = link {
+        driver.connect(pod, &link, &mut result)?;
+    }
+    Ok(result)
+}
+
+/// DEL, and the undoing of a failed ADD.
+///
+/// An address may be issued again as soon as it is released, so the link goes first, and if it will not go the
+/// address stays held. DHCP is the exception: its RELEASE travels over the link, and its plugin takes the address
+/// off the link before sending it.
+fn tear_down<D: Driver>(call: &Call, pod: Option<&Pod>, ipam: Option<&Ipam>) -> Result<()> {
+    let mut failures = Failures::default();
+    if let Some(dhcp) = ipam.filter(|ipam| ipam.kind() == "dhcp") {
+        failures.note(dhcp.del());
+    }
+    let removed = failures.note(pod.map_or_else(|| veth::remove_by_node_end(call), D::remove));
+    if removed.is_some() {
+        failures.note(D::clean_node(call));
+        failures.note(ipam.filter(|ipam| ipam.kind() != "dhcp").map_or(Ok(()), Ipam::del));
+    }
+    failures.finish()
+}
+
+fn forward(call: &Call) -> Result<()> {
+    Ipam::of(call)?.map_or(Ok(()), |ipam| ipam.forward())
+}

@@ -1,0 +1,92 @@
+//! The directory of reservations, in upstream's format and under upstream's lock, so that both can share it.
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::net::IpAddr;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use braid_cni::{AttachmentId, Result};
+use braid_host::file::{self, FileError};
+use braid_host::lock::Lock;
+
+const LARGEST_FILE: usize = 1 << 20;
+
+/// Who holds an address. Old releases did not record the interface.
+#[derive(Debug, PartialEq)]
+pub(super) struct Holder {
+    pub(super) container_id: String,
+    pub(super) ifname: Option<String>,
+}
+
+impl Holder {
+    pub(super) fn may_be(&self, id: &AttachmentId) -> bool {
+        self.container_id == id.container_id && self.ifname.as_ref().is_none_or(|ifname| *ifname == id.ifname)
+    }
+}
+
+/// One network's reservations, locked for as long as this value lives.
+pub(super) struct Store {
+    directory: PathBuf,
+    pub(super) held: BTreeMap<IpAddr, Holder>,
+    _lock: Lock,
+}
+
+impl Store {
+    pub(super) fn create(directory: &Path) -> Result<Self> {
+        let created = DirBuilder::new().recursive(true).mode(0o755).create(directory);
+        created.map_err(FileError::during("create", directory))?;
+        Self::load(directory)
+    }
+
+    /// `None` if the network has never had an address.
+    pub(super) fn open(directory: &Path) -> Result<Option<Self>> {
+        directory.is_dir().then(|| Self::load(directory)).transpose()
+    }
+
+    fn load(directory: &Path) -> Result<Self> {
+        let _lock = Lock::acquire(&directory.join("lock"))?;
+        let mut held = BTreeMap::new();
+        for path in file::list(directory)? {
+            let Some(address) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) else { continue };
+            let Some(content) = file::read(&path, LARGEST_FILE)? else { continue };
+            // Writers hold the lock, so an empty file is not being written: a crash or a power cut left it.
+            if content.is_empty() {
+                file::remove(&path)?;
+                continue;
+            }
+            let content = String::from_utf8_lossy(&content);
+            let mut lines = content.trim().lines().map(str::to_owned);
+            held.insert(address, Holder { container_id: lines.next().unwrap_or_default(), ifname: lines.next() });
+        }
+        Ok(Self { directory: directory.to_owned(), held, _lock })
+    }
+
+    pub(super) fn last_reserved(&self, set: usize) -> Option<IpAddr> {
+        String::from_utf8(file::read(&self.cursor(set), LARGEST_FILE).ok()??).ok()?.trim().parse().ok()
+    }
+
+    /// No sandbox outlives a power cut, so nothing waits for the disk.
+    pub(super) fn reserve(&self, set: usize, address: IpAddr, id: &AttachmentId) -> Result<()> {
+        let holder = format!("{}\r\n{}", id.container_id, id.ifname);
+        file::write_atomic(&self.directory.join(address.to_string()), holder.as_bytes(), 0o600)?;
+        // In place, and never cut to nothing: ext4 flushes a file that is replaced or emptied. The cursor is only
+        // a hint, so a torn one does no harm.
+        let (path, text) = (self.cursor(set), address.to_string());
+        let write = || {
+            use std::os::unix::fs::{FileExt, OpenOptionsExt};
+            let file = std::fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+            file.write_all_at(text.as_bytes(), 0)?;
+            file.set_len(text.len() as u64)
+        };
+        Ok(write().map_err(FileError::during("write", &path))?)
+    }
+
+    pub(super) fn release(&self, address: IpAddr) -> Result<()> {
+        Ok(file::remove(&self.directory.join(address.to_string()))?)
+    }
+
+    fn cursor(&self, set: usize) -> PathBuf {
+        self.directory.join(format!("last_reserved_ip.{set}"))
+    }
+}

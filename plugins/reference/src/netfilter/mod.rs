@@ -1,0 +1,38 @@
+//! Firewall rules, through the node's `iptables-restore` or `nft`.
+//!
+//! The node's own programs are used because only they know which of the kernel's two rule sets its `iptables`
+//! writes to. Each call changes a rule set in one transaction.
+
+pub(crate) mod iptables;
+pub(crate) mod masquerade;
+pub(crate) mod nft;
+mod program;
+pub(crate) mod spoof;
+
+use braid_cni::Result;
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Backend {
+    Iptables,
+    Nftables,
+}
+
+impl Backend {
+    /// Does `work` on the chosen back end. Without a choice that is iptables, unless only nftables works here.
+    /// The node is probed only after a failure, which spares the usual call a process.
+    pub(crate) fn run(choice: Option<Self>, work: impl Fn(Self) -> Result<()>) -> Result<()> {
+        match work(choice.unwrap_or(Self::Iptables)) {
+            Err(_) if choice.is_none() && nft::is_installed() && !iptables::Table::nat(false).works() => {
+                work(Self::Nftables)
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+/// The start of `text`, at most `limit` bytes of it.
+pub(crate) fn clip(text: &str, limit: usize) -> &str {
+    &text[..text.floor_char_boundary(limit)]
+}
