@@ -1,1 +1,26 @@
-//! The dhcp plugin and its daemon.
+//! Addresses from a DHCP server, for pods.
+//!
+//! A plugin lives for one call and a lease must be renewed for the life of a pod, so the plugin passes each call over
+//! a Unix socket (`rpc`) to a daemon. That runs one `client` state machine for each lease, sends its messages through
+//! the pod's own `interface`, and keeps a record in the `store` from which the next daemon carries on.
+
+mod client;
+mod config;
+mod daemon;
+mod interface;
+mod plugin;
+mod rpc;
+mod store;
+mod sys;
+mod wire;
+
+pub use config::lint;
+pub use daemon::run_daemon;
+pub use plugin::Dhcp;
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2131);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,351 @@
+//! What a lease does next (RFC 2131, section 4.4).
+//!
+//! One thing sets this client apart from a host's: a pod's address is published once and cannot change. So after
+//! losing its lease the machine goes on asking for that same address, and takes no other.
+//!
+//! Every moment is a `Duration` on one monotonic clock that the caller reads.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use dhcproto::v4::OptionCode;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use super::reply::{Grant, Reply, Verdict};
+use super::request::{Kind, Request};
+
+/// The RFC suggests 4 s, for 10 Mbit/s Ethernet. A new link often loses its first frame, and a pod is waiting.
+const FIRST_RESEND: Duration = Duration::from_secs(1);
+/// Servers offer one address to several clients in a burst and refuse all but one, so a prompt retry succeeds.
+const FIRST_RESTART: Duration = Duration::from_millis(10);
+const DEFAULT_LEASE_SECONDS: u32 = 3600;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Timing {
+    /// How long an answer to one message is expected.
+    pub(crate) answer: Duration,
+    /// The longest pause between two messages.
+    pub(crate) longest_pause: Duration,
+    /// How long the first acquisition may take.
+    pub(crate) acquisition: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Lease {
+    pub(crate) server: Ipv4Addr,
+    /// The neighbour through which the server is reached.
+    pub(crate) via: Ipv4Addr,
+    pub(crate) renew_at: Duration,
+    pub(crate) rebind_at: Duration,
+    pub(crate) expires_at: Duration,
+}
+
+/// The client's right to its address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Tenure {
+    Held(Lease),
+    /// Found in use, on terms that only the server knows. It stays until a server says no.
+    Adopted,
+    Lost,
+}
+
+impl Tenure {
+    /// The RELEASE for `address`, if there is a server to tell.
+    pub(crate) fn release(self, address: Ipv4Addr, xid: u32) -> Option<Request> {
+        let Self::Held(Lease { server, via, .. }) = self else { return None };
+        Some(Request { kind: Kind::Release { address, server, via: Some(via) }, xid, secs: 0 })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Action {
+    Send(Request),
+    /// The first acquisition succeeded.
+    Acquired(Grant, Lease),
+    /// The first acquisition failed; the machine does nothing more.
+    Failed(Failure),
+    /// A server granted the address again. If it was lost, it goes back on the interface.
+    Extended(Lease),
+    /// The address must come off the interface.
+    Lost(Loss),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("no DHCP server answered {discovers} DISCOVERs")]
+    NoOffer { discovers: u32 },
+    #[error("DHCP server {server} offered {address} but did not answer the REQUEST")]
+    NoAck { server: Ipv4Addr, address: Ipv4Addr },
+    #[error("DHCP server {server} refused the REQUEST for {address} ({explanation:?})")]
+    Refused { server: Ipv4Addr, address: Ipv4Addr, explanation: String },
+    #[error("DHCP server {server} sent no valid subnet mask (option 1) with {address}")]
+    NoMask { server: Ipv4Addr, address: Ipv4Addr },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Loss {
+    Expired,
+    Refused,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Selecting,
+    Requesting { address: Ipv4Addr, server: Ipv4Addr },
+    Rebooting,
+    Bound,
+    Renewing,
+    Rebinding,
+    Stopped,
+}
+
+#[derive(Debug)]
+pub(crate) struct Machine {
+    timing: Timing,
+    random: fastrand::Rng,
+    /// `None` until the first ACK.
+    claim: Option<(Ipv4Net, Tenure)>,
+    /// When the acquisition fails or the held address must go.
+    limit: Duration,
+    phase: Phase,
+    phase_ends: Duration,
+    next_send: Duration,
+    /// Messages sent in this phase.
+    sent: u32,
+    /// Returns to DISCOVER since the last ACK.
+    restarts: u32,
+    trying_since: Duration,
+    xid: u32,
+    /// When `xid` was first sent. A lease counts from then, so that it never ends later here than on the server.
+    xid_sent: Duration,
+    setback: Option<Failure>,
+}
+
+impl Machine {
+    pub(crate) fn acquire(timing: Timing, seed: u64, now: Duration) -> Self {
+        Self {
+            timing,
+            random: fastrand::Rng::with_seed(seed),
+            claim: None,
+            limit: now.saturating_add(timing.acquisition),
+            phase: Phase::Selecting,
+            phase_ends: Duration::MAX,
+            next_send: now,
+            sent: 0,
+            restarts: 0,
+            trying_since: now,
+            xid: 0,
+            xid_sent: now,
+            setback: None,
+        }
+    }
+
+    /// Carries on where another process stopped.
+    pub(crate) fn resume(timing: Timing, seed: u64, now: Duration, address: Ipv4Net, tenure: Tenure) -> Self {
+        let mut machine =
+            Self { claim: Some((address, tenure)), limit: Duration::MAX, ..Self::acquire(timing, seed, now) };
+        match tenure {
+            Tenure::Held(lease) if now < lease.expires_at => machine.bind(address, lease),
+            // It ran out with nobody watching. The address is most likely still free, so ask before cutting it off.
+            Tenure::Held(_) => {
+                machine.enter(Phase::Rebooting, now);
+                machine.limit = machine.phase_ends;
+            }
+            Tenure::Adopted => machine.enter(Phase::Rebooting, now),
+            Tenure::Lost => {}
+        }
+        machine
+    }
+
+    /// When to call [`Self::on_time`] next.
+    pub(crate) fn deadline(&self) -> Duration {
+        self.next_send.min(self.phase_ends).min(self.limit)
+    }
+
+    /// Whether a message is out that a server may still answer.
+    pub(crate) fn expects_reply(&self) -> bool {
+        self.sent > 0
+    }
+
+    pub(crate) fn on_time(&mut self, now: Duration) -> Vec<Action> {
+        let mut actions = Vec::new();
+        if now >= self.limit {
+            if self.claim.is_none() {
+                let failure = self.setback.take().unwrap_or(Failure::NoOffer { discovers: self.sent });
+                return self.fail(failure);
+            }
+            actions.push(self.lose(Loss::Expired, now));
+        }
+        while now >= self.phase_ends {
+            match self.phase {
+                Phase::Bound => self.enter(Phase::Renewing, now),
+                Phase::Renewing => self.enter(Phase::Rebinding, now),
+                // Servers keep silent about a client that they have no record of (section 4.3.2).
+                _ => self.restart(now),
+            }
+        }
+        if now >= self.next_send {
+            actions.extend(self.send(now));
+        }
+        actions
+    }
+
+    pub(crate) fn on_reply(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
+        if !self.expects_reply() || reply.xid != self.xid || now >= self.limit {
+            return Vec::new();
+        }
+        let asked = match (self.phase, self.claim) {
+            (Phase::Selecting, _) => return self.on_offer(now, reply),
+            (Phase::Requesting { server, .. }, _) => Some(server),
+            (Phase::Renewing, Some((_, Tenure::Held(lease)))) => Some(lease.server),
+            _ => None,
+        };
+        let Some(server) = reply.server().or(asked) else { return Vec::new() };
+        let same_address = self.claim.is_none_or(|(address, _)| address.addr() == reply.address);
+        match reply.verdict {
+            // Behind a shared address, the ACK of a renewal may name the other server of a pair.
+            Verdict::Ack if same_address && self.phase == Phase::Renewing => self.on_ack(reply, server),
+            _ if asked.is_some_and(|asked| asked != server) => Vec::new(),
+            Verdict::Offer => Vec::new(),
+            Verdict::Ack if same_address => self.on_ack(reply, server),
+            Verdict::Ack | Verdict::Nak => self.on_refusal(now, reply),
+        }
+    }
+
+    /// The RELEASE for whatever a server may be holding for this client.
+    pub(crate) fn release(&mut self) -> Option<Request> {
+        let xid = self.random.u32(..);
+        if let Phase::Requesting { address, server } = self.phase {
+            return Some(Request { kind: Kind::Release { address, server, via: None }, xid, secs: 0 });
+        }
+        self.claim.and_then(|(address, tenure)| tenure.release(address.addr(), xid))
+    }
+
+    fn on_offer(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
+        let (Verdict::Offer, Some(server)) = (reply.verdict, reply.server()) else { return Vec::new() };
+        match self.claim {
+            Some((address, Tenure::Lost)) if address.addr() != reply.address => Vec::new(),
+            Some((address, _)) if address.addr() != reply.address => vec![self.lose(Loss::Refused, now)],
+            _ => {
+                self.setback = Some(Failure::NoAck { server, address: reply.address });
+                self.enter(Phase::Requesting { address: reply.address, server }, now);
+                self.send(now).into_iter().collect()
+            }
+        }
+    }
+
+    fn on_ack(&mut self, reply: &Reply, server: Ipv4Addr) -> Vec<Action> {
+        let seconds = reply.seconds(OptionCode::AddressLeaseTime).unwrap_or(DEFAULT_LEASE_SECONDS);
+        if seconds == 0 {
+            return Vec::new();
+        }
+        let (address, grant) = match (self.claim, reply.grant()) {
+            (Some((address, _)), _) => (address, None),
+            (None, Some(grant)) => (grant.address, Some(grant)),
+            (None, None) => return self.fail(Failure::NoMask { server, address: reply.address }),
+        };
+        let length = Duration::from_secs(seconds.into());
+        let timer = |code, before| {
+            let time = Duration::from_secs(reply.seconds(code)?.into());
+            (!time.is_zero() && time < before).then_some(time)
+        };
+        let rebind = timer(OptionCode::Rebinding, length).unwrap_or(length * 7 / 8);
+        let renew = timer(OptionCode::Renewal, rebind).unwrap_or(rebind.min(length / 2));
+        let lease = Lease {
+            server,
+            via: reply.next_hop(server, address),
+            renew_at: self.xid_sent + renew,
+            rebind_at: self.xid_sent + rebind,
+            expires_at: self.xid_sent + length,
+        };
+        self.bind(address, lease);
+        vec![grant.map_or(Action::Extended(lease), |grant| Action::Acquired(grant, lease))]
+    }
+
+    fn on_refusal(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
+        if let Some((_, Tenure::Held(_) | Tenure::Adopted)) = self.claim {
+            return vec![self.lose(Loss::Refused, now)];
+        }
+        if let Phase::Requesting { address, server } = self.phase {
+            self.setback = Some(Failure::Refused { server, address, explanation: reply.explanation() });
+        }
+        self.restart(now);
+        Vec::new()
+    }
+
+    fn bind(&mut self, address: Ipv4Net, lease: Lease) {
+        self.claim = Some((address, Tenure::Held(lease)));
+        (self.limit, self.restarts) = (lease.expires_at, 0);
+        self.enter(Phase::Bound, Duration::MAX);
+    }
+
+    fn lose(&mut self, loss: Loss, now: Duration) -> Action {
+        self.claim = self.claim.map(|(address, _)| (address, Tenure::Lost));
+        self.limit = Duration::MAX;
+        self.restart(now);
+        Action::Lost(loss)
+    }
+
+    fn fail(&mut self, failure: Failure) -> Vec<Action> {
+        let release = self.release().map(Action::Send);
+        self.limit = Duration::MAX;
+        self.enter(Phase::Stopped, Duration::MAX);
+        release.into_iter().chain([Action::Failed(failure)]).collect()
+    }
+
+    fn restart(&mut self, now: Duration) {
+        let pause = self.pause(FIRST_RESTART, self.restarts);
+        self.restarts = self.restarts.saturating_add(1);
+        self.enter(Phase::Selecting, now.saturating_add(pause));
+    }
+
+    fn enter(&mut self, phase: Phase, first_send: Duration) {
+        if phase == Phase::Renewing {
+            self.trying_since = first_send;
+        }
+        self.phase_ends = match (phase, self.claim) {
+            (Phase::Bound, Some((_, Tenure::Held(lease)))) => lease.renew_at,
+            (Phase::Renewing, Some((_, Tenure::Held(lease)))) => lease.rebind_at,
+            (Phase::Requesting { .. } | Phase::Rebooting, _) => first_send.saturating_add(self.timing.answer),
+            _ => Duration::MAX,
+        };
+        (self.phase, self.next_send, self.sent) = (phase, first_send, 0);
+    }
+
+    fn send(&mut self, now: Duration) -> Option<Action> {
+        let own = self.claim.map(|(address, _)| address.addr());
+        let kind = match (self.phase, self.claim) {
+            (Phase::Selecting, _) => Kind::Discover { wanted: own },
+            (Phase::Requesting { address, server }, _) => Kind::Select { address, server },
+            (Phase::Rebooting, _) => Kind::Reboot { address: own? },
+            (Phase::Renewing, Some((_, Tenure::Held(Lease { server, via, .. })))) => {
+                Kind::Renew { address: own?, server, via }
+            }
+            (Phase::Rebinding, _) => Kind::Rebind { address: own? },
+            _ => return None,
+        };
+        // Repeats share an id while an answer to the first may be on its way. A REQUEST keeps that of its OFFER.
+        if self.sent == 0 || now >= self.xid_sent.saturating_add(self.timing.answer) {
+            self.xid_sent = now;
+            if !matches!(kind, Kind::Select { .. }) {
+                self.xid = self.random.u32(..);
+            }
+        }
+        self.next_send = now.saturating_add(self.pause(FIRST_RESEND.min(self.timing.answer), self.sent));
+        self.sent = self.sent.saturating_add(1);
+        let secs = u16::try_from(now.saturating_sub(self.trying_since).as_secs()).unwrap_or(u16::MAX);
+        Some(Action::Send(Request { kind, xid: self.xid, secs }))
+    }
+
+    /// Doubles with each attempt, and is cut by up to a quarter so that pods started together drift apart.
+    fn pause(&mut self, first: Duration, attempt: u32) -> Duration {
+        let full = first.saturating_mul(2_u32.saturating_pow(attempt)).min(self.timing.longest_pause);
+        full - full / 4000 * self.random.u32(..=1000)
+    }
+}
+
+#[cfg(test)]
+mod tests;

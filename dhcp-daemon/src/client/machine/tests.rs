@@ -1,0 +1,297 @@
+//! The machine on a clock that only the test moves.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::seeded;
+
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 9);
+const OTHER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
+const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const STRANGER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const SUBNET: Ipv4Net = Ipv4Net::new_assert(ADDRESS, 24);
+const TIMING: Timing = Timing { answer: seconds(10), longest_pause: seconds(62), acquisition: seconds(208) };
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+fn reply(verdict: Verdict, address: Ipv4Addr, server: Ipv4Addr) -> Reply {
+    let options = [(1, [255, 255, 255, 0]), (51, 800_u32.to_be_bytes()), (54, server.octets())];
+    let options = BTreeMap::from(options.map(|(code, value)| (code, value.to_vec())));
+    Reply { verdict, xid: 0, address, relay: Ipv4Addr::UNSPECIFIED, options }
+}
+
+fn lease(start: u64) -> Lease {
+    let [renew_at, rebind_at, expires_at] = [400, 700, 800].map(|offset| seconds(start + offset));
+    Lease { server: SERVER, via: SERVER, renew_at, rebind_at, expires_at }
+}
+
+struct Run {
+    machine: Machine,
+    now: Duration,
+    log: Vec<(Duration, Action)>,
+}
+
+impl Run {
+    fn acquiring(seed: u64) -> Self {
+        let mut run = Self { machine: Machine::acquire(TIMING, seed, seconds(0)), now: seconds(0), log: Vec::new() };
+        run.until(seconds(0));
+        run
+    }
+
+    fn resumed(now: u64, tenure: Tenure) -> Self {
+        let now = seconds(now);
+        let mut run = Self { machine: Machine::resume(TIMING, 1, now, SUBNET, tenure), now, log: Vec::new() };
+        run.until(now);
+        run
+    }
+
+    fn until(&mut self, end: Duration) {
+        while self.machine.deadline() <= end {
+            self.now = self.now.max(self.machine.deadline());
+            self.log.extend(self.machine.on_time(self.now).into_iter().map(|action| (self.now, action)));
+            assert!(self.machine.deadline() > self.now, "the machine would spin: {:?}", self.machine);
+        }
+        self.now = end;
+    }
+
+    fn wait(&mut self, count: u64) {
+        self.until(self.now + seconds(count));
+    }
+
+    fn sent(&self) -> impl DoubleEndedIterator<Item = (Duration, Request)> {
+        self.log
+            .iter()
+            .filter_map(|(at, action)| if let Action::Send(sent) = action { Some((*at, *sent)) } else { None })
+    }
+
+    fn last_sent(&self) -> Request {
+        self.sent().next_back().unwrap().1
+    }
+
+    fn first(&self, name: &str) -> Duration {
+        self.sent().find(|(_, request)| request.kind.name() == name).unwrap().0
+    }
+
+    fn answer_with(&mut self, reply: Reply) -> Vec<Action> {
+        let actions = self.machine.on_reply(self.now, &Reply { xid: self.last_sent().xid, ..reply });
+        self.log.extend(actions.iter().map(|action| (self.now, action.clone())));
+        actions
+    }
+
+    fn answer(&mut self, verdict: Verdict, address: Ipv4Addr) -> Vec<Action> {
+        self.answer_with(reply(verdict, address, SERVER))
+    }
+
+    fn outcomes(&self) -> Vec<(Duration, Action)> {
+        self.log.iter().filter(|(_, action)| !matches!(action, Action::Send(_))).cloned().collect()
+    }
+}
+
+#[test]
+fn an_offer_is_requested_under_its_own_xid_and_the_lease_counts_from_the_request() {
+    let mut run = Run::acquiring(1);
+    let discover = run.last_sent();
+    run.wait(3);
+    run.answer(Verdict::Offer, ADDRESS);
+    let select = Request { kind: Kind::Select { address: ADDRESS, server: SERVER }, xid: discover.xid, secs: 3 };
+    assert_eq!(run.last_sent(), select);
+    run.wait(2);
+    let actions = run.answer(Verdict::Ack, ADDRESS);
+    assert!(matches!(&actions[..], [Action::Acquired(grant, got)] if grant.address == SUBNET && *got == lease(3)));
+}
+
+#[test]
+fn silence_backs_off_and_fails_exactly_at_the_limit() {
+    let mut run = Run::acquiring(1);
+    run.wait(1000);
+    let times: Vec<_> = run.sent().map(|(at, _)| at).collect();
+    for (pair, full) in times.windows(2).zip([1, 2, 4, 8, 16, 32, 62, 62, 62].map(seconds)) {
+        assert!((full * 3 / 4..=full).contains(&(pair[1] - pair[0])), "{times:?}");
+    }
+    assert_eq!(run.outcomes(), [(seconds(208), Action::Failed(Failure::NoOffer { discovers: times.len() as u32 }))]);
+}
+
+#[test]
+fn a_refused_request_starts_over_at_once_and_is_named_if_nothing_better_comes() {
+    let mut run = Run::acquiring(1);
+    run.answer(Verdict::Offer, ADDRESS);
+    let mut nak = reply(Verdict::Nak, Ipv4Addr::UNSPECIFIED, SERVER);
+    nak.options.insert(56, b"in\n use".to_vec());
+    run.answer_with(nak);
+    run.until(Duration::from_millis(10));
+    assert_eq!(run.last_sent().kind, Kind::Discover { wanted: None });
+    run.wait(300);
+    let failure = Failure::Refused { server: SERVER, address: ADDRESS, explanation: "in use".into() };
+    assert_eq!(run.outcomes(), [(seconds(208), Action::Failed(failure))]);
+}
+
+#[test]
+fn an_ack_without_a_mask_fails_and_gives_the_address_back() {
+    let mut run = Run::acquiring(1);
+    run.answer(Verdict::Offer, ADDRESS);
+    let mut ack = reply(Verdict::Ack, ADDRESS, SERVER);
+    ack.options.remove(&1);
+    let actions = run.answer_with(ack);
+    assert_eq!(run.last_sent().kind, Kind::Release { address: ADDRESS, server: SERVER, via: None });
+    assert_eq!(actions[1], Action::Failed(Failure::NoMask { server: SERVER, address: ADDRESS }));
+}
+
+#[test]
+fn an_unanswered_lease_renews_at_t1_rebinds_at_t2_and_ends_on_time() {
+    let mut run = Run::resumed(5, Tenure::Held(lease(0)));
+    run.wait(900);
+    assert_eq!([run.first("renew"), run.first("rebind")], [seconds(400), seconds(700)]);
+    assert_eq!(run.outcomes(), [(seconds(800), Action::Lost(Loss::Expired))]);
+    assert_eq!(run.last_sent().kind, Kind::Discover { wanted: Some(ADDRESS) });
+    assert_eq!(run.machine.release(), None);
+}
+
+#[test]
+fn rebinding_moves_the_lease_to_the_server_that_answers() {
+    let mut run = Run::resumed(700, Tenure::Held(lease(0)));
+    let moved = Lease { server: STRANGER, via: STRANGER, ..lease(700) };
+    assert_eq!(run.answer_with(reply(Verdict::Ack, ADDRESS, STRANGER)), [Action::Extended(moved)]);
+    let release = Kind::Release { address: ADDRESS, server: STRANGER, via: Some(STRANGER) };
+    assert_eq!(run.machine.release().unwrap().kind, release);
+}
+
+#[test]
+fn only_the_leases_own_server_can_refuse_a_renewal() {
+    for (verdict, address) in [(Verdict::Nak, Ipv4Addr::UNSPECIFIED), (Verdict::Ack, OTHER)] {
+        let mut run = Run::resumed(400, Tenure::Held(lease(0)));
+        assert_eq!(run.answer_with(reply(verdict, address, STRANGER)), []);
+        assert_eq!(run.answer(verdict, address), [Action::Lost(Loss::Refused)]);
+    }
+}
+
+#[test]
+fn a_lost_lease_takes_its_own_address_back_and_no_other() {
+    let mut run = Run::resumed(50, Tenure::Lost);
+    assert_eq!(run.answer(Verdict::Offer, OTHER), []);
+    run.answer(Verdict::Offer, ADDRESS);
+    assert_eq!(run.answer(Verdict::Ack, ADDRESS), [Action::Extended(lease(50))]);
+}
+
+#[test]
+fn a_lease_that_ran_out_unwatched_gets_one_chance_to_be_confirmed() {
+    let mut run = Run::resumed(900, Tenure::Held(lease(0)));
+    assert_eq!(run.last_sent().kind, Kind::Reboot { address: ADDRESS });
+    assert_eq!(run.answer(Verdict::Ack, ADDRESS), [Action::Extended(lease(900))]);
+
+    let mut run = Run::resumed(900, Tenure::Held(lease(0)));
+    run.wait(100);
+    assert_eq!(run.outcomes(), [(seconds(910), Action::Lost(Loss::Expired))]);
+}
+
+#[test]
+fn an_adopted_address_outlasts_silence_but_not_an_offer_of_another() {
+    let mut run = Run::resumed(0, Tenure::Adopted);
+    assert_eq!(run.last_sent().kind, Kind::Reboot { address: ADDRESS });
+    run.wait(100_000);
+    assert_eq!((run.outcomes(), run.last_sent().kind), (vec![], Kind::Discover { wanted: Some(ADDRESS) }));
+    assert_eq!(run.answer(Verdict::Offer, OTHER), [Action::Lost(Loss::Refused)]);
+}
+
+#[derive(Debug, Clone)]
+enum Event {
+    Wait(u64),
+    Reply(Reply),
+    Foreign(Reply),
+    Restart,
+}
+
+fn replies() -> impl Strategy<Value = Reply> {
+    let verdict = prop::sample::select(vec![Verdict::Offer, Verdict::Ack, Verdict::Ack, Verdict::Nak]);
+    let address = prop::sample::select(vec![ADDRESS, ADDRESS, OTHER]);
+    let server = prop::sample::select(vec![SERVER, SERVER, STRANGER]);
+    let timer = || prop_oneof![4 => 0..300_u32, 1 => Just(u32::MAX)];
+    (verdict, address, server, [timer(), timer(), timer()]).prop_map(|(verdict, address, server, timers)| {
+        let mut reply = reply(verdict, address, server);
+        reply.options.extend([51, 58, 59].into_iter().zip(timers.map(|time| time.to_be_bytes().to_vec())));
+        reply
+    })
+}
+
+fn events() -> impl Strategy<Value = Vec<Event>> {
+    let event = prop_oneof![
+        3 => prop_oneof![0..3_u64, 0..150_u64].prop_map(Event::Wait),
+        8 => replies().prop_map(Event::Reply),
+        1 => replies().prop_map(Event::Foreign),
+        1 => Just(Event::Restart),
+    ];
+    prop::collection::vec(event, 1..120)
+}
+
+fn play(seed: u64, events: Vec<Event>) -> Run {
+    let mut run = Run::acquiring(seed);
+    for event in events {
+        match event {
+            Event::Wait(count) => run.wait(count),
+            Event::Reply(reply) => drop(run.answer_with(reply)),
+            Event::Foreign(reply) => {
+                assert_eq!(run.machine.on_reply(run.now, &Reply { xid: !run.last_sent().xid, ..reply }), []);
+            }
+            Event::Restart => match run.machine.claim {
+                Some((_, Tenure::Held(lease))) if lease.expires_at <= run.now => {}
+                Some((address, tenure)) => run.machine = Machine::resume(TIMING, seed, run.now, address, tenure),
+                None => {}
+            },
+        }
+        run.wait(0);
+    }
+    run
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn whatever_servers_do_one_address_is_used_and_only_while_it_is_leased(seed: u64, events in events()) {
+        let run = play(seed, events);
+        let (mut address, mut valid_until) = (None, None::<Duration>);
+        for (at, action) in &run.log {
+            prop_assert!(valid_until.is_none_or(|end| *at <= end), "{action:?} at {at:?} after {valid_until:?}");
+            match action {
+                Action::Acquired(grant, lease) => {
+                    prop_assert_eq!(address.replace(grant.address.addr()), None);
+                    valid_until = Some(lease.expires_at.max(*at));
+                }
+                Action::Extended(lease) => {
+                    prop_assert!(lease.renew_at <= lease.rebind_at && lease.rebind_at < lease.expires_at);
+                    valid_until = Some(lease.expires_at.max(*at));
+                }
+                Action::Lost(_) => prop_assert!(valid_until.take().is_some()),
+                Action::Failed(_) => prop_assert!(address.is_none() && *at <= TIMING.acquisition),
+                Action::Send(Request { kind: Kind::Renew { address: used, .. } | Kind::Rebind { address: used }, .. }) => {
+                    prop_assert!(address == Some(*used) && valid_until.is_some_and(|end| *at < end));
+                }
+                Action::Send(Request { kind: Kind::Select { address: asked, .. }, .. }) => {
+                    prop_assert!(address.is_none_or(|own| own == *asked));
+                }
+                Action::Send(_) => {}
+            }
+        }
+        prop_assert!(valid_until.is_none_or(|end| run.now < end));
+    }
+
+    #[test]
+    fn whatever_came_before_a_willing_server_ends_up_leasing_the_address(seed: u64, events in events()) {
+        let mut run = play(seed, events);
+        let Some((address, _)) = run.machine.claim else {
+            run.wait(208);
+            prop_assert!(matches!(&run.outcomes()[..], [(_, Action::Failed(_))]));
+            return Ok(());
+        };
+        for _ in 0..2 * TIMING.longest_pause.as_secs() {
+            run.wait(1);
+            let server = if let Phase::Requesting { server, .. } = run.machine.phase { server } else { SERVER };
+            run.answer_with(reply(Verdict::Offer, address.addr(), server));
+            run.answer_with(reply(Verdict::Ack, address.addr(), server));
+        }
+        prop_assert_eq!(run.machine.phase, Phase::Bound);
+    }
+}

@@ -1,0 +1,89 @@
+//! Finds the leases that upstream's daemon held. It keeps no file, but runtimes cache each ADD's arguments and
+//! result, which is enough to rebuild the client id and ask the server to confirm the address.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+
+use braid_cni::runtime::{Cache, Cached};
+use braid_cni::{CniResult, Result, json};
+use braid_host::file;
+use braid_host::root::HostRoot;
+use ipnet::{IpNet, Ipv4Net};
+use serde_json::Value;
+
+use super::leases::span;
+use crate::client::machine::Tenure;
+use crate::client::reply::Grant;
+use crate::config::{self, Config};
+use crate::interface::Interface;
+use crate::store::{Holder, Key, Record, pod_name};
+
+/// Both are paths on the host.
+#[derive(Debug, Clone)]
+pub(super) struct Caches {
+    /// The runtime's state directory. Multus has its own inside it.
+    pub(super) dir: PathBuf,
+    /// This daemon's socket. A network that names another belongs to another daemon.
+    pub(super) socket: PathBuf,
+}
+
+impl Caches {
+    /// A record for each cached DHCP address that is still on its interface and not `known`. Blocks.
+    pub(super) fn orphans(&self, host: &HostRoot, known: impl Fn(&Key) -> bool) -> Vec<Record> {
+        let top = host.locate(&self.dir);
+        let dirs = file::list(&top).unwrap_or_default().into_iter().filter(|dir| dir.is_dir()).chain([top]);
+        let entries = dirs.flat_map(|dir| {
+            Cache::under(&dir).list(None).inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()
+        });
+        let orphan = |entry: Cached| {
+            let config = self.own_config(host, &entry)?;
+            let (container_id, ifname) = (entry.attachment.container_id.clone(), entry.attachment.ifname.clone());
+            let key =
+                Some(Key { container_id, network: entry.network.name.clone(), ifname }).filter(|key| !known(key))?;
+            let _span = span(&key, &pod_name(&entry.attachment.args)).entered();
+            record(host, key, &config, &entry).inspect_err(|error| tracing::info!("not adopted: {error}")).ok()?
+        };
+        entries.filter_map(orphan).collect()
+    }
+
+    fn own_config(&self, host: &HostRoot, entry: &Cached) -> Option<Value> {
+        // A container that mounts only some of the host's directories does not show that these two are one.
+        let plain = |path: &std::path::Path| {
+            let path = host.canonical(path);
+            path.strip_prefix("/var/run").map_or_else(|_| path.clone(), |rest| PathBuf::from("/run").join(rest))
+        };
+        entry.network.plugins.iter().map(|plugin| Value::Object(plugin.config.clone())).find(|config| {
+            let kind = config::ipam(config).as_object().and_then(|ipam| json::get(ipam, "type"));
+            kind.is_some_and(|kind| kind == "dhcp") && plain(&config::socket_path(config)) == plain(&self.socket)
+        })
+    }
+}
+
+fn record(host: &HostRoot, key: Key, config: &Value, entry: &Cached) -> Result<Option<Record>> {
+    let Cached { attachment, result, .. } = entry;
+    // Older runtimes do not cache the namespace, but the result names it.
+    let in_result = result.interfaces.iter().filter(|link| link.name == key.ifname).map(|link| &link.sandbox);
+    let Some(netns) = [&attachment.netns].into_iter().chain(in_result).find(|path| !path.is_empty()) else {
+        return Ok(None);
+    };
+    let (interface, visit) = Interface::find(host, netns, &key.ifname)?;
+    let profile = Config::parse(config, &mut Vec::new())?.profile(&key, &attachment.args)?;
+    for ip in &result.ips {
+        if let IpNet::V4(address) = ip.address
+            && visit.has(address)?
+        {
+            let holder = Holder { key, pod: pod_name(&attachment.args), interface, profile };
+            return Ok(Some(Record::new(holder, grant(address, ip.gateway, result), Tenure::Adopted)));
+        }
+    }
+    Ok(None)
+}
+
+fn grant(address: Ipv4Net, gateway: Option<IpAddr>, result: &CniResult) -> Grant {
+    let v4 = |ip: Option<IpAddr>| if let Some(IpAddr::V4(ip)) = ip { Some(ip) } else { None };
+    let routes = result.routes.iter().filter_map(|route| match route.dst {
+        IpNet::V4(destination) => Some((destination, v4(route.gw.or(gateway)).unwrap_or(Ipv4Addr::UNSPECIFIED))),
+        IpNet::V6(_) => None,
+    });
+    Grant { address, gateway: v4(gateway), routes: routes.collect(), nameservers: vec![], domain: None, search: vec![] }
+}

@@ -1,0 +1,179 @@
+//! The node's leases. Each has one task, its keeper, which takes the calls for it one at a time.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use braid_cni::{AttachmentId, Code, Error, Result};
+use braid_host::file::{self, FileError};
+use braid_host::root::HostRoot;
+use tokio::sync::{mpsc, oneshot};
+use tracing::{Instrument, Span};
+
+use super::adopt::Caches;
+use super::keeper::{Command, Keeper};
+use super::metrics::Metrics;
+use crate::client::machine::Timing;
+use crate::client::reply::Grant;
+use crate::interface::off_thread;
+use crate::store::{Holder, Key, Record, Store, Unreadable};
+use crate::wire::Wire;
+
+pub(super) struct Settings {
+    pub(super) host: HostRoot,
+    pub(super) store: Store,
+    pub(super) timing: Timing,
+    pub(super) broadcast: bool,
+    pub(super) metrics: Metrics,
+}
+
+struct Entry {
+    commands: mpsc::UnboundedSender<Command>,
+    /// The client id and address, once there is a lease.
+    lease: Option<(Vec<u8>, Ipv4Addr)>,
+}
+
+pub(super) struct Leases {
+    pub(super) settings: Settings,
+    entries: Mutex<HashMap<Key, Entry>>,
+}
+
+/// Takes a keeper off the list however its task ends.
+struct Listing(Arc<Leases>, Key);
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.0.entries().remove(&self.1);
+    }
+}
+
+pub(super) fn span(key: &Key, pod: &str) -> Span {
+    // At this level, the fields also appear when only errors are logged.
+    tracing::error_span!(parent: None, "lease", pod, network = key.network, sandbox = key.container_id, interface = key.ifname)
+}
+
+impl Leases {
+    pub(super) fn new(settings: Settings) -> Arc<Self> {
+        Arc::new(Self { settings, entries: Mutex::default() })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.entries().len()
+    }
+
+    /// Starts a keeper for each record. One whose interface is gone ends at once.
+    pub(super) fn resume(self: &Arc<Self>) -> Result<(), FileError> {
+        for record in self.settings.store.all()? {
+            match record {
+                Ok(record) => self.keep(record),
+                Err(error) => {
+                    tracing::warn!("{error}");
+                    if let Unreadable::Damaged { path, .. } = error {
+                        file::remove(&path)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes over the leases that the result caches show and no keeper has.
+    pub(super) async fn adopt(self: &Arc<Self>, caches: &Caches) {
+        let (leases, caches) = (Arc::clone(self), caches.clone());
+        let found = off_thread(move || caches.orphans(&leases.settings.host, |key| leases.entries().contains_key(key)));
+        for record in found.await {
+            if self.entries().contains_key(&record.holder.key) {
+                continue;
+            }
+            let span = span(&record.holder.key, &record.holder.pod);
+            tracing::info!(parent: &span, "adopting {} from the CNI result cache", record.grant.address);
+            if let Err(error) = self.settings.store.put(&record) {
+                tracing::warn!(parent: &span, "{error}");
+            }
+            self.keep(record);
+        }
+    }
+
+    /// The lease of `holder`, acquired through `wire` unless it exists. Dropping the future cancels an acquisition.
+    pub(super) async fn allocate(self: &Arc<Self>, holder: Holder, wire: Wire) -> Result<Grant> {
+        let command = |answer| Command::Allocate(Box::new(holder.interface.clone()), answer);
+        if let Some(outcome) = self.ask(&holder.key, command).await {
+            return outcome;
+        }
+        let (answer, outcome) = oneshot::channel();
+        self.start(Keeper::acquiring(Arc::clone(self), holder, wire, answer), None);
+        outcome.await.map_err(|_| Error::new(Code::TRY_AGAIN, "the DHCP daemon is stopping; try again"))?
+    }
+
+    pub(super) async fn check(&self, key: &Key) -> Result<Grant> {
+        self.ask(key, Command::Check).await.unwrap_or_else(|| {
+            let message = format!("the DHCP daemon holds no lease for interface {}; recreate the pod", key.ifname);
+            Err(Error::new(Code::UNKNOWN_CONTAINER, message))
+        })
+    }
+
+    pub(super) async fn release(&self, key: &Key) -> Result<()> {
+        self.ask(key, Command::Release).await.unwrap_or_else(|| Ok(self.settings.store.remove(key)?))
+    }
+
+    /// What a GC ends. An acquisition is spared: it may have begun after the runtime made its list.
+    pub(super) fn garbage(&self, network: &str, valid: &[AttachmentId]) -> Vec<Key> {
+        let entries = self.entries();
+        let leased = entries.iter().filter(|(_, entry)| entry.lease.is_some()).map(|(key, _)| key);
+        leased.filter(|key| key.is_garbage(network, valid)).cloned().collect()
+    }
+
+    /// Notes that `holder` was given `address`, unless a live interface here has it under the same client id. To a
+    /// server those two are one client, so only this can keep them apart. The error is the other attachment.
+    pub(super) async fn claim(&self, holder: &Holder, address: Ipv4Addr) -> Result<(), Key> {
+        let lease = Some((holder.profile.client_id.clone(), address));
+        let twin = || {
+            let entries = self.entries();
+            let mut same =
+                entries.iter().filter(|(key, entry)| key.network == holder.key.network && entry.lease == lease);
+            same.next().map(|(key, _)| key.clone())
+        };
+        while let Some(twin) = twin() {
+            if self.ask(&twin, Command::Probe).await.is_some() {
+                return Err(twin);
+            }
+        }
+        if let Some(entry) = self.entries().get_mut(&holder.key) {
+            entry.lease = lease;
+        }
+        Ok(())
+    }
+
+    /// Gives a command to the keeper of `key`. `None` if there is none, or it ended rather than answer.
+    async fn ask<T>(&self, key: &Key, command: impl Fn(oneshot::Sender<T>) -> Command) -> Option<T> {
+        loop {
+            let (answer, outcome) = oneshot::channel();
+            self.entries().get(key)?.commands.send(command(answer)).ok()?;
+            if let Ok(outcome) = outcome.await {
+                return Some(outcome);
+            }
+        }
+    }
+
+    fn keep(self: &Arc<Self>, record: Record) {
+        let lease = (record.holder.profile.client_id.clone(), record.grant.address.addr());
+        self.start(Keeper::resuming(Arc::clone(self), record), Some(lease));
+    }
+
+    fn start(self: &Arc<Self>, keeper: Keeper, lease: Option<(Vec<u8>, Ipv4Addr)>) {
+        let Holder { key, pod, .. } = keeper.holder();
+        let (span, listing) = (span(key, pod), Listing(Arc::clone(self), key.clone()));
+        let (commands, inbox) = mpsc::unbounded_channel();
+        self.entries().insert(key.clone(), Entry { commands, lease });
+        let mut keeper = Box::new(keeper);
+        let task = async move {
+            let _listing = listing;
+            keeper.run(inbox).await;
+        };
+        tokio::spawn(task.instrument(span));
+    }
+
+    fn entries(&self) -> MutexGuard<'_, HashMap<Key, Entry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

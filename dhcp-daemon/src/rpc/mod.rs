@@ -1,0 +1,167 @@
+//! Upstream's socket protocol: Go's `net/rpc`, which is an HTTP CONNECT and then a gob stream each way.
+//!
+//! Either end may be upstream's. Braid adds only what Go ignores: a header in the HTTP answer, by which the plugin
+//! knows that it may use two more methods, and an error code in the response.
+
+mod gob;
+mod schema;
+
+use std::io;
+use std::path::Path;
+
+use braid_cni::{Call, CniResult, Code, Error, Verb};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use gob::{Decoder, Encoder, Value};
+
+const CONNECT: &str = "CONNECT /_goRPC_ HTTP/1.0";
+const CONNECTED: &str = "HTTP/1.0 200 Connected to Go RPC";
+const OWN_HEADER: &str = "Braid-Protocol: 1";
+const MAX_HEAD: usize = 4096;
+
+/// The first two are upstream's.
+const METHODS: [(Verb, &str); 4] = [
+    (Verb::Add, "DHCP.Allocate"),
+    (Verb::Del, "DHCP.Release"),
+    (Verb::Check, "DHCP.Check"),
+    (Verb::Gc, "DHCP.Collect"),
+];
+
+/// A conversation that ended before its answer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Broken {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("the connection was closed")]
+    Closed,
+    #[error("the peer does not speak Go's RPC protocol")]
+    Foreign,
+    #[error(transparent)]
+    Malformed(#[from] gob::Malformed),
+}
+
+struct Connection {
+    stream: UnixStream,
+    decoder: Decoder,
+}
+
+impl Connection {
+    fn new(stream: UnixStream) -> Self {
+        Self { stream, decoder: Decoder::default() }
+    }
+
+    /// The lines of an HTTP head. Go ends them with a bare LF.
+    async fn head(&mut self) -> Result<Vec<String>, Broken> {
+        let mut bytes = Vec::new();
+        while bytes.len() < MAX_HEAD {
+            if self.stream.read_buf(&mut bytes).await? == 0 {
+                return Err(Broken::Closed);
+            }
+            let length = (0..=bytes.len()).find(|&n| bytes[..n].ends_with(b"\n\n") || bytes[..n].ends_with(b"\n\r\n"));
+            if let Some(length) = length {
+                self.decoder.feed(&bytes[length..]);
+                return Ok(String::from_utf8_lossy(&bytes[..length]).lines().map(str::to_owned).collect());
+            }
+        }
+        Err(Broken::Foreign)
+    }
+
+    async fn value(&mut self) -> Result<Value, Broken> {
+        loop {
+            if let Some(value) = self.decoder.next()? {
+                return Ok(value);
+            }
+            let mut bytes = Vec::with_capacity(4096);
+            if self.stream.read_buf(&mut bytes).await? == 0 {
+                return Err(Broken::Closed);
+            }
+            self.decoder.feed(&bytes);
+        }
+    }
+
+    async fn send(&mut self, header_and_body: [(&gob::Type, Value); 2]) -> Result<(), Broken> {
+        let mut encoder = Encoder::default();
+        header_and_body.iter().for_each(|(kind, value)| encoder.push(kind, value));
+        Ok(self.stream.write_all(&encoder.finish()).await?)
+    }
+}
+
+/// The plugin's end, good for one call.
+pub(crate) struct Client {
+    connection: Connection,
+    /// Whether the daemon is Braid's, and so knows CHECK, GC and the keys that Braid adds.
+    pub(crate) is_own: bool,
+}
+
+impl Client {
+    pub(crate) async fn connect(socket: &Path) -> Result<Self, Broken> {
+        let mut connection = Connection::new(UnixStream::connect(socket).await?);
+        connection.stream.write_all(format!("{CONNECT}\n\n").as_bytes()).await?;
+        let head = connection.head().await?;
+        if head.first().is_none_or(|status| status != CONNECTED) {
+            return Err(Broken::Foreign);
+        }
+        Ok(Self { connection, is_own: head.iter().any(|line| line == OWN_HEADER) })
+    }
+
+    /// Has the daemon do `verb`. DEL and GC give an empty result.
+    pub(crate) async fn call(mut self, verb: Verb, call: &Call) -> Result<Result<CniResult, Error>, Broken> {
+        let method = METHODS.iter().find(|(known, _)| *known == verb).map_or("", |(_, name)| name);
+        let header = Value::record([("ServiceMethod", method.into())]);
+        self.connection.send([(&schema::REQUEST, header), (&schema::ARGUMENTS, schema::arguments(call))]).await?;
+        let header = self.connection.value().await?;
+        let body = self.connection.value().await?;
+        let code = header.field("Code").uint().try_into().ok().filter(|code| *code != 0).map_or(Code::OTHER, Code);
+        Ok(match header.field("Error").text() {
+            message if message.is_empty() => schema::read_result(&body),
+            message => Err(Error::new(code, message)),
+        })
+    }
+}
+
+/// The daemon's end of one call.
+pub(crate) struct Request {
+    connection: Connection,
+    header: Value,
+}
+
+impl Request {
+    /// Greets a plugin and reads its call, which may be invalid and still deserves an answer.
+    pub(crate) async fn receive(stream: UnixStream) -> Result<(Self, Result<Call, Error>), Broken> {
+        let mut connection = Connection::new(stream);
+        if connection.head().await?.first().is_none_or(|line| line != CONNECT) {
+            connection.stream.write_all(b"HTTP/1.0 405 Method Not Allowed\n\n").await?;
+            return Err(Broken::Foreign);
+        }
+        connection.stream.write_all(format!("{CONNECTED}\n{OWN_HEADER}\n\n").as_bytes()).await?;
+        let header = connection.value().await?;
+        let arguments = connection.value().await?;
+        let method = header.field("ServiceMethod").text();
+        let call = match METHODS.iter().find(|(_, name)| *name == method) {
+            Some(&(verb, _)) => schema::read_call(verb, &arguments),
+            None => Err(Error::other(format!("the DHCP daemon has no method {}", braid_cni::quote(method)))),
+        };
+        Ok((Self { connection, header }, call))
+    }
+
+    /// Ends when the plugin has gone, as it does when its runtime gives up.
+    pub(crate) async fn abandoned(&mut self) {
+        while self.connection.stream.read_u8().await.is_ok() {}
+    }
+
+    pub(crate) async fn answer(mut self, outcome: Result<Option<CniResult>, Error>) -> Result<(), Broken> {
+        let error = outcome.as_ref().err();
+        let header = Value::record([
+            ("ServiceMethod", self.header.field("ServiceMethod").clone()),
+            ("Seq", self.header.field("Seq").clone()),
+            ("Error", error.map_or(Value::Zero, |error| error.to_string().as_str().into())),
+            ("Code", error.map_or(Value::Zero, |error| Value::Uint(error.code.0.into()))),
+        ]);
+        let body = match &outcome {
+            Ok(Some(result)) => (&schema::RESULT, schema::result(result)),
+            Ok(None) | Err(_) => (&schema::NOTHING, Value::Zero),
+        };
+        self.connection.send([(&schema::RESPONSE, header), body]).await
+    }
+}

@@ -1,0 +1,183 @@
+//! The record of each lease, in a directory beside the daemon's socket.
+//!
+//! That is under /run, on purpose: a record must outlive the daemon but means nothing once the node has rebooted.
+//! The plugin can find it there too, and so ends a lease by itself when the daemon is down.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use braid_cni::{AttachmentId, Call};
+use braid_host::file::{self, FileError};
+use braid_host::lock::Lock;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::client::machine::Tenure;
+use crate::client::reply::Grant;
+use crate::client::request::Profile;
+use crate::interface::{Interface, SavedRoute};
+
+const VERSION: u32 = 1;
+const MAX_RECORD: usize = 4 << 20;
+
+/// What the CNI specification identifies an attachment by.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Key {
+    #[serde(rename = "containerID")]
+    pub(crate) container_id: String,
+    pub(crate) network: String,
+    pub(crate) ifname: String,
+}
+
+impl Key {
+    pub(crate) fn of(call: &Call) -> Self {
+        Self { container_id: call.container_id.clone(), network: call.network.clone(), ifname: call.ifname.clone() }
+    }
+
+    /// Whether a GC of `network` that keeps `valid` ends this attachment.
+    pub(crate) fn is_garbage(&self, network: &str, valid: &[AttachmentId]) -> bool {
+        self.network == network
+            && !valid.iter().any(|id| id.container_id == self.container_id && id.ifname == self.ifname)
+    }
+
+    pub(crate) fn digest(&self) -> String {
+        Sha256::digest(self.to_string()).iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+impl Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.container_id, self.network, self.ifname)
+    }
+}
+
+/// Who holds a lease.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Holder {
+    pub(crate) key: Key,
+    /// `NAMESPACE/NAME`, for people; empty outside Kubernetes.
+    pub(crate) pod: String,
+    pub(crate) interface: Interface,
+    pub(crate) profile: Profile,
+}
+
+/// A lease. This is a stored format: keys may be added, but any other change needs a new `VERSION`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u32,
+    pub(crate) holder: Holder,
+    pub(crate) grant: Grant,
+    pub(crate) tenure: Tenure,
+    /// While the daemon keeps the address off the interface: the routes that went with it.
+    pub(crate) withdrawn: Option<Vec<SavedRoute>>,
+}
+
+impl Record {
+    pub(crate) fn new(holder: Holder, grant: Grant, tenure: Tenure) -> Self {
+        Self { version: VERSION, holder, grant, tenure, withdrawn: None }
+    }
+}
+
+pub(crate) fn pod_name(args: &braid_cni::Args) -> String {
+    let names = args.get("K8S_POD_NAMESPACE").zip(args.get("K8S_POD_NAME"));
+    names.map(|(namespace, name)| format!("{namespace}/{name}")).unwrap_or_default()
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error("lease record {} is damaged: {source}", path.display())]
+    Damaged { path: PathBuf, source: serde_json::Error },
+    #[error("lease record {} has version {version}, which a later release wrote", path.display())]
+    Newer { path: PathBuf, version: u32 },
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Store {
+    dir: PathBuf,
+}
+
+impl Store {
+    pub(crate) fn beside(socket: &Path) -> Self {
+        Self { dir: socket.with_extension("leases") }
+    }
+
+    /// Shuts out a second daemon, after a moment's grace for one that is dying.
+    pub(crate) fn lock(&self) -> Result<Lock, FileError> {
+        Lock::acquire_within(&self.dir.join(".lock"), Duration::from_secs(2))
+    }
+
+    pub(crate) fn put(&self, record: &Record) -> Result<(), FileError> {
+        let path = self.path(&record.holder.key);
+        let text = serde_json::to_vec(record).map_err(|error| FileError::during("write", &path)(error.into()))?;
+        file::write_atomic(&path, &text, 0o600)
+    }
+
+    pub(crate) fn get(&self, key: &Key) -> Result<Option<Record>, Unreadable> {
+        read(&self.path(key))
+    }
+
+    pub(crate) fn all(&self) -> Result<impl Iterator<Item = Result<Record, Unreadable>> + use<>, FileError> {
+        Ok(file::list(&self.dir)?.into_iter().filter_map(|path| read(&path).transpose()))
+    }
+
+    pub(crate) fn remove(&self, key: &Key) -> Result<(), FileError> {
+        file::remove(&self.path(key))
+    }
+
+    /// The names together may be longer than a file's can be.
+    fn path(&self, key: &Key) -> PathBuf {
+        self.dir.join(format!("{}.json", key.digest()))
+    }
+}
+
+fn read(path: &Path) -> Result<Option<Record>, Unreadable> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let Some(text) = file::read(path, MAX_RECORD)? else { return Ok(None) };
+    let damaged = |source| Unreadable::Damaged { path: path.to_owned(), source };
+    match serde_json::from_slice(&text).map_err(damaged)? {
+        Header { version } if version > VERSION => Err(Unreadable::Newer { path: path.to_owned(), version }),
+        _ => serde_json::from_slice(&text).map(Some).map_err(damaged),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    const VERSION_1: &str = include_str!("lease-v1.json");
+
+    #[test]
+    fn a_record_of_version_1_keeps_its_name_and_its_content() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::beside(&dir.path().join("dhcp.sock"));
+        let record: Record = serde_json::from_str(VERSION_1).unwrap();
+        store.put(&record).unwrap();
+        let written = std::fs::read(dir.path().join("dhcp.leases/5d0836a090ba195eebedbb22867b18dc.json")).unwrap();
+        assert_eq!(
+            serde_json::from_slice::<Value>(&written).unwrap(),
+            serde_json::from_str::<Value>(VERSION_1).unwrap()
+        );
+        assert_eq!(store.get(&record.holder.key).unwrap(), Some(record));
+    }
+
+    #[test]
+    fn damaged_and_newer_records_are_told_apart_and_hide_no_others() {
+        let dir = tempfile::tempdir().unwrap();
+        for (name, text) in [("a", &VERSION_1[..40]), ("b", r#"{"version": 2}"#), ("c", VERSION_1)] {
+            std::fs::write(dir.path().join(name), text).unwrap();
+        }
+        let read: Vec<_> = Store { dir: dir.path().into() }.all().unwrap().collect();
+        assert!(matches!(
+            read[..],
+            [Err(Unreadable::Damaged { .. }), Err(Unreadable::Newer { version: 2, .. }), Ok(_)]
+        ));
+    }
+}
