@@ -1,1 +1,14 @@
-//! Tests of multus.
+//! Multus as a runtime and an operator meet it. Only `cluster` and `devices` need kubelets.
+
+mod attach;
+mod bad_input;
+mod cluster;
+mod hot_plug;
+mod migration;
+mod node;
+mod outage;
+mod primaries;
+mod stand_in;
+mod teardown;
+mod thin;
+mod verbs;

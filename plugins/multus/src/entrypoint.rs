@@ -19,6 +19,7 @@ use crate::settings::{THIN, is_blank};
 /// Installs the thin plugin, then follows the primary CNI's config and the service account's token.
 #[derive(clap::Parser)]
 #[command(name = "thin_entrypoint")]
+#[group(skip)]
 struct Flags {
     /// Where to install the plugin
     #[arg(long, value_name = "DIR", default_value = "/host/opt/cni/bin")]
