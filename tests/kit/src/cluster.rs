@@ -81,8 +81,14 @@ impl Cluster {
         self.wait_for_rollout();
     }
 
-    /// Runs `helm upgrade --install` for [`RELEASE`] with just these values, without waiting.
+    /// Runs `helm upgrade --install` for [`RELEASE`] with just these values, without waiting. So that the time of day
+    /// cannot change a test, the reconciler is never scheduled unless the values give it a schedule.
     pub fn try_upgrade(&self, chart: &Path, values: &Value, flags: &[&str]) -> Result<String, String> {
+        let mut values = values.clone();
+        let schedule = &mut values["rke2-whereabouts"]["reconciler"]["schedule"];
+        if schedule.is_null() {
+            *schedule = "0 0 30 2 *".into();
+        }
         let mut helm = self.fabric_command(&["helm", "upgrade", "--install", "--reset-values", RELEASE]);
         helm.arg(chart).args(["--namespace=kube-system", "--values=-"]).args(flags);
         run(&mut helm, &values.to_string())
@@ -191,13 +197,14 @@ impl Cluster {
 
     /// Polls until `check` gives a value. Panics after five minutes.
     pub fn wait<T>(&self, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-        let deadline = Instant::now() + DEADLINE;
+        let start = Instant::now();
         loop {
             if let Some(value) = check() {
                 return value;
             }
-            assert!(Instant::now() < deadline, "timed out waiting for {what}");
-            std::thread::sleep(Duration::from_millis(400));
+            assert!(start.elapsed() < DEADLINE, "timed out waiting for {what}");
+            // Most checks start a kubectl, so a long wait at a fixed pace would starve what it waits for.
+            std::thread::sleep((start.elapsed() / 6).clamp(Duration::from_millis(400), Duration::from_secs(2)));
         }
     }
 
