@@ -9,6 +9,8 @@ shopt -s inherit_errexit
 . "$(dirname "$0")/env.sh"
 # shellcheck source=scripts/releases.sh
 . "$ROOT/scripts/releases.sh"
+# shellcheck source=scripts/unpack.sh
+. "$ROOT/scripts/unpack.sh"
 
 wanted=" $* "
 [[ $wanted != *" demo "* ]] || wanted+="build "
@@ -18,6 +20,7 @@ have() { # TOOL
     go-plugins) go_plugins ;;
     newer-go-plugins) [[ -x $CACHE/conda/lib/cni/bridge || -x $CACHE/cni/bridge ]] ;;
     static-busybox) command -v busybox && ! ldd "$(command -v busybox)" ;;
+    unpacked-*) [[ -d $CACHE/unpacked/${1#*-} ]] ;;
     *) command -v "$1" ;;
     esac &>/dev/null
 }
@@ -31,7 +34,7 @@ missing() {
     done <"$ROOT/scripts/tools"
 }
 
-missing_packages() { missing | awk -v column="$1" '$column != "-" && !seen[$column]++ {print $column}'; }
+missing_packages() { missing | awk -v column="$1" '!/^unpacked-/ && $column != "-" && !seen[$column]++ {print $column}'; }
 
 with_apt() {
     local packages package unit apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
@@ -55,6 +58,17 @@ with_apt() {
         esac
         as_root systemctl --quiet disable --now "$unit" || true
     done
+}
+
+with_unpacking() {
+    local tool package
+    command -v apt-get >/dev/null || return 0
+    while read -r tool package _; do
+        [[ $tool == unpacked-* ]] || continue
+        say "unpacking into $CACHE/unpacked: $package"
+        # Only stale package lists need root.
+        unpack "${tool#*-}" "$package" || { (as_root apt-get -qq update) && unpack "${tool#*-}" "$package"; } || true
+    done < <(missing)
 }
 
 with_micromamba() {
@@ -89,6 +103,7 @@ for name; do
 done
 with_rustup
 with_apt
+with_unpacking
 with_micromamba
 with_releases
 

@@ -16,4 +16,4 @@ pub use cluster_shared::SharedCluster;
 pub use cni::{Cni, CniError, Outcome, in_parallel};
 pub use host::{Host, Sandbox};
 pub use process::{Daemon, try_run, wait_for, wait_until};
-pub use programs::{braid, braid_dir, built, go_plugins_dir, project, tool};
+pub use programs::{braid, braid_dir, built, go_plugins_dir, project, tool, unpacked};

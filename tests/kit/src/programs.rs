@@ -76,6 +76,13 @@ pub fn tool(name: &str) -> PathBuf {
         .unwrap_or_else(|| panic!("{name} is not installed; run make setup"))
 }
 
+/// The folder into which set-up unpacked a package that must not be installed.
+pub fn unpacked(name: &str) -> PathBuf {
+    let folder = cache().join("unpacked").join(name);
+    assert!(folder.is_dir(), "{name} is not unpacked; run make setup");
+    folder
+}
+
 fn cache() -> PathBuf {
     let home = || PathBuf::from(std::env::var_os("HOME").expect("HOME is set")).join(".cache");
     std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("braid")
