@@ -23,7 +23,7 @@ test: lint ## Run every check that CI runs
 lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(ENV) shellcheck --external-sources .ci/run scripts/*.sh images/*.sh tests/lab/*.sh tests/*/fixtures/*.sh
+	$(ENV) shellcheck --external-sources .ci/run scripts/*.sh images/*.sh tests/*/*.sh tests/*/fixtures/*.sh
 	$(ENV) helm lint --strict --quiet charts/braid
 
 build: ## Write the executables to dist/bin

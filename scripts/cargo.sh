@@ -6,6 +6,14 @@ PRODUCTS=(braid-plugins braid-dhcp braid-multus braid-cleanup braid-ipam braid-r
 
 build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
 
+# The images' executables, unoptimised. Asking for examples makes cargo give each dependency the features that it has
+# under `make test`, so that neither build repeats the other.
+build_as_for_tests() {
+    local bins
+    mapfile -t bins < <(awk '!/^#/ && !seen[$2]++ {print "--bin=" $2}' "$ROOT/images/contents")
+    PROFILE=dev cargo_build --workspace --examples "${bins[@]}"
+}
+
 # Builds packages with PROFILE (default: release) for ARCH (default: this machine), and prints the executables' folder.
 cargo_build() { # CARGO_ARGS...
     local profile=${PROFILE:-release} target flags=()

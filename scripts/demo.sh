@@ -1,6 +1,6 @@
 #!/bin/bash
 # Builds Braid, installs it on a local two-node cluster, and shows pods talking over an extra network.
-# KEEP=1 leaves the cluster up.
+# KEEP=1 leaves the cluster up. EXECUTABLES names a folder of executables that are already built.
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
@@ -10,10 +10,12 @@ shopt -s inherit_errexit
 
 if [[ ${1:-} != --built ]]; then
     "$ROOT/scripts/setup.sh" demo
-    say "Building (the first time takes a few minutes)"
-    executables=$(PROFILE=${PROFILE:-dev} build_products)
+    if [[ -z ${EXECUTABLES:-} ]]; then
+        say "Building (the first time takes a few minutes)"
+        EXECUTABLES=$(build_as_for_tests)
+    fi
     ((EUID == 0)) || say "The cluster's namespaces need root"
-    as_root env "KEEP=${KEEP:-}" "$0" --built "$executables"
+    as_root env "KEEP=${KEEP:-}" "$0" --built "$EXECUTABLES"
     exit
 fi
 
