@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use braid_cni::{AttachmentId, Call};
+use braid_cni::{Args, AttachmentId, Call};
 use braid_host::file::{self, FileError};
 use braid_host::lock::Lock;
 use serde::{Deserialize, Serialize};
@@ -56,10 +56,19 @@ impl Display for Key {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Holder {
     pub(crate) key: Key,
-    /// `NAMESPACE/NAME`, for people; empty outside Kubernetes.
+    /// `NAMESPACE/NAME`, for logs and events; empty outside Kubernetes.
     pub(crate) pod: String,
+    #[serde(rename = "podUID")]
+    pub(crate) pod_uid: String,
     pub(crate) interface: Interface,
     pub(crate) profile: Profile,
+}
+
+impl Holder {
+    pub(crate) fn new(key: Key, args: &Args, interface: Interface, profile: Profile) -> Self {
+        let pod_uid = args.get("K8S_POD_UID").unwrap_or_default().to_owned();
+        Self { key, pod: pod_name(args), pod_uid, interface, profile }
+    }
 }
 
 /// A lease. This is a stored format: keys may be added, but any other change needs a new `VERSION`.
@@ -79,7 +88,7 @@ impl Record {
     }
 }
 
-pub(crate) fn pod_name(args: &braid_cni::Args) -> String {
+pub(crate) fn pod_name(args: &Args) -> String {
     let names = args.get("K8S_POD_NAMESPACE").zip(args.get("K8S_POD_NAME"));
     names.map(|(namespace, name)| format!("{namespace}/{name}")).unwrap_or_default()
 }

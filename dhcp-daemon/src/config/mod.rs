@@ -134,6 +134,13 @@ impl Config {
         keys.into_iter().find_map(|(key, used)| used.then_some(key))
     }
 
+    /// Upstream's daemon ignores the keys that shape a client id, and a server would refuse its leases under another.
+    pub(crate) fn with_upstreams_client_id(mut self) -> Self {
+        self.keys.client_id = Identity::Sandbox;
+        self.keys.provide.iter_mut().for_each(|entry| entry.r#type = None);
+        self
+    }
+
     pub(crate) fn profile(&self, key: &Key, args: &Args) -> Result<Profile> {
         let mut options = BTreeMap::new();
         if let Some(pod) = args.get("K8S_POD_NAME").filter(|_| self.keys.send_hostname) {

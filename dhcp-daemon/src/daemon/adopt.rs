@@ -67,12 +67,12 @@ fn record(host: &HostRoot, key: Key, config: &Value, entry: &Cached) -> Result<O
         return Ok(None);
     };
     let (interface, visit) = Interface::find(host, netns, &key.ifname)?;
-    let profile = Config::parse(config, &mut Vec::new())?.profile(&key, &attachment.args)?;
+    let profile = Config::parse(config, &mut Vec::new())?.with_upstreams_client_id().profile(&key, &attachment.args)?;
     for ip in &result.ips {
         if let IpNet::V4(address) = ip.address
             && visit.has(address)?
         {
-            let holder = Holder { key, pod: pod_name(&attachment.args), interface, profile };
+            let holder = Holder::new(key, &attachment.args, interface, profile);
             return Ok(Some(Record::new(holder, grant(address, ip.gateway, result), Tenure::Adopted)));
         }
     }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use braid_cni::{Code, Error, Result};
 use tokio::sync::{mpsc, oneshot};
 
+use super::events::Notice;
 use super::leases::{Leases, Settings};
 use super::metrics::{Gauged, Standing};
-use crate::client::machine::{Action, Failure, Lease, Loss, Machine, Tenure};
+use crate::client::machine::{Action, Failure, Lease, Machine, Tenure};
 use crate::client::reply::{Grant, Reply};
 use crate::client::request::{Kind, Request};
 use crate::interface::{Interface, Unreachable, Visit, off_thread};
@@ -51,6 +52,8 @@ pub(super) struct Keeper {
     last_sent: Duration,
     next_look: Duration,
     gauged: Gauged,
+    /// The pod has been told of trouble, and not yet of its end.
+    warned: bool,
 }
 
 impl Keeper {
@@ -63,15 +66,17 @@ impl Keeper {
         let now = sys::now();
         let machine = Machine::acquire(leases.settings.timing, fastrand::u64(..), now);
         let (stage, gauged) = (Stage::Acquiring(holder, vec![add]), leases.settings.metrics.gauged());
-        Self { leases, stage, machine, wire: Some(wire), last_sent: now, next_look: now + LOOK_INTERVAL, gauged }
+        let next_look = now + LOOK_INTERVAL;
+        Self { leases, stage, machine, wire: Some(wire), last_sent: now, next_look, gauged, warned: false }
     }
 
     pub(super) fn resuming(leases: Arc<Leases>, record: Record) -> Self {
         let now = sys::now();
         let machine =
             Machine::resume(leases.settings.timing, fastrand::u64(..), now, record.grant.address, record.tenure);
+        let warned = record.tenure == Tenure::Lost;
         let (stage, gauged) = (Stage::Leased(record), leases.settings.metrics.gauged());
-        Self { leases, stage, machine, wire: None, last_sent: now, next_look: now, gauged }
+        Self { leases, stage, machine, wire: None, last_sent: now, next_look: now, gauged, warned }
     }
 
     pub(super) fn holder(&self) -> &Holder {
@@ -140,7 +145,11 @@ impl Keeper {
             self.look().await?;
         }
         let actions = self.machine.on_time(sys::now());
-        self.perform(actions).await
+        self.perform(actions).await?;
+        if self.machine.in_danger() && !self.warned {
+            self.tell(Notice::Expiring);
+        }
+        Continue(())
     }
 
     async fn obey(&mut self, command: Command) -> ControlFlow<()> {
@@ -202,14 +211,16 @@ impl Keeper {
                     return self.fail(error);
                 }
                 Action::Extended(lease) => {
-                    tracing::info!(server = %lease.server, "the lease is extended for {}s", seconds_left(&lease));
+                    tracing::info!(server = %lease.server, "the lease is extended for {}s", lease.seconds_left(sys::now()));
                     self.change(Tenure::Held(lease)).await?;
+                    if self.warned {
+                        self.tell(Notice::Renewed);
+                    }
                 }
                 Action::Lost(loss) => {
-                    let what = if loss == Loss::Expired { "expired" } else { "was refused by the server" };
-                    tracing::error!("the lease {what}; its address is off the interface until it is granted again");
                     self.settings().metrics.lost(loss);
                     self.change(Tenure::Lost).await?;
+                    self.tell(Notice::Lost(loss));
                 }
             }
         }
@@ -258,7 +269,7 @@ impl Keeper {
             self.give_back().await;
             return self.fail(error.into());
         }
-        tracing::info!(server = %lease.server, "leased {address} for {}s", seconds_left(&lease));
+        tracing::info!(server = %lease.server, "leased {address} for {}s", lease.seconds_left(sys::now()));
         if let Stage::Acquiring(_, adds) = std::mem::replace(&mut self.stage, Stage::Leased(record)) {
             adds.into_iter().for_each(|add| drop(add.send(self.grant())));
         }
@@ -348,6 +359,13 @@ impl Keeper {
         }
     }
 
+    fn tell(&mut self, notice: Notice) {
+        self.warned = !matches!(notice, Notice::Renewed);
+        if let Stage::Leased(record) = &self.stage {
+            self.settings().herald.tell(notice, record);
+        }
+    }
+
     /// Ends the keeper, with `error` for any ADD that waits.
     fn fail<T>(&mut self, error: Error) -> ControlFlow<(), T> {
         if let Stage::Acquiring(_, adds) = &mut self.stage {
@@ -360,8 +378,4 @@ impl Keeper {
         let key = &self.holder().key;
         format!("interface {}, network {}", key.ifname, key.network)
     }
-}
-
-fn seconds_left(lease: &Lease) -> u128 {
-    lease.expires_at.saturating_sub(sys::now()).as_millis().div_ceil(1000)
 }

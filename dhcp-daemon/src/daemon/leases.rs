@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span};
 
 use super::adopt::Caches;
+use super::events::Herald;
 use super::keeper::{Command, Keeper};
 use super::metrics::Metrics;
 use crate::client::machine::Timing;
@@ -25,6 +26,7 @@ pub(super) struct Settings {
     pub(super) timing: Timing,
     pub(super) broadcast: bool,
     pub(super) metrics: Metrics,
+    pub(super) herald: Herald,
 }
 
 struct Entry {

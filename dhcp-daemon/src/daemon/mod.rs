@@ -1,6 +1,7 @@
 //! `dhcp daemon`: flags, start and stop.
 
 mod adopt;
+mod events;
 mod keeper;
 mod leases;
 mod listener;
@@ -22,6 +23,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use crate::client::machine::Timing;
 use crate::config::DEFAULT_SOCKET;
 use crate::store::Store;
+use events::Herald;
 use leases::{Leases, Settings};
 use listener::Listener;
 use metrics::Metrics;
@@ -57,6 +59,9 @@ struct Options {
     /// Adopt the leases found in the CNI result caches DIR/results and DIR/*/results
     #[arg(long, value_name = "DIR", default_value = "/var/lib/cni")]
     cnidir: PathBuf,
+    /// Credentials for events on pods whose leases are in danger [default: the pod's service account, if any]
+    #[arg(long, value_name = "PATH")]
+    kubeconfig: Option<PathBuf>,
     /// Serve /healthz, /readyz and /metrics on HOST:PORT or :PORT
     #[arg(long, value_name = "ADDRESS")]
     metrics_address: Option<String>,
@@ -150,7 +155,8 @@ async fn serve(flags: &Options, inherited: Option<std::os::unix::net::UnixListen
     }
 
     let timing = Timing { answer: flags.timeout, longest_pause: flags.resendmax, acquisition: flags.resendtimeout };
-    let leases = Leases::new(Settings { host, store, timing, broadcast: flags.broadcast, metrics });
+    let herald = Herald::start(flags.kubeconfig.clone());
+    let leases = Leases::new(Settings { host, store, timing, broadcast: flags.broadcast, metrics, herald });
     let caches = adopt::Caches { dir: flags.cnidir.clone(), socket: name };
     leases.resume()?;
     leases.adopt(&caches).await;

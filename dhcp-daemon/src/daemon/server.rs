@@ -77,7 +77,7 @@ async fn perform(call: &Call, leases: &Arc<Leases>) -> Result<Option<CniResult>>
             Wire::open(&visit, broadcast).map(|wire| (interface, wire))
         });
         let (interface, wire) = prepared.await?;
-        leases.allocate(Holder { key, pod: pod_name(&args), interface, profile }, wire).await?
+        leases.allocate(Holder::new(key, &args, interface, profile), wire).await?
     };
     Ok(Some(config.result(&grant)))
 }

@@ -42,6 +42,12 @@ pub(crate) struct Lease {
     pub(crate) expires_at: Duration,
 }
 
+impl Lease {
+    pub(crate) fn seconds_left(&self, now: Duration) -> u128 {
+        self.expires_at.saturating_sub(now).as_millis().div_ceil(1000)
+    }
+}
+
 /// The client's right to its address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -168,6 +174,16 @@ impl Machine {
     /// Whether a message is out that a server may still answer.
     pub(crate) fn expects_reply(&self) -> bool {
         self.sent > 0
+    }
+
+    /// Whether the address is still in use although a plea to every server has gone unanswered. Reaching T2 is not
+    /// enough: where unicast does not get through, every lease is extended by rebinding, and none is in danger.
+    pub(crate) fn in_danger(&self) -> bool {
+        match self.claim {
+            Some((_, Tenure::Held(_))) => self.phase == Phase::Rebinding && self.sent > 1,
+            Some((_, Tenure::Adopted)) => self.phase == Phase::Selecting && self.sent > 1,
+            _ => false,
+        }
     }
 
     pub(crate) fn on_time(&mut self, now: Duration) -> Vec<Action> {

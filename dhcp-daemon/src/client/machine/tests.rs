@@ -151,6 +151,20 @@ fn an_unanswered_lease_renews_at_t1_rebinds_at_t2_and_ends_on_time() {
 }
 
 #[test]
+fn a_lease_is_in_danger_only_once_a_plea_to_every_server_has_gone_unanswered() {
+    for (tenure, safe_for) in [(Tenure::Held(lease(0)), 700), (Tenure::Adopted, 10)] {
+        let mut run = Run::resumed(0, tenure);
+        run.wait(safe_for);
+        assert!(!run.machine.in_danger(), "{tenure:?}");
+        run.wait(2);
+        assert!(run.machine.in_danger(), "{tenure:?}");
+        run.answer(Verdict::Offer, ADDRESS);
+        run.answer(Verdict::Ack, ADDRESS);
+        assert!(!run.machine.in_danger(), "{tenure:?}");
+    }
+}
+
+#[test]
 fn rebinding_moves_the_lease_to_the_server_that_answers() {
     let mut run = Run::resumed(700, Tenure::Held(lease(0)));
     let moved = Lease { server: STRANGER, via: STRANGER, ..lease(700) };

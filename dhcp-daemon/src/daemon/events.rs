@@ -1,0 +1,100 @@
+//! Tells a pod's owner what is happening to its lease. No lease ever waits for the API server.
+
+use std::path::PathBuf;
+
+use braid_cluster::{Credentials, EventKind, Events, PodRef};
+use tokio::sync::mpsc;
+
+use crate::client::machine::{Loss, Tenure};
+use crate::store::Record;
+use crate::sys;
+
+/// Room for every lease of a full node, since they all share their server's outage.
+const QUEUE: usize = 1024;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Notice {
+    Expiring,
+    Lost(Loss),
+    /// Only after one of the others.
+    Renewed,
+}
+
+impl Notice {
+    fn reason(self) -> &'static str {
+        match self {
+            Self::Expiring => "DHCPLeaseExpiring",
+            Self::Lost(_) => "DHCPLeaseLost",
+            Self::Renewed => "DHCPLeaseRenewed",
+        }
+    }
+
+    fn message(self, record: &Record) -> String {
+        let key = &record.holder.key;
+        let lease = format!("the lease of {} on {} (network {})", record.grant.address.addr(), key.ifname, key.network);
+        let lost = "the address is off the interface until it is granted again; recreate the pod to get another";
+        match (self, record.tenure) {
+            (Self::Expiring, Tenure::Held(held)) => format!(
+                "{lease} ends in {}s and no DHCP server answers; check server {}",
+                held.seconds_left(sys::now()),
+                held.server
+            ),
+            (Self::Expiring, _) => {
+                format!("{lease} may end at any time, and no DHCP server confirms it; check the server")
+            }
+            (Self::Lost(Loss::Expired), _) => format!("{lease} expired: {lost}"),
+            (Self::Lost(Loss::Refused), _) => format!("{lease} was refused by the DHCP server: {lost}"),
+            (Self::Renewed, _) => format!("{lease} is granted again"),
+        }
+    }
+}
+
+/// Writes notices to the log and, where there is a cluster, to the pod's events.
+pub(super) struct Herald(Option<mpsc::Sender<(PodRef, Notice, String)>>);
+
+impl Herald {
+    /// Publishes with `kubeconfig`, or else with the service account if the daemon is in a pod.
+    pub(super) fn start(kubeconfig: Option<PathBuf>) -> Self {
+        let credentials = Credentials::from_flag(kubeconfig);
+        if credentials == Credentials::InCluster && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
+            return Self(None);
+        }
+        let (notices, queue) = mpsc::channel(QUEUE);
+        tokio::spawn(publish(credentials, queue));
+        Self(Some(notices))
+    }
+
+    pub(super) fn tell(&self, notice: Notice, record: &Record) {
+        let message = notice.message(record);
+        match notice {
+            Notice::Expiring => tracing::warn!("{message}"),
+            Notice::Lost(_) => tracing::error!("{message}"),
+            Notice::Renewed => tracing::info!("{message}"),
+        }
+        let Some((notices, (namespace, name))) = self.0.as_ref().zip(record.holder.pod.split_once('/')) else { return };
+        let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: record.holder.pod_uid.clone() };
+        if notices.try_send((pod, notice, message)).is_err() {
+            tracing::warn!("event {} is dropped: the API server is not keeping up", notice.reason());
+        }
+    }
+}
+
+async fn publish(credentials: Credentials, mut queue: mpsc::Receiver<(PodRef, Notice, String)>) {
+    let node = std::env::var("NODENAME").ok();
+    let connect = async || {
+        let client = braid_cluster::connect(credentials.clone()).await;
+        let client = client.inspect_err(|error| tracing::warn!("pods get no events about their leases: {error}"));
+        Some(Events::new(client.ok()?, "dhcp", node.as_deref()))
+    };
+    let mut events = connect().await;
+    while let Some((pod, notice, message)) = queue.recv().await {
+        // A daemon under systemd may start before its kubeconfig is written.
+        if events.is_none() {
+            events = connect().await;
+        }
+        if let Some(events) = &events {
+            let kind = if matches!(notice, Notice::Renewed) { EventKind::Normal } else { EventKind::Warning };
+            events.publish(&pod, kind, notice.reason(), &message).await;
+        }
+    }
+}
