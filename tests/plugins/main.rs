@@ -1,1 +1,14 @@
-//! Tests of plugins.
+//! The reference plugins, as executables on throwaway hosts.
+
+mod bridge;
+mod chained;
+mod differential;
+mod failures;
+mod firewall;
+mod guest;
+mod ipam;
+mod lifecycle;
+mod links;
+mod portmap;
+mod rig;
+mod snapshot;

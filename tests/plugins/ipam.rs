@@ -1,0 +1,106 @@
+//! `host-local` and `static`. Their handling of requests is compared with Go's in `differential`.
+
+use std::collections::BTreeSet;
+
+use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, in_parallel};
+use serde_json::{Value, json};
+
+use crate::rig::{assert_fails, collect, config, fixed, pool, reservations};
+
+const DIRECTORY: &str = "/var/lib/cni/networks/net";
+
+fn network(subnets: &[&str]) -> Value {
+    config("host-local", json!({"cniVersion": "1.0.0", "ipam": pool(subnets)}))
+}
+
+/// IPAM plugins never enter the namespace, so all containers can name the same one.
+fn container(pod: &Sandbox, network: &Value, id: impl ToString) -> Cni {
+    Cni::new(pod, network).env("CNI_CONTAINERID", &id.to_string())
+}
+
+#[test]
+fn ours_and_gos_allocate_from_one_directory_at_once_with_no_duplicate() {
+    let pod = Host::new().sandbox("pod");
+    let (network, go) = (network(&["10.1.0.0/25"]), go_plugins_dir());
+    let call = |id: usize, side: usize| container(&pod, &network, id).path(&[[braid_dir(), &go][side % 2]]);
+    let ids: Vec<_> = (0..125).collect();
+    let issued = in_parallel(&ids, 25, |id| call(*id, *id).add()["ips"][0]["address"].to_string());
+    assert_eq!(issued.into_iter().collect::<BTreeSet<_>>().len(), 125);
+    assert_fails(&call(125, 0), "ADD", "range 10.1.0.1-10.1.0.126 is full");
+    in_parallel(&ids, 25, |id| call(*id, id + 1).del());
+    assert_eq!(reservations(&pod.host), [""; 0]);
+}
+
+#[test]
+fn a_released_address_is_the_last_to_be_issued_again() {
+    let pod = Host::new().sandbox("pod");
+    let network = network(&["10.1.0.8/29"]);
+    let issue = |id| {
+        let call = container(&pod, &network, id);
+        let address = call.add()["ips"][0]["address"].as_str().unwrap().to_owned();
+        call.del();
+        address
+    };
+    assert_eq!((0..6).map(issue).collect::<Vec<_>>(), [10, 11, 12, 13, 14, 10].map(|host| format!("10.1.0.{host}/29")));
+}
+
+#[test]
+fn a_full_second_set_takes_nothing_from_the_first_and_a_second_add_is_refused() {
+    let pod = Host::new().sandbox("pod");
+    let network = network(&["fd01::/64", "10.1.0.0/30"]);
+    let first = container(&pod, &network, "first");
+    first.add();
+    assert_fails(&first, "ADD", "already allocated");
+    assert_fails(&container(&pod, &network, "second"), "ADD", "is full");
+    assert_fails(&container(&pod, &network, "second").args("IP=10.1.0.2"), "ADD", "held by container \"first\"");
+    assert_eq!(reservations(&pod.host), ["net/10.1.0.2", "net/fd01::2"]);
+    assert_eq!(pod.host.read(&format!("{DIRECTORY}/10.1.0.2")).unwrap(), "first\r\nnet1");
+}
+
+#[test]
+fn an_empty_file_left_by_a_crash_does_not_hold_its_address() {
+    let pod = Host::new().sandbox("pod");
+    pod.host.write(&format!("{DIRECTORY}/10.1.0.2"), "");
+    assert_eq!(Cni::new(&pod, &network(&["10.1.0.0/30"])).add()["ips"][0]["address"], "10.1.0.2/30");
+}
+
+#[test]
+fn a_record_without_an_interface_goes_only_when_nothing_else_matches() {
+    let pod = Host::new().sandbox("pod");
+    pod.host.write(&format!("{DIRECTORY}/10.1.0.2"), "pod");
+    pod.host.write(&format!("{DIRECTORY}/10.1.0.3"), "pod\r\nnet1");
+    let call = Cni::new(&pod, &network(&["10.1.0.0/24"]));
+    call.del();
+    assert_eq!(reservations(&pod.host), ["net/10.1.0.2"]);
+    call.must("CHECK");
+    call.del();
+    assert_fails(&call, "CHECK", "no address is reserved");
+}
+
+#[test]
+fn gc_keeps_valid_attachments_and_other_networks() {
+    let host = Host::new();
+    for (file, holder) in [
+        ("net/10.1.0.2", "kept\r\nnet1"),
+        ("net/10.1.0.3", "kept\r\nnet2"),
+        ("net/10.1.0.4", "kept"),
+        ("net/10.1.0.5", "lost"),
+        ("other/10.1.0.6", "lost\r\nnet1"),
+    ] {
+        host.write(&format!("/var/lib/cni/networks/{file}"), holder);
+    }
+    collect(&host, &config("host-local", json!({"ipam": pool(&["10.1.0.0/24"])})), &["kept"]);
+    assert_eq!(reservations(&host), ["net/10.1.0.2", "net/10.1.0.4", "other/10.1.0.6"]);
+}
+
+#[test]
+fn static_check_fails_when_its_address_is_missing() {
+    let pod = Host::new().sandbox("pod");
+    let call = Cni::new(&pod, &config("static", json!({"ipam": fixed(&["10.1.0.2/24"])})));
+    call.clone().with("prevResult", call.add()).must("CHECK");
+    assert_fails(
+        &call.with("prevResult", json!({"ips": [{"address": "10.1.0.3/24"}]})),
+        "CHECK",
+        "10.1.0.2/24 is missing",
+    );
+}
