@@ -1,1 +1,129 @@
-pub fn run(_bench: &crate::Bench) {}
+//! The dhcp plugin and its daemon, against dnsmasq. Interfaces are made beforehand, so only DHCP is timed.
+
+use std::collections::BTreeSet;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use braid_testkit::{Cni, Daemon, Host, in_parallel, tool, try_run, wait_until};
+use serde_json::{Value, json};
+
+use crate::report::{Figure, Row, Target};
+use crate::{Bench, Side};
+
+const LEASE_FILE: &str = "/run/dnsmasq.leases";
+
+pub fn run(bench: &Bench) {
+    let count = bench.scale(50);
+    let (ours, peer) = bench.both(|side| one_at_a_time(side, count));
+    let row = |work: &str, index: usize| Row::new(work, (ours[index], peer.map(|peer| peer[index])));
+    row("DHCP ADD", 0).print();
+    row("DHCP DEL", 1).print();
+    row(&format!("Leases that the server still holds after {count} DELs"), 2).target(Target::AtMost(0.0)).print();
+
+    let bursts = |side: Side<'_>| Figure::median((0..bench.scale(3)).map(|_| burst(side, count)));
+    Row::new(format!("{count} simultaneous DHCP ADDs"), bench.both(bursts)).target(Target::TimesBetter(3.0)).print();
+
+    let count = bench.scale(500);
+    let (ours, peer) = bench.both(|side| holding(side, count));
+    let row = |work: String, index: usize| Row::new(work, (ours[index], peer.map(|peer| peer[index])));
+    row(format!("DHCP daemon's memory with {count} leases"), 0).target(Target::AtMost(15.0)).print();
+    row(format!("DHCP daemon's threads with {count} leases"), 1).print();
+}
+
+/// The median ADD, the median DEL, and the leases that the server has left.
+fn one_at_a_time(side: Side<'_>, count: usize) -> [Figure; 3] {
+    let lan = Lan::new(side, count);
+    let each = |verb| Figure::median(lan.calls.iter().map(|call| timed(call, verb).1));
+    let (add, del) = (each("ADD"), each("DEL"));
+    // The server answers in order, so one more lease shows that it has dealt with every RELEASE.
+    let last = lan.calls[0].clone().env("CNI_CONTAINERID", "last");
+    let address = timed(&last, "ADD").0["ips"][0]["address"].as_str().expect("an address").replace("/16", " ");
+    let leases = || lan.host.read(LEASE_FILE).unwrap_or_default();
+    let left = braid_testkit::wait_for("the last lease", || {
+        // "last/" in the client id.
+        Some(leases()).filter(|text| text.contains(&address) && text.contains("6c:61:73:74:2f") && text.ends_with('\n'))
+    });
+    [add, del, Figure::Count((left.lines().count() - 1) as f64)]
+}
+
+fn burst(side: Side<'_>, count: usize) -> Duration {
+    Lan::new(side, count).add_all(count)
+}
+
+/// The daemon's resident memory and threads.
+fn holding(side: Side<'_>, count: usize) -> [Figure; 2] {
+    let lan = Lan::new(side, count);
+    lan.add_all(8);
+    // Threads that were started for the ADDs are given time to end.
+    std::thread::sleep(Duration::from_secs(2));
+    let threads = std::fs::read_dir(format!("/proc/{}/task", lan.daemon.id())).expect("the daemon runs").count();
+    [Figure::Mib(lan.daemon.resident_mib()), Figure::Count(threads as f64)]
+}
+
+fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
+    let outcome = call.run(verb);
+    (outcome.answer.unwrap_or_else(|error| panic!("{verb} failed: {error:?}")), outcome.took)
+}
+
+/// A node with a daemon and some pods, each with a macvlan on a link that leads to the server.
+struct Lan {
+    calls: Vec<Cni>,
+    daemon: Daemon,
+    _server: Daemon,
+    host: Host,
+}
+
+impl Lan {
+    fn new(side: Side<'_>, count: usize) -> Self {
+        let host = Host::new();
+        let far = host.sandbox("far");
+        host.sh("ip link add eth1 up type veth peer name lan0 netns far
+            ip -n far address add 10.9.0.1/16 dev lan0
+            ip -n far link set lan0 up");
+        let mut server = far.command(tool("dnsmasq"));
+        server.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--dhcp-authoritative"]);
+        server.args(["--dhcp-range=10.9.1.0,10.9.8.255,1h", &format!("--dhcp-leasefile={LEASE_FILE}")]);
+        let server = Daemon::start(server);
+        server.wait_for_log("IP range");
+
+        let pods = host.sandboxes("pod", count);
+        let link = |name| format!("link add link eth1 name net1 netns {name} type macvlan mode bridge\n");
+        let batch: String = pods.iter().map(|pod| link(&pod.name)).collect();
+        try_run(host.command("ip").args(["-batch", "-"]), &batch).expect("the interfaces are made");
+        wait_until("a carrier", || host.ip("link show eth1")[0]["operstate"] == "UP");
+
+        let mut daemon = host.command(side.dir.join("dhcp"));
+        daemon.arg("daemon");
+        if side.is_braid {
+            // As in the chart, with a metrics port and a client for events. Healthy leases never use the client.
+            host.write("/run/kubeconfig", kubeconfig(&host).to_string());
+            daemon.args(["-metrics-address=127.0.0.1:9633", "-kubeconfig=/run/kubeconfig"]);
+        }
+        let daemon = Daemon::start(daemon);
+        wait_until("the daemon", || UnixStream::connect(host.path("/run/cni/dhcp.sock")).is_ok());
+
+        let network = json!({"cniVersion": "1.0.0", "name": "lan", "type": "macvlan", "ipam": {"type": "dhcp"}});
+        let calls = pods.iter().map(|pod| Cni::new(pod, &network).plugin("dhcp").path(&[side.dir])).collect();
+        Self { calls, daemon, _server: server, host }
+    }
+
+    /// How long it takes to give every pod a lease, `width` at a time.
+    fn add_all(&self, width: usize) -> Duration {
+        let start = Instant::now();
+        let results = in_parallel(&self.calls, width, Cni::add);
+        let took = start.elapsed();
+        let addresses: BTreeSet<_> = results.iter().filter_map(|result| result["ips"][0]["address"].as_str()).collect();
+        assert_eq!(addresses.len(), self.calls.len(), "each pod has an address of its own");
+        took
+    }
+}
+
+fn kubeconfig(host: &Host) -> Value {
+    host.sh("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ca \
+        -keyout /run/ca.key -out /run/ca.crt");
+    json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:6443", "certificate-authority": "/run/ca.crt"}}],
+    })
+}

@@ -3,15 +3,21 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use nix::time::ClockId;
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{Daemon, Host, project, tool, try_run, wait_until};
 
 const PROXY: &str = "http://127.0.0.1:8001";
+const ETCD: &str = "http://127.0.0.1:2379";
+/// etcd's default limit.
+const WRITES_PER_TRANSACTION: usize = 128;
 
 /// The user `client` stands for the program under test, and each of its requests is logged.
 const TOKENS: &str = "admin-token,admin,admin,system:masters\nclient-token,client,client,system:masters\n";
@@ -22,7 +28,7 @@ const AUDIT_POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStage
 pub struct ApiServer {
     _proxy: Daemon,
     server: Mutex<Option<Daemon>>,
-    _etcd: Daemon,
+    etcd: Daemon,
     host: Host,
     dir: TempDir,
     agent: ureq::Agent,
@@ -57,7 +63,7 @@ impl ApiServer {
         write_kubeconfig(dir.path(), "client", Self::TOKEN, "kube-system");
 
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let api = Self { _proxy: Daemon::start(proxy), server: Mutex::new(None), _etcd: etcd, host, dir, agent };
+        let api = Self { _proxy: Daemon::start(proxy), server: Mutex::new(None), etcd, host, dir, agent };
         api.resume();
         api.kubectl(&["create", "-f", &project().join("charts/braid/files/crds").to_string_lossy()]);
         api.kubectl(&["wait", "--for=condition=Established", "--timeout=120s", "crd", "--all"]);
@@ -179,6 +185,34 @@ impl ApiServer {
             "metadata": {"name": name}, "spec": {"config": config.to_string()}});
         let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{namespace}/network-attachment-definitions");
         self.must("POST", &path, Some(&network))
+    }
+
+    /// Writes whole custom resources straight into etcd: far quicker than creating them, but nothing is checked or
+    /// filled in. The API server learns of them by its watch, a little later.
+    pub fn store(&self, plural: &str, objects: impl Iterator<Item = Value> + Send) {
+        let put = |object: Value| {
+            let text = |pointer| object.pointer(pointer).and_then(Value::as_str).expect("a whole object");
+            let (group, _) = text("/apiVersion").split_once('/').expect("a group");
+            let key = format!("/registry/{group}/{plural}/{}/{}", text("/metadata/namespace"), text("/metadata/name"));
+            json!({"requestPut": {"key": BASE64.encode(key), "value": BASE64.encode(object.to_string())}})
+        };
+        self.host.enter(|| {
+            let mut writes = objects.map(put).peekable();
+            while writes.peek().is_some() {
+                let transaction = json!({"success": writes.by_ref().take(WRITES_PER_TRANSACTION).collect::<Value>()});
+                let mut reply =
+                    self.agent.post(format!("{ETCD}/v3/kv/txn")).send(transaction.to_string()).expect("etcd");
+                let text = reply.body_mut().read_to_string().expect("etcd's reply");
+                assert!(reply.status().is_success(), "etcd refused the objects: {text}");
+            }
+        });
+    }
+
+    /// The processor time that kube-apiserver and etcd have used so far.
+    pub fn cpu_time(&self) -> Duration {
+        let server = self.server.lock().expect("a sound lock");
+        let clock = |daemon: &Daemon| ClockId::pid_cpu_clock_id(Pid::from_raw(daemon.id().cast_signed()))?.now();
+        server.iter().chain([&self.etcd]).map(|daemon| Duration::from(clock(daemon).expect("it is running"))).sum()
     }
 
     fn try_request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value), ureq::Error> {

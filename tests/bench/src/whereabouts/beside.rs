@@ -1,0 +1,41 @@
+//! A check rather than a race: Braid and upstream's real plugin share one pool, and each releases the other's addresses.
+
+use std::collections::BTreeSet;
+
+use braid_testkit::{ApiServer, in_parallel};
+
+use super::site::{Site, Storage, add, timed};
+use crate::report::{Figure, Row, Target};
+use crate::{Bench, Side};
+
+const AT_ONCE: usize = 6;
+
+pub(super) fn run(bench: &Bench, api: &ApiServer) {
+    let Some(peer) = bench.peer.as_deref() else { return };
+    let (ours, theirs) = (Side { dir: &bench.bin, is_braid: true }, Side { dir: peer, is_braid: false });
+    let site = Site::new(api, Storage::Pool);
+    let nodes = [(ours, "served"), (theirs, "theirs"), (ours, "alone"), (theirs, "theirs-too")];
+    let nodes = nodes.map(|(side, name)| site.node(side, name));
+    let _agent = nodes[0].agent();
+    let count = bench.scale(40);
+    let allocate = |&pod: &usize| add(&nodes[pod % nodes.len()].pod(pod)).0;
+    let release = |&pod: &usize| drop(timed(&nodes[(pod + 1) % nodes.len()].pod(pod), "DEL"));
+    let (first, second) = (Vec::from_iter(0..count), Vec::from_iter(count..2 * count));
+    let duplicates = |addresses: Vec<String>| count - BTreeSet::from_iter(addresses).len();
+
+    let mut faults = duplicates(in_parallel(&first, AT_ONCE, allocate));
+    assert_eq!(site.records(), (count, count), "every address has both records");
+    // The second lot race for the addresses that the first is giving up.
+    let addresses = std::thread::scope(|scope| {
+        scope.spawn(|| in_parallel(&first, AT_ONCE / 2, release));
+        in_parallel(&second, AT_ONCE / 2, allocate)
+    });
+    faults += duplicates(addresses);
+    assert_eq!(site.records(), (count, count), "the second lot's records are whole, and the first lot's are gone");
+    in_parallel(&second, AT_ONCE, release);
+    let (reservations, entries) = site.records();
+
+    let work =
+        format!("Duplicates and leftovers when {} pods of both share a pool and each frees the other's", 2 * count);
+    Row::new(work, (Figure::Count((faults + reservations + entries) as f64), None)).target(Target::AtMost(0.0)).print();
+}

@@ -1,0 +1,170 @@
+//! One installation of Whereabouts: a namespace on the API server, with one range and the nodes that use it.
+
+use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use braid_cluster::{Credentials, Reservation};
+use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, wait_until};
+use kube::api::PostParams;
+use serde_json::{Value, json};
+
+use crate::Side;
+
+const RANGE: &str = "10.0.0.0/14";
+const POOL: &str = "10.0.0.0-14";
+const FIRST: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
+const CONF_DIR: &str = "/etc/cni/net.d";
+const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
+const RESERVATIONS: &str = "overlappingrangeipreservations";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Storage {
+    Pool,
+    /// Upstream ignores the key, and writes the pool all the same.
+    PerAddress,
+}
+
+pub(super) struct Site<'a> {
+    api: &'a ApiServer,
+    namespace: String,
+    storage: Storage,
+}
+
+pub(super) struct Node<'a> {
+    host: Host,
+    name: String,
+    side: Side<'a>,
+    call: Cni,
+}
+
+impl<'a> Site<'a> {
+    pub(super) fn new(api: &'a ApiServer, storage: Storage) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let namespace = format!("site{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        api.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": namespace}})));
+        Self { api, namespace, storage }
+    }
+
+    /// A node with the side's plugin installed.
+    pub(super) fn node<'s>(&self, side: Side<'s>, name: &str) -> Node<'s> {
+        let host = self.api.host().sibling();
+        let kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": ApiServer::URL, "certificate-authority": self.api.ca_file()}}],
+            "users": [{"name": "u", "user": {"token": ApiServer::TOKEN}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": self.namespace}}]});
+        host.write(KUBECONFIG, kubeconfig.to_string());
+        let flat_file = json!({"kubernetes": {"kubeconfig": KUBECONFIG}, "log_level": "error"});
+        host.write(&format!("{CONF_DIR}/whereabouts.d/whereabouts.conf"), flat_file.to_string());
+        let storage = if self.storage == Storage::Pool { "pool" } else { "per-address" };
+        let config = json!({"cniVersion": "1.0.0", "name": "net", "type": "whereabouts",
+            "ipam": {"type": "whereabouts", "range": RANGE, "storage": storage}});
+        // One namespace serves all the node's sandboxes: an IPAM plugin only looks at it.
+        let call = Cni::new(&host.sandbox("shared"), &config).path(&[side.dir]).env("NODENAME", name);
+        Node { host, name: name.to_owned(), side, call }
+    }
+
+    pub(super) fn nodes<'s>(&self, side: Side<'s>, count: usize) -> Vec<Node<'s>> {
+        in_parallel(&Vec::from_iter(0..count), 4, |n| self.node(side, &format!("node{n}")))
+    }
+
+    /// Makes the addresses at these offsets held, by copying what one real ADD of the side's wrote on another node.
+    pub(super) fn hold(&self, side: Side<'_>, offsets: impl IntoIterator<Item = usize>) {
+        let offsets = Vec::from_iter(offsets);
+        let Some(&last) = offsets.last() else { return };
+        let call = self.node(side, "elsewhere").pod(0);
+        let mut model = self.api.must("GET", &format!("{}/{}", self.path(RESERVATIONS), add(&call).0), None);
+        model["metadata"].as_object_mut().expect("metadata").remove("resourceVersion");
+        call.del();
+
+        let address = |offset: usize| Ipv4Addr::from_bits(FIRST + u32::try_from(offset).expect("a small offset"));
+        let podref = |offset: usize| format!("default/held-{offset}");
+        let copy = |&offset: &usize| {
+            let mut copy = model.clone();
+            copy["metadata"]["name"] = address(offset).to_string().into();
+            copy["metadata"]["uid"] = format!("00000000-0000-4000-8000-{offset:012}").into();
+            copy["spec"]["podref"] = podref(offset).into();
+            copy
+        };
+        self.api.store(RESERVATIONS, offsets.iter().map(copy));
+        if self.storage == Storage::Pool || !side.is_braid {
+            let entry =
+                |&n: &usize| (n.to_string(), json!({"id": format!("{n:f>64}"), "podref": podref(n), "ifname": "net1"}));
+            let patch = json!({"spec": {"allocations": offsets.iter().map(entry).collect::<Value>()}});
+            self.api.must("PATCH", &format!("{}/{POOL}", self.path("ippools")), Some(&patch));
+        }
+        let cached = format!("{}/{}?resourceVersion=0", self.path(RESERVATIONS), address(last));
+        wait_until("the API server's cache to have the reservations", || self.api.get(&cached).is_some());
+    }
+
+    /// How many reservations and how many pool entries there are.
+    pub(super) fn records(&self) -> (usize, usize) {
+        let entries = |pool: &Value| pool["spec"]["allocations"].as_object().map_or(0, serde_json::Map::len);
+        (self.api.list(&self.path(RESERVATIONS)).len(), self.api.list(&self.path("ippools")).iter().map(entries).sum())
+    }
+
+    /// The floor: the time of each bare create of a reservation, one after another on a warm connection.
+    pub(super) fn bare_creates(&self, count: usize) -> Vec<Duration> {
+        let create_all = async {
+            let client =
+                braid_cluster::connect(Credentials::Kubeconfig(self.api.kubeconfig())).await.expect("a client");
+            let (reservations, mut times) = (kube::Api::namespaced(client, &self.namespace), Vec::new());
+            for n in 0..=count {
+                let mut object = Reservation::default();
+                (object.metadata.name, object.spec.podref) = (Some(format!("bare-{n}")), "default/bare".to_owned());
+                let started = Instant::now();
+                reservations.create(&PostParams::default(), &object).await.expect("it is created");
+                times.push(started.elapsed());
+            }
+            times.split_off(1)
+        };
+        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+        self.api.host().enter(|| runtime().block_on(create_all))
+    }
+
+    fn path(&self, plural: &str) -> String {
+        format!("/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/{}/{plural}", self.namespace)
+    }
+}
+
+impl Node<'_> {
+    /// Starts Braid's agent and waits until it serves. Upstream's takes no part in ADD or DEL.
+    pub(super) fn agent(&self) -> Option<Daemon> {
+        self.side.is_braid.then(|| {
+            let mut command = self.host.command(self.side.dir.join("ip-control-loop"));
+            command.args(["--kubeconfig", KUBECONFIG, "--metrics-address="]);
+            command.env("NODENAME", &self.name).env("CNI_CONF_DIR", CONF_DIR);
+            let agent = Daemon::start(command);
+            agent.wait_for_log("serving the plugin");
+            agent
+        })
+    }
+
+    /// The call for a pod. A number stands for the same sandbox on any node.
+    pub(super) fn pod(&self, number: usize) -> Cni {
+        let args =
+            format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=pod-{number};K8S_POD_UID=uid-{number}");
+        self.call.clone().env("CNI_CONTAINERID", &format!("{number:064}")).args(&args)
+    }
+}
+
+/// An ADD's address and time.
+pub(super) fn add(call: &Cni) -> (String, Duration) {
+    let (result, took) = timed(call, "ADD");
+    let address = result["ips"][0]["address"].as_str().and_then(|text| text.split_once('/')).expect("an address");
+    (address.0.to_owned(), took)
+}
+
+/// Under contention upstream's call can run out of time. It is then repeated, as the kubelet would, and all tries count.
+pub(super) fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
+    let mut took = Duration::ZERO;
+    for _ in 0..5 {
+        let outcome = call.run(verb);
+        took += outcome.took;
+        match outcome.answer {
+            Ok(result) => return (result, took),
+            Err(error) => eprintln!("{verb} failed, and is repeated: {}", error.msg),
+        }
+    }
+    panic!("{verb} failed five times")
+}
