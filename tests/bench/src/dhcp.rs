@@ -33,11 +33,11 @@ pub fn run(bench: &Bench) {
 /// The median ADD, the median DEL, and the leases that the server has left.
 fn one_at_a_time(side: Side<'_>, count: usize) -> [Figure; 3] {
     let lan = Lan::new(side, count);
-    let each = |verb| Figure::median(lan.calls.iter().map(|call| timed(call, verb).1));
+    let each = |verb| Figure::median(lan.calls.iter().map(|call| call.timed(verb).1));
     let (add, del) = (each("ADD"), each("DEL"));
     // The server answers in order, so one more lease shows that it has dealt with every RELEASE.
     let last = lan.calls[0].clone().env("CNI_CONTAINERID", "last");
-    let address = timed(&last, "ADD").0["ips"][0]["address"].as_str().expect("an address").replace("/16", " ");
+    let address = last.add()["ips"][0]["address"].as_str().expect("an address").replace("/16", " ");
     let leases = || lan.host.read(LEASE_FILE).unwrap_or_default();
     let left = braid_testkit::wait_for("the last lease", || {
         // "last/" in the client id.
@@ -58,11 +58,6 @@ fn holding(side: Side<'_>, count: usize) -> [Figure; 2] {
     std::thread::sleep(Duration::from_secs(2));
     let threads = std::fs::read_dir(format!("/proc/{}/task", lan.daemon.id())).expect("the daemon runs").count();
     [Figure::Mib(lan.daemon.resident_mib()), Figure::Count(threads as f64)]
-}
-
-fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
-    let outcome = call.run(verb);
-    (outcome.answer.unwrap_or_else(|error| panic!("{verb} failed: {error:?}")), outcome.took)
 }
 
 /// A node with a daemon and some pods, each with a macvlan on a link that leads to the server.

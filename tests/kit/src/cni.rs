@@ -119,8 +119,14 @@ impl Cni {
     /// A call that must succeed.
     #[track_caller]
     pub fn must(&self, verb: &str) -> Value {
-        let Outcome { answer, stderr, .. } = self.run(verb);
-        answer.unwrap_or_else(|error| panic!("{verb} of {} failed: {error:?}\n{stderr}", self.plugin))
+        self.timed(verb).0
+    }
+
+    /// A call that must succeed, and how long it took.
+    #[track_caller]
+    pub fn timed(&self, verb: &str) -> (Value, Duration) {
+        let Outcome { answer, stderr, took } = self.run(verb);
+        (answer.unwrap_or_else(|error| panic!("{verb} of {} failed: {error:?}\n{stderr}", self.plugin)), took)
     }
 
     /// A call that must fail, with a message of under 300 characters.
