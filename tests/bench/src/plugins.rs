@@ -87,7 +87,7 @@ impl Call {
     /// The most that the plugin, or any program that it ran, had resident.
     fn peak(&self) -> Figure {
         // The kernel's figure starts from the parent's, so the parent must be a small program and not this one.
-        let script = format!("#!/bin/sh\nexec {:?} time -f %M -o /run/peak {:?}\n", tool("busybox"), self.executable);
+        let script = format!("#!/bin/sh\nexec {:?} -f %M -o /run/peak {:?}\n", tool("time"), self.executable);
         self.host.write("/run/measure", script);
         self.cni.clone().plugin("/run/measure").add();
         let kib: f64 = self.host.read("/run/peak").and_then(|text| text.trim().parse().ok()).expect("a figure");
