@@ -21,7 +21,7 @@ have() { # TOOL
     newer-go-plugins) [[ -x $CACHE/conda/lib/cni/bridge || -x $CACHE/cni/bridge ]] ;;
     static-busybox) command -v busybox && ! ldd "$(command -v busybox)" ;;
     unpacked-*) [[ -d $CACHE/unpacked/${1#*-} ]] ;;
-    *) command -v "$1" ;;
+    *) type -P "$1" ;;
     esac &>/dev/null
 }
 
