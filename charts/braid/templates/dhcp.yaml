@@ -1,8 +1,22 @@
 {{- if and .Values.manifests.dhcpDaemonSet (not .Values.nodeCleanup) }}
-{{ include "braid.daemonSetHead" (list . (printf "%s-dhcp" .Release.Name) "dhcp") }}
+{{- $name := printf "%s-dhcp" .Release.Name }}
+{{- if .Values.manifests.serviceAccount }}
+{{- include "braid.account" (list . "dhcp" $name $name `[{apiGroups: [""], resources: [events], verbs: [create]}]`) }}
+{{- end }}
+---
+{{ include "braid.daemonSetHead" (list . $name "dhcp") }}
     spec:
       {{- include "braid.placement" . | nindent 6 }}
+      {{- if .Values.manifests.serviceAccount }}
+      serviceAccountName: {{ $name }}
+      {{- /*
+      The API server copies the name into this older field, and back when the newer one is empty. Unless Helm owns
+      both, a rollback to upstream's pod, which names no account, would leave it naming one that is gone.
+      */}}
+      serviceAccount: {{ $name }}
+      {{- else }}
       automountServiceAccountToken: false
+      {{- end }}
       containers:
         - name: kube-rke2-multus-dhcp
           {{- include "braid.image" (list . "cniplugins.image" .Values.cniplugins.image) | nindent 10 }}
@@ -13,7 +27,9 @@
             {{- range .Values.dhcpDaemonSet.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: {{- include "braid.versionEnv" . | nindent 12 }}
+          env:
+            {{- include "braid.versionEnv" . | nindent 12 }}
+            {{- include "braid.nodeNameEnv" "NODENAME" | nindent 12 }}
           securityContext: {{- include "braid.rootContext" (list "NET_ADMIN" "NET_RAW" "SYS_ADMIN") | nindent 12 }}
           {{- include "braid.probes" .Values.ports.dhcp | nindent 10 }}
           resources: {{ toJson .Values.dhcpDaemonSet.resources }}
