@@ -7,7 +7,7 @@ shopt -s inherit_errexit
 . "$(dirname "$0")/env.sh"
 
 registry=${1:-}
-[[ $registry ]] || die "no registry is named; run make push REGISTRY=registry.example.com"
+[[ $registry ]] || die "no registry is named; run make push REGISTRY=HOST"
 [[ -e $DIST/images/multus.tar ]] || die "$DIST has no images; run make dist first"
 "$ROOT/scripts/setup.sh" push
 read -ra flags <<<"${SKOPEO_ARGS:-}"
