@@ -5,7 +5,7 @@ NODE_TOOLS=(containerd containerd-shim-runc-v2 ctr runc kubelet kube-proxy)
 
 make_node_disk() { # NODE; the node's / is this directory plus the host's /usr, read-only
     local node=$1 n=${1#node} root=$STATE/$1 link file
-    mkdir -p "$root"/{dev,lab/bin,proc,root,run,sys,tmp,usr,opt/cni/bin,var/{lib,log},etc/{cni/net.d,containerd,kubernetes}}
+    mkdir -p "$root"/{dev,lab/bin,proc,root,run,sys,tmp,usr,opt/cni/bin,var/{lib,log},etc/{cni/net.d,containerd,kubernetes/manifests}}
     for link in bin sbin lib lib64; do ln -s "usr/$link" "$root/$link"; done
     ln -s ../run "$root/var/run"
     for file in alternatives ld.so.cache protocols; do [[ ! -e /etc/$file ]] || cp -a "/etc/$file" "$root/etc/"; done
@@ -49,6 +49,7 @@ oomScoreAdj: 0
 protectKernelDefaults: true # fail rather than write machine-wide sysctls; see node_init
 makeIPTablesUtilChains: false
 imageGCHighThresholdPercent: 100 # a collected image could not be pulled again
+staticPodPath: /etc/kubernetes/manifests
 maxPods: 250
 evictionHard: {memory.available: 10Mi}
 END
