@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use braid_testkit::{ApiServer, Daemon, in_parallel};
 
-use self::site::{Node, Site, Storage, add, timed};
+use self::site::{Node, Site, Storage, add};
+pub(crate) use self::site::{start_agent, timed};
 use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 

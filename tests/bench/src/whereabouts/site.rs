@@ -1,6 +1,7 @@
 //! One installation of Whereabouts: a namespace on the API server, with one range and the nodes that use it.
 
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -128,16 +129,8 @@ impl<'a> Site<'a> {
 }
 
 impl Node<'_> {
-    /// Starts Braid's agent and waits until it serves. Upstream's takes no part in ADD or DEL.
     pub(super) fn agent(&self) -> Option<Daemon> {
-        self.side.is_braid.then(|| {
-            let mut command = self.host.command(self.side.dir.join("ip-control-loop"));
-            command.args(["--kubeconfig", KUBECONFIG, "--metrics-address="]);
-            command.env("NODENAME", &self.name).env("CNI_CONF_DIR", CONF_DIR);
-            let agent = Daemon::start(command);
-            agent.wait_for_log("serving the plugin");
-            agent
-        })
+        start_agent(&self.host, self.side, &self.name, KUBECONFIG.as_ref())
     }
 
     /// The call for a pod. A number stands for the same sandbox on any node.
@@ -148,6 +141,18 @@ impl Node<'_> {
     }
 }
 
+/// Starts Braid's agent and waits until it serves. Upstream's takes no part in ADD or DEL.
+pub(crate) fn start_agent(host: &Host, side: Side<'_>, node: &str, kubeconfig: &Path) -> Option<Daemon> {
+    side.is_braid.then(|| {
+        let mut command = host.command(side.dir.join("ip-control-loop"));
+        command.arg("--kubeconfig").arg(kubeconfig).arg("--metrics-address=");
+        command.env("NODENAME", node).env("CNI_CONF_DIR", CONF_DIR);
+        let agent = Daemon::start(command);
+        agent.wait_for_log("serving the plugin");
+        agent
+    })
+}
+
 /// An ADD's address and time.
 pub(super) fn add(call: &Cni) -> (String, Duration) {
     let (result, took) = timed(call, "ADD");
@@ -156,7 +161,7 @@ pub(super) fn add(call: &Cni) -> (String, Duration) {
 }
 
 /// Under contention upstream's call can run out of time. It is then repeated, as the kubelet would, and all tries count.
-pub(super) fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
+pub(crate) fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
     let mut took = Duration::ZERO;
     for _ in 0..5 {
         let outcome = call.run(verb);
