@@ -16,8 +16,7 @@ fabric_init() { # PID 1 of the fabric
     ip addr add "$API_IP/24" dev br-cluster
     ip addr add 192.168.50.1/24 dev br-secondary
 
-    etcd --data-dir "$STATE/etcd" --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
-        --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 &>"$STATE/log/etcd.log" &
+    run_etcd &>"$STATE/log/etcd.log" &
     run_apiserver &>"$STATE/log/apiserver.log" &
     wait_for "the API server" kubectl get --raw /readyz
     kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
@@ -26,6 +25,18 @@ fabric_init() { # PID 1 of the fabric
     kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 &>"$STATE/log/scheduler.log" &
     touch "$STATE/fabric.ready"
     reap_orphans
+}
+
+run_etcd() { # on the fabric
+    record_pid etcd /run/hostproc
+    exec etcd --data-dir "$STATE/etcd" --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
+        --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
+}
+
+start_etcd() {
+    is_stopped etcd || return 0
+    on_fabric setsid -f "$SELF" _etcd </dev/null &>>"$STATE/log/etcd.log"
+    wait_for "etcd" on_fabric kubectl get --raw /readyz/etcd
 }
 
 run_apiserver() { # on the fabric

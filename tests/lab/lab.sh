@@ -13,6 +13,8 @@
 #   lab.sh stop-node NODE | start-node NODE    a power cut and a boot: the disk survives, /run does not
 #   lab.sh cut-node NODE | join-node NODE      unplug and plug in eth0; eth1 stays connected
 #   lab.sh stop-apiserver | start-apiserver
+#   lab.sh stop-etcd | start-etcd
+#   lab.sh restart-kubelet NODE
 #
 # The fabric has its own network, mount and PID namespaces and no uplink. It runs the control
 # plane and is the parent of the nodes. There is no cluster DNS.
@@ -116,7 +118,11 @@ cut-node) on_fabric ip link set "$1-eth0" nomaster ;;
 join-node) on_fabric ip link set "$1-eth0" master br-cluster ;;
 start-apiserver) start_apiserver ;;
 stop-apiserver) stop apiserver ;;
+start-etcd) start_etcd ;;
+stop-etcd) stop etcd ;;
+restart-kubelet) restart_kubelet "$1" ;;
 _fabric-init) fabric_init ;;
+_etcd) run_etcd ;;
 _apiserver) run_apiserver ;;
 _node-wire) node_wire "$1" ;;
 _node-enter) node_enter "$1" ;;

@@ -88,7 +88,7 @@ node_init() { # NODE; PID 1 of the node
     local node=$1 root=$STATE/$1 tool dev name setting
     record_pid "$node" /run/hostproc
     hostname "$node"
-    mount --bind "$root" "$root"
+    mount --rbind "$root" "$root" # with any disks that the fabric has mounted below it
     cd "$root" || exit
     mount -o bind,ro /usr usr
     for tool in "${NODE_TOOLS[@]}"; do
@@ -130,11 +130,24 @@ node_init() { # NODE; PID 1 of the node
 
     containerd &>>/var/log/containerd.log &
     wait_for containerd ctr version
-    kubelet --config /etc/kubernetes/kubelet.yaml --kubeconfig /etc/kubernetes/kubelet.conf \
-        --node-ip "10.10.0.1${node#node}" &>>/var/log/kubelet.log &
+    supervise_kubelet "$node" &>>/var/log/kubelet.log &
     kube-proxy --kubeconfig /etc/kubernetes/proxy.conf --proxy-mode "nftables" --cluster-cidr 10.42.0.0/16 \
         --conntrack-max-per-core 0 --oom-score-adj 0 &>>/var/log/kube-proxy.log &
     reap_orphans
+}
+
+supervise_kubelet() { # NODE; on the node
+    while :; do
+        kubelet --config /etc/kubernetes/kubelet.yaml --kubeconfig /etc/kubernetes/kubelet.conf \
+            --node-ip "10.10.0.1${1#node}" &
+        echo $! >/run/kubelet.pid
+        wait $! || sleep 1
+    done
+}
+
+restart_kubelet() { # NODE; a node that is off or still booting has none
+    # shellcheck disable=SC2016 # the node's shell expands it
+    (on_node "$1" sh -c 'test -d /run/sysctl && kill -KILL "$(cat /run/kubelet.pid)"') 2>/dev/null || true
 }
 
 start_node() { # NODE

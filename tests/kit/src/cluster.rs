@@ -58,6 +58,18 @@ impl Cluster {
         tempfile::tempdir_in(&self.state).expect("a scratch folder").keep()
     }
 
+    /// `lab.sh ARGS`, for this cluster.
+    pub fn lab(&self, args: &[&str]) -> Command {
+        let mut command = lab(&self.state);
+        command.args(args);
+        command
+    }
+
+    /// The lab's folder. It has the logs, and `NAME.pid` for the fabric and each node.
+    pub fn folder(&self) -> &Path {
+        &self.state
+    }
+
     /// Where the test sees `path` of a node's disk. `/run` is not on the disk: use [`Self::on_node`].
     pub fn node_path(&self, node: &str, path: &str) -> PathBuf {
         self.state.join(node).join(path.trim_start_matches('/'))
@@ -209,7 +221,7 @@ impl Cluster {
     }
 
     /// Prints what is needed to understand a failed test.
-    pub(crate) fn report(&self) {
+    pub fn report(&self) {
         let script = "k='kubectl --request-timeout=10s'
             $k get nodes,pods -A -o wide
             $k get events -A --field-selector type=Warning --sort-by=.lastTimestamp | tail -n 20
