@@ -3,7 +3,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: help setup demo test lint build dist push bench clean
+.PHONY: help setup demo test lint build dist push bench soak clean
 
 ENV := . scripts/env.sh &&
 
@@ -37,6 +37,9 @@ push: ## Push the images in dist/ to REGISTRY
 
 bench: setup build ## Print the benchmark table (PEER=DIR adds upstream's executables)
 	@scripts/bench.sh $(if $(PEER),--peer "$(PEER)") $(ARGS)
+
+soak: setup ## Churn pods under faults on a local cluster (SEED=N repeats a run's choices)
+	@scripts/soak.sh $(if $(SEED),--seed "$(SEED)") $(ARGS)
 
 clean: ## Remove dist/ and target/
 	rm -rf dist

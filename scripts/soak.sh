@@ -1,0 +1,13 @@
+#!/bin/bash
+# Runs the soak. The arguments are braid-soak's. EXECUTABLES names a folder of executables that are already built.
+set -euo pipefail
+shopt -s inherit_errexit
+# shellcheck source=scripts/env.sh
+. "$(dirname "$0")/env.sh"
+# shellcheck source=scripts/cargo.sh
+. "$ROOT/scripts/cargo.sh"
+
+EXECUTABLES=${EXECUTABLES:-$(build_products)}
+# Built as under `make test`, so that neither build repeats the other.
+harness=$(PROFILE=dev cargo_build --workspace --examples --bin=braid-soak)
+as_root "$harness/braid-soak" --bin "$EXECUTABLES" "$@"

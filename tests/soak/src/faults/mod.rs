@@ -1,0 +1,95 @@
+//! What goes wrong meanwhile. Faults of the nodes and of the control plane run in two lanes, and so overlap.
+
+mod control_plane;
+mod node;
+
+use std::time::Duration;
+
+use braid_testkit::{NODES, try_run};
+
+use crate::{Soak, lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    KillPlugins,
+    KillDaemons,
+    FillDisk,
+    CutNode,
+    RebootNode,
+    RestartApiServer,
+    RestartEtcd,
+    RotateTokens,
+}
+
+impl Fault {
+    /// Each lane's faults, with how often each comes in a round. Kills are cheap, and must hit many different moments.
+    pub const LANES: [&[(Self, usize)]; 2] = [
+        &[
+            (Self::KillPlugins, 3),
+            (Self::KillDaemons, 2),
+            (Self::FillDisk, 1),
+            (Self::CutNode, 1),
+            (Self::RebootNode, 1),
+        ],
+        &[(Self::RestartApiServer, 1), (Self::RestartEtcd, 1), (Self::RotateTokens, 1)],
+    ];
+}
+
+/// The seed's choices for one fault.
+struct Blow {
+    node: &'static str,
+    other_node: &'static str,
+    /// How long things stay broken, at least.
+    outage: Duration,
+    random: fastrand::Rng,
+}
+
+impl Soak {
+    /// Deals every fault of a lane once, and then round after round until the soak is over.
+    pub(crate) fn deal_faults(&self, lane: &[(Fault, usize)], mut random: fastrand::Rng) {
+        let mut round: Vec<_> = lane.iter().map(|(fault, _)| *fault).collect();
+        // Pacing by pods and not by the clock gives a slow machine the same soak.
+        let pause = self.plan.round / lane.iter().map(|(_, times)| times).sum::<usize>();
+        let mut due = 0;
+        loop {
+            random.shuffle(&mut round);
+            for fault in round {
+                due += random.usize(pause / 2..=pause + pause / 2).max(1);
+                self.wait_for_lifecycles(due);
+                if self.is_over() {
+                    return;
+                }
+                self.deal(fault, random.fork());
+                due = due.max(self.lifecycles().saturating_sub(pause / 2));
+            }
+            round = lane.iter().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
+            if self.lifecycles() + self.plan.round / 10 >= self.plan.lifecycles {
+                return;
+            }
+        }
+    }
+
+    fn deal(&self, fault: Fault, mut random: fastrand::Rng) {
+        let mut nodes = NODES;
+        random.shuffle(&mut nodes);
+        let outage = self.plan.outage.mul_f64(random.f64());
+        let blow = Blow { node: nodes[0], other_node: nodes[1], outage, random };
+        let is_local = Fault::LANES[0].iter().any(|(each, _)| *each == fault);
+        self.say(format_args!("{fault:?}{}", if is_local { format!(" on {}", blow.node) } else { String::new() }));
+        match fault {
+            Fault::KillPlugins => self.losing_leases(|| self.kill_plugins(blow)),
+            Fault::KillDaemons => self.losing_leases(|| self.kill_daemons(blow)),
+            Fault::FillDisk => self.fill_disk(&blow),
+            Fault::CutNode => self.cut_node(&blow),
+            Fault::RebootNode => self.reboot_node(blow),
+            Fault::RestartApiServer => self.restart("apiserver", &blow),
+            Fault::RestartEtcd => self.restart("etcd", &blow),
+            Fault::RotateTokens => self.rotate_tokens(),
+        }
+        *lock(&self.faults).entry(fault).or_default() += 1;
+    }
+
+    fn lab(&self, args: &[&str]) {
+        try_run(&mut self.cluster.lab(args), "").unwrap_or_else(|error| panic!("lab.sh {args:?} failed with {error}"));
+    }
+}

@@ -1,0 +1,165 @@
+//! Faults of one node.
+
+use std::collections::HashSet;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::Blow;
+use crate::site::STATE_DISK;
+use crate::{Network, Soak, kernel, lock};
+
+const DAEMONS: [&str; 3] =
+    ["/usr/src/multus-cni/bin/multus-daemon\0", "/ip-control-loop\0", "/opt/cni/bin/dhcp\0daemon\0"];
+const PLUGINS_KILLED: usize = 6;
+/// A node whose pods are all waiting to be tried again runs no plugins.
+const LONGEST_HUNT: Duration = Duration::from_secs(8);
+
+/// A shell on a node. It takes ids of that node's PID namespace, so it can reach no other process.
+struct Killer(Child);
+
+impl Killer {
+    fn kill(&mut self, id: u32) {
+        writeln!(self.0.stdin.as_ref().expect("stdin is piped"), "{id}").expect("the node's shell is reading");
+    }
+}
+
+impl Drop for Killer {
+    fn drop(&mut self) {
+        let _ = self.0.wait(); // closes its stdin, which ends it
+    }
+}
+
+impl Soak {
+    /// Kills plugins a few milliseconds into their work: the shim, delegates and their IPAM plugins alike.
+    pub(super) fn kill_plugins(&self, Blow { node, mut random, .. }: Blow) {
+        let (mut killer, start) = (self.killer(node), Instant::now());
+        let mut killed = Vec::new();
+        let mut plugins = self.new_plugins(node);
+        while killed.len() < PLUGINS_KILLED && start.elapsed() < LONGEST_HUNT {
+            let Some((id, process)) = plugins().filter(|_| random.u8(..3) == 0) else { continue };
+            std::thread::sleep(Duration::from_micros(random.u64(..10_000)));
+            if let Some(call) = call_of(&process) {
+                killer.kill(id);
+                killed.push(call);
+            }
+        }
+        self.say(format_args!("  killed on {node}: {}", killed.join(", ")));
+    }
+
+    /// Kills one or more of the three daemons while a plugin runs, and waits for their successors.
+    pub(super) fn kill_daemons(&self, Blow { node, mut random, .. }: Blow) {
+        let (mut killer, start) = (self.killer(node), Instant::now());
+        let find = |daemon: &str| {
+            let runs = |process: &Path| {
+                std::fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.starts_with(daemon))
+            };
+            // A daemon's child looks the same until it becomes a plugin, but comes later.
+            kernel::processes(&self.root(node)).find(|(_, process)| runs(process)).map(|(id, _)| id)
+        };
+        let mut daemons = DAEMONS;
+        random.shuffle(&mut daemons);
+        let doomed = &daemons[..random.usize(1..=daemons.len())];
+        let ids: Vec<_> =
+            doomed.iter().map(|daemon| self.wait(&format!("{daemon:?} on {node}"), || find(daemon))).collect();
+        let mut plugins = self.new_plugins(node);
+        while plugins().is_none() && start.elapsed() < LONGEST_HUNT {}
+        std::thread::sleep(Duration::from_millis(random.u64(..100)));
+        ids.iter().for_each(|id| killer.kill(*id));
+        for (daemon, id) in doomed.iter().zip(ids) {
+            self.wait(&format!("a new {daemon:?} on {node}"), || find(daemon).filter(|found| *found != id));
+        }
+    }
+
+    /// Takes every free block of the state disk, and each that is freed meanwhile.
+    pub(super) fn fill_disk(&self, blow: &Blow) {
+        let path = self.root(blow.node).join(STATE_DISK).join("filler");
+        let (mut filler, start) = (std::fs::File::create(&path).expect("the filler"), Instant::now());
+        while start.elapsed() < blow.outage + Duration::from_secs(2) {
+            if let Err(error) = filler.write_all(&[1; 1 << 16]) {
+                assert_eq!(error.kind(), ErrorKind::StorageFull, "the state disk fails with {error}");
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+        std::fs::remove_file(path).expect("the filler is removed");
+    }
+
+    /// The node's pods stay on the networks, so the namesake of one of them must get other addresses.
+    pub(super) fn cut_node(&self, blow: &Blow) {
+        self.cluster.cut_node(blow.node);
+        self.replace_resident(blow);
+        std::thread::sleep(blow.outage);
+        self.cluster.join_node(blow.node);
+    }
+
+    /// Half the time, the node is declared dead while it is off, which lets the reconciler free its addresses.
+    pub(super) fn reboot_node(&self, mut blow: Blow) {
+        let taint = |taints: Value| {
+            self.request("PATCH", &format!("/api/v1/nodes/{}", blow.node), &json!({"spec": {"taints": taints}}));
+        };
+        self.losing_leases(|| self.cluster.stop_node(blow.node));
+        if blow.random.bool() {
+            taint(json!([{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]));
+            self.replace_resident(&blow);
+            taint(Value::Null);
+        }
+        std::thread::sleep(blow.outage);
+        self.cluster.start_node(blow.node);
+        // The next fault needs something to break.
+        let root = self.root(blow.node);
+        self.wait("the node's Multus", || root.join("run/multus/multus.sock").exists().then_some(()));
+    }
+
+    /// Runs a fault after which a DHCP client may be gone with no way to release its lease.
+    pub(super) fn losing_leases(&self, fault: impl FnOnce()) {
+        let start = Instant::now();
+        fault();
+        self.checker.server().leases.note_loss(start, Instant::now());
+    }
+
+    /// Does what an operator does about a lost node: deletes a pod of it by force, so that it starts on the other node.
+    /// The reconciler runs in between. The other node's resident comes the opposite way, so each always has one.
+    fn replace_resident(&self, blow: &Blow) {
+        let mut residents = lock(&self.residents);
+        residents.iter().for_each(|pod| self.force_delete_pod(pod));
+        self.reconcile(blow.other_node);
+        for pod in residents.iter_mut() {
+            let node = if pod.node == blow.node { blow.other_node } else { blow.node };
+            *pod = self.create_pod(&pod.tag.name, node, &Network::ALL);
+        }
+        residents.iter().filter(|pod| pod.node == blow.other_node).for_each(|pod| drop(self.wait_running(pod)));
+    }
+
+    /// Each call looks at the node once, and gives a plugin that no earlier call gave.
+    fn new_plugins(&self, node: &str) -> impl FnMut() -> Option<(u32, PathBuf)> + use<> {
+        let root = self.root(node);
+        let mut known: HashSet<_> = kernel::processes(&root).map(|(id, _)| id).collect();
+        move || {
+            std::thread::sleep(Duration::from_millis(3));
+            let mut new = kernel::processes(&root).filter(|(id, _)| !known.contains(id));
+            let found = new.find(|(_, process)| call_of(process).is_some())?;
+            known.insert(found.0);
+            Some(found)
+        }
+    }
+
+    fn killer(&self, node: &str) -> Killer {
+        let script = "while read -r id; do kill -KILL $id 2>/dev/null; done";
+        let mut shell = self.cluster.lab(&["exec-on-node", node, "sh", "-c", script]);
+        Killer(shell.stdin(Stdio::piped()).spawn().expect("a shell on the node"))
+    }
+
+    fn root(&self, node: &str) -> PathBuf {
+        self.wait(&format!("{node} to boot"), || kernel::root(&self.cluster, node))
+    }
+}
+
+/// The name and verb of a process that serves a CNI call.
+fn call_of(process: &Path) -> Option<String> {
+    let environment = std::fs::read_to_string(process.join("environ")).ok()?;
+    let verb = environment.split('\0').find_map(|variable| variable.strip_prefix("CNI_COMMAND="))?;
+    Some(format!("{} {verb}", std::fs::read_to_string(process.join("comm")).ok()?.trim()))
+}

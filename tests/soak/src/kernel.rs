@@ -1,0 +1,136 @@
+//! What the nodes' kernels say: which processes run, and which addresses their namespaces have. No code of Braid's helps.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use braid_testkit::{Cluster, NODES};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
+use nix::sched::{CloneFlags, setns};
+
+use crate::pod::{self, Tag};
+
+/// A network namespace on a node, at one moment.
+#[derive(Clone, Debug)]
+pub struct Sandbox {
+    pub node: &'static str,
+    /// Where the soak can open it.
+    pub namespace: PathBuf,
+    /// The soak's pod that runs in it, and that pod's process.
+    pub(crate) tenant: Option<(Tag, PathBuf)>,
+    /// By name.
+    pub interfaces: BTreeMap<String, Interface>,
+}
+
+/// An interface that is up.
+#[derive(Clone, Debug, Default)]
+pub struct Interface {
+    pub mac: String,
+    /// Without link-local ones.
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Sandbox {
+    /// Whether the interface has the address at this moment.
+    pub(crate) fn still_has(&self, interface: &str, address: IpAddr) -> bool {
+        let now = on_thread(|| interfaces_in(&File::open(&self.namespace).ok()?));
+        now.is_some_and(|now| now.get(interface).is_some_and(|found| found.addresses.contains(&address)))
+    }
+
+    /// Whether its pod runs at this moment.
+    pub(crate) fn still_runs(&self) -> bool {
+        self.tenant.as_ref().is_some_and(|(tag, process)| tag_of(process).as_ref() == Some(tag))
+    }
+}
+
+impl Display for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.tenant {
+            Some((tag, _)) => write!(f, "pod {} (number {}) on {}", tag.name, tag.serial, self.node),
+            None => {
+                write!(f, "namespace {} on {}", self.namespace.file_name().unwrap_or_default().display(), self.node)
+            }
+        }
+    }
+}
+
+/// Every namespace that has a running pod of the soak's or a name. They are read one after another, not at one moment.
+pub(crate) fn sandboxes(cluster: &Cluster) -> Vec<Sandbox> {
+    on_thread(|| {
+        let (mut seen, mut sandboxes) = (HashSet::new(), Vec::new());
+        for node in NODES {
+            let Some(root) = root(cluster, node) else { continue };
+            let running = processes(&root).filter_map(|(_, process)| Some((tag_of(&process)?, process)));
+            let running = running.map(|(tag, process)| (process.join("ns/net"), Some((tag, process))));
+            for (namespace, tenant) in running.chain(entries(&root.join("run/netns")).map(|path| (path, None))) {
+                let Ok(file) = File::open(&namespace) else { continue };
+                if file.metadata().is_ok_and(|metadata| seen.insert(metadata.ino()))
+                    && let Some(interfaces) = interfaces_in(&file)
+                {
+                    sandboxes.push(Sandbox { node, namespace, tenant, interfaces });
+                }
+            }
+        }
+        sandboxes
+    })
+}
+
+/// The folder under `/proc` of the first process that the fabric or a node has, or last had.
+pub(crate) fn first_process(cluster: &Cluster, name: &str) -> PathBuf {
+    let recorded = fs::read_to_string(cluster.folder().join(format!("{name}.pid"))).unwrap_or_default();
+    Path::new("/proc").join(recorded.split(' ').next().unwrap_or_default())
+}
+
+/// Where the soak sees a node's `/`, with all its mounts. `None` until the node has booted.
+pub(crate) fn root(cluster: &Cluster, node: &str) -> Option<PathBuf> {
+    let root = first_process(cluster, node).join("root");
+    // The process starts with the machine's root, and its id may be reused once the node is off.
+    let identity = |etc: PathBuf| fs::metadata(etc).ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    (identity(root.join("etc"))? == identity(cluster.node_path(node, "etc"))?).then_some(root)
+}
+
+/// A node's processes: the id on that node, and the folder under its `/proc`.
+pub(crate) fn processes(root: &Path) -> impl Iterator<Item = (u32, PathBuf)> + use<> {
+    entries(&root.join("proc")).filter_map(|path| Some((path.file_name()?.to_str()?.parse().ok()?, path)))
+}
+
+pub(crate) fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().map_while(Result::ok).map(|entry| entry.path())
+}
+
+/// Runs `work` on a thread of its own, which may enter other namespaces.
+pub(crate) fn on_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}
+
+/// A process that has begun to exit has no environment.
+fn tag_of(process: &Path) -> Option<Tag> {
+    let environment = fs::read_to_string(process.join("environ")).ok()?;
+    let (_, rest) = environment.split_once(pod::VARIABLE)?;
+    Tag::parse(rest.strip_prefix('=')?.split_once('\0')?.0)
+}
+
+/// Moves this thread into the namespace. `None` if the file is not one, as a name is just before and after its use.
+fn interfaces_in(namespace: &File) -> Option<BTreeMap<String, Interface>> {
+    setns(namespace, CloneFlags::CLONE_NEWNET).ok()?;
+    let mut interfaces = BTreeMap::<String, Interface>::new();
+    // The C library gives up if links keep changing under it.
+    for entry in (0..10).find_map(|_| getifaddrs().ok()).expect("the namespace's addresses") {
+        let is_live =
+            entry.flags.contains(InterfaceFlags::IFF_UP) && !entry.flags.contains(InterfaceFlags::IFF_LOOPBACK);
+        let Some(address) = entry.address.filter(|_| is_live) else { continue };
+        let interface = interfaces.entry(entry.interface_name).or_default();
+        if let Some(mac) = address.as_link_addr().and_then(|link| link.addr()) {
+            interface.mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+        } else if let Some(v4) = address.as_sockaddr_in() {
+            interface.addresses.push(v4.ip().into());
+        } else if let Some(v6) = address.as_sockaddr_in6().filter(|v6| !v6.ip().is_unicast_link_local()) {
+            interface.addresses.push(v6.ip().into());
+        }
+    }
+    Some(interfaces)
+}

@@ -1,0 +1,78 @@
+//! What must be gone once no pod is left.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use braid_testkit::{Cluster, NODES};
+
+use crate::api::name;
+use crate::networks::BRIDGE;
+use crate::pod::PODS;
+use crate::{Soak, kernel};
+
+const WHEREABOUTS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system";
+
+/// Where a runtime, Multus and the plugins keep anything about a pod.
+const FOLDERS: [&str; 7] =
+    ["var/lib/cni", "run/cni", "run/cni-ipam", "run/multus", "run/netns", "etc/cni/net.d", "opt/cni/bin"];
+
+/// Made for a network's first pod, and kept for the next.
+const SHARED_FILES: [&str; 2] = ["/run/cni-ipam/primary/lock", "/run/cni-ipam/primary/last_reserved_ip.0"];
+const SHARED_LINKS: [&str; 2] = ["cni0", BRIDGE];
+
+/// The links, firewall rules and files of both nodes, apart from those that pods share.
+pub(crate) fn inventory(cluster: &Cluster) -> BTreeSet<String> {
+    let mut found = BTreeSet::new();
+    for node in NODES {
+        let root = kernel::root(cluster, node).expect("the node is up");
+        let links = kernel::entries(&root.join("sys/class/net"));
+        let links = links.filter_map(|link| Some(link.file_name()?.to_str()?.to_owned()));
+        found
+            .extend(links.filter(|link| !SHARED_LINKS.contains(&&**link)).map(|link| format!("link {link} on {node}")));
+
+        let rules = cluster.on_node(node, "iptables-save; ip6tables-save; nft --stateless list ruleset");
+        found.extend(
+            rules.lines().filter(|rule| is_for_a_pod(rule)).map(|rule| format!("rule `{}` on {node}", rule.trim())),
+        );
+
+        let mut files = Vec::new();
+        FOLDERS.iter().for_each(|folder| list_files(&root, &root.join(folder), &mut files));
+        found.extend(
+            files.iter().filter(|file| !SHARED_FILES.contains(&&***file)).map(|file| format!("file {file} on {node}")),
+        );
+    }
+    found
+}
+
+/// A pod's chain has a hash in its name, and its rules are in that chain or name it, its sandbox or its address.
+fn is_for_a_pod(rule: &str) -> bool {
+    rule.split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() >= 16) || rule.contains(" 10.53.")
+}
+
+fn list_files(root: &Path, dir: &Path, files: &mut Vec<String>) {
+    for path in kernel::entries(dir) {
+        if path.is_dir() {
+            list_files(root, &path, files);
+        } else {
+            files.push(format!("/{}", path.strip_prefix(root).expect("a path on the node").display()));
+        }
+    }
+}
+
+impl Soak {
+    /// Describes each pod, address, lease, link, rule and file that was not there before the first pod.
+    pub fn leftovers(&self) -> Vec<String> {
+        let mut left: Vec<_> = self.list(PODS).iter().map(|pod| format!("pod {}", name(pod))).collect();
+        for reservation in self.list(&format!("{WHEREABOUTS}/overlappingrangeipreservations")) {
+            left.push(format!("reservation {} of {}", name(&reservation), reservation["spec"]));
+        }
+        for pool in self.list(&format!("{WHEREABOUTS}/ippools")) {
+            let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
+            left.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
+        }
+        let (leaked, _) = self.checker.server().leases.unreleased();
+        left.extend(leaked.iter().map(|address| format!("lease {address} on the DHCP server")));
+        left.extend(inventory(&self.cluster).difference(&self.inventory).cloned());
+        left
+    }
+}

@@ -1,0 +1,103 @@
+//! The soak: pods churn on the local cluster under faults, while a checker reads the kernels and the DHCP server.
+
+mod api;
+mod checker;
+mod churn;
+mod dhcp;
+mod faults;
+mod kernel;
+mod leftovers;
+mod networks;
+mod pod;
+mod run;
+mod site;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use braid_testkit::Cluster;
+
+pub use faults::Fault;
+pub use kernel::{Interface, Sandbox};
+pub use networks::Network;
+pub use pod::Pod;
+pub use run::Report;
+
+/// How much to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    /// Decides each pod's node, networks and fate, and the order and details of the faults.
+    pub seed: u64,
+    /// The churn ends once this many pods have run, and every fault has been dealt.
+    pub lifecycles: usize,
+    /// It also ends after this long.
+    pub limit: Duration,
+    /// How many pods come and go at a time.
+    pub width: usize,
+    /// How many lifecycles a round of faults is spread over.
+    pub round: usize,
+    /// The longest that a fault is drawn out.
+    pub outage: Duration,
+}
+
+/// A cluster with Braid, a DHCP server and a checker.
+pub struct Soak {
+    plan: Plan,
+    proxy: api::Proxy,
+    checker: checker::Checker,
+    /// What the nodes had before the first pod.
+    inventory: BTreeSet<String>,
+    started: Instant,
+    serials: AtomicU64,
+    tally: churn::Tally,
+    faults: Mutex<BTreeMap<Fault, usize>>,
+    /// One pod on each node that stays through the faults.
+    residents: Mutex<Vec<Pod>>,
+    over: AtomicBool,
+    failures: Mutex<Vec<String>>,
+    // Last, so that it outlives the servers on it.
+    pub cluster: Cluster,
+}
+
+impl Soak {
+    /// Starts a cluster with the executables in that folder.
+    pub fn start(executables: &Path, plan: Plan) -> Self {
+        let started = Instant::now();
+        let cluster = site::build(executables);
+        Self {
+            plan,
+            proxy: api::Proxy::start(&cluster),
+            checker: checker::Checker::new(dhcp::Server::start(&cluster)),
+            inventory: leftovers::inventory(&cluster),
+            started,
+            serials: AtomicU64::default(),
+            tally: churn::Tally::default(),
+            faults: Mutex::default(),
+            residents: Mutex::default(),
+            over: AtomicBool::default(),
+            failures: Mutex::default(),
+            cluster,
+        }
+    }
+
+    /// Looks at both nodes once, and describes each promise that is broken at this moment.
+    pub fn violations(&self) -> Vec<String> {
+        self.checker.scan(&self.cluster)
+    }
+
+    fn lifecycles(&self) -> usize {
+        self.tally.lifecycles.load(Ordering::Relaxed)
+    }
+
+    fn say(&self, what: impl std::fmt::Display) {
+        println!("[{:4}s, {:4} pods] {what}", self.started.elapsed().as_secs(), self.lifecycles());
+    }
+}
+
+/// A thread that panics has failed the soak already, and the others only have to end.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

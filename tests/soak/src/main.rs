@@ -1,0 +1,69 @@
+//! `make soak`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use braid_soak::{Plan, Soak};
+use clap::Parser;
+
+/// Churns pods on a local cluster under faults, and checks that addresses stay right. It needs root.
+#[derive(Parser)]
+struct Options {
+    /// The folder of Braid's executables
+    #[arg(long, value_name = "DIR", value_parser = |text: &str| std::fs::canonicalize(text))]
+    bin: PathBuf,
+    /// Make the choices of an earlier run again [default: a new seed]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Stop after this many pods have run
+    #[arg(long, value_name = "COUNT", default_value_t = 5000)]
+    lifecycles: usize,
+    /// Stop after this long, however many have run
+    #[arg(long, default_value_t = 90)]
+    minutes: u32,
+    /// How many pods come and go at a time
+    #[arg(long, value_name = "COUNT", default_value = "32")]
+    width: NonZeroUsize,
+    /// Spread each round of eleven faults over this many lifecycles
+    #[arg(long, value_name = "COUNT", default_value_t = 500)]
+    round: usize,
+    /// Draw each outage out by up to this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 8)]
+    outage: u32,
+    /// After a failure, leave the cluster up until the soak is interrupted
+    #[arg(long)]
+    keep: bool,
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let plan = Plan {
+        seed: options.seed.unwrap_or_else(|| fastrand::u32(..).into()),
+        lifecycles: options.lifecycles,
+        limit: Duration::from_secs(60) * options.minutes,
+        width: options.width.get(),
+        round: options.round,
+        outage: Duration::from_secs(options.outage.into()),
+    };
+    println!("Seed {}. Starting the cluster.", plan.seed);
+    let soak = Soak::start(&options.bin, plan);
+    println!("The cluster is up, with LAB_STATE={}", soak.cluster.folder().display());
+    let failures = match soak.run() {
+        Ok(report) => {
+            println!("\nSeed {} is clean.\n{report}", plan.seed);
+            return ExitCode::SUCCESS;
+        }
+        Err(failures) => failures,
+    };
+    eprintln!("\nSeed {} FAILED:\n  {}", plan.seed, failures.join("\n  "));
+    eprintln!("The logs are in {}", soak.save_logs().display());
+    if options.keep {
+        eprintln!("The cluster stays up until Ctrl-C.");
+        loop {
+            std::thread::park();
+        }
+    }
+    ExitCode::FAILURE
+}
