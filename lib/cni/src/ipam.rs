@@ -36,6 +36,7 @@ impl<'a> Ipam<'a> {
 
     /// Whether the plugin is on `CNI_PATH`; the error says where it was sought.
     pub fn verify(&self) -> Result<()> {
+        self.refuse_nesting()?;
         self.executor().find(&self.kind).map(drop)
     }
 
@@ -58,11 +59,18 @@ impl<'a> Ipam<'a> {
         Executor::new(self.call.path.clone())
     }
 
+    fn refuse_nesting(&self) -> Result<()> {
+        if std::env::var_os(DELEGATED).is_none() {
+            return Ok(());
+        }
+        let message = format!("{} is not an IPAM plugin, so it cannot be ipam.type", crate::quote(&self.kind));
+        Err(Error::new(Code::INVALID_CONFIG, message))
+    }
+
     fn invoke(&self, verb: Verb) -> Result<Vec<u8>> {
-        if std::env::var_os(DELEGATED).is_some() {
+        if let Err(error) = self.refuse_nesting() {
             // No ADD got past this point, so a DEL has nothing to release.
-            let message = format!("{} is not an IPAM plugin, so it cannot be ipam.type", crate::quote(&self.kind));
-            return if verb == Verb::Del { Ok(Vec::new()) } else { Err(Error::new(Code::INVALID_CONFIG, message)) };
+            return if verb == Verb::Del { Ok(Vec::new()) } else { Err(error) };
         }
         let Call { container_id, netns, ifname, raw_args, stdin, .. } = self.call;
         let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args, config: stdin };
