@@ -192,7 +192,7 @@ fn dhcp_releases_over_the_live_link_and_any_other_ipam_only_once_it_is_gone() {
         for (name, release) in [("dhcp", "DEL 10.1.0.2/24"), ("whereabouts", "DEL")] {
             for route in ["", r#"{"dst": "10.9.0.0/16", "gw": "192.0.2.1"}"#] {
                 let keys = json!({"master": "eth1", "device": "eth1", "ipam": recording_ipam(&node, name, route)});
-                let call = Cni::new(&pod, &config(plugin, keys)).path(&[braid_dir(), Path::new("/run/bin")]);
+                let call = Cni::new(&pod, &config(plugin, keys)).path(&[Path::new("/run/bin"), braid_dir()]);
                 if route.is_empty() {
                     (call.add(), call.del()).1
                 } else {

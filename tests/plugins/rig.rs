@@ -23,7 +23,7 @@ impl Node {
             ip netns add lan
             ip link add eth1 type veth peer name eth0 netns lan
             ip -batch - <<END
-                address add 192.168.50.2/24 dev eth1
+                address add 192.168.50.2/24 broadcast + dev eth1
                 address add fd50::2/64 dev eth1 nodad
                 link set eth1 up
 END

@@ -25,11 +25,11 @@ impl Snapshot {
         Self([namespace("node", &pod.host), namespace("pod", pod)].concat())
     }
 
-    /// Also traffic control, firewall rules, forwarding and files.
+    /// Also traffic control, firewall rules, forwarding and files. Upstream repeats a filter's action, to no effect.
     pub fn of_all(pod: &Sandbox) -> Self {
         let script = r#"
             tc qdisc show | grep -E 'tbf|ingress' | sed 's/refcnt [0-9]* //'
-            for link in $(ls /sys/class/net); do tc filter show dev $link ingress | grep -v 'index'; done || true
+            for link in $(ls /sys/class/net); do tc filter show dev $link ingress | grep -vE 'index|order 2|^\s*$'; done || true
             for save in iptables-save ip6tables-save; do $save | sed -n "s/^\(-A\|:CNI\)/$save &/p" | nl; done
             nft list tables | grep -E 'cni_|bridge' | while read -r table; do
                 nft list $table | awk -v table="$table" '/^\tchain/ {chain = $2} /^\t\t[^c]/ {print table, chain, $0}'

@@ -32,7 +32,7 @@ mount -t sysfs sysfs /sys
 mount --make-rshared /
 ip link set lo up
 echo ready
-exec cat
+exec cat >/dev/null
 "#;
 
 /// A network and mount namespace. Clones share it, and it ends with the last of them or with the process.
