@@ -27,6 +27,8 @@ pub(crate) struct Index {
     pools: HashMap<String, PoolState>,
     /// The pools' names and versions, if they are watched.
     pub(super) listing: Option<Listing>,
+    /// How many reservations the watch has shown to go.
+    pub(super) deletions: u64,
 }
 
 #[derive(Default)]

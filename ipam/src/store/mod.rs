@@ -4,6 +4,7 @@ mod index;
 mod lease;
 mod pools;
 mod reservations;
+mod turns;
 mod watch;
 mod writer;
 
@@ -26,8 +27,12 @@ use crate::protocol::{
     Claim, Claimed, Disposal, Machine, Party, Receipt, Release, Released, Reply, Request, Step, Storage,
 };
 
-/// How long an ordinary request may take before the API server counts as away.
+/// How long the API server may be silent during an ordinary request before it counts as away.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// How much longer a request may take while other replies and events show that the server is only slow.
+const SLOW_SERVER: Duration = Duration::from_secs(30);
+/// How long to wait for a watch to show our own write before doing without it.
+const WATCH_LAG: Duration = Duration::from_millis(500);
 /// How long one address may keep a machine busy.
 const MACHINE_TIME: Duration = Duration::from_secs(45);
 /// Each request in flight is a connection, and a burst is no quicker for having more.
@@ -50,6 +55,9 @@ struct Shared {
     last_listing: tokio::sync::Mutex<Option<reservations::Census>>,
     /// The newest resource version that the watch on pools has shown.
     pools_seen: tokio::sync::watch::Sender<u64>,
+    turns: tokio::sync::watch::Sender<turns::Turns>,
+    /// When the last reply or event came.
+    heard: Mutex<Instant>,
     lease_seen: Mutex<Option<(String, Instant)>>,
     counters: Counters,
 }
@@ -76,6 +84,8 @@ impl Store {
             surveying: tokio::sync::Mutex::default(),
             last_listing: tokio::sync::Mutex::default(),
             pools_seen: tokio::sync::watch::Sender::new(0),
+            turns: tokio::sync::watch::Sender::default(),
+            heard: Mutex::new(Instant::now()),
             lease_seen: Mutex::default(),
             counters: Counters::default(),
         }))
@@ -156,7 +166,13 @@ impl Store {
                     Reply::Found(self.find_entry(&marks.pool, address, *own_pool, party.storage).await?)
                 }
                 Request::ReadLease { waiting_for } => Reply::Lease(self.upstream_term(waiting_for.is_some()).await?),
-                Request::CreateReservation => self.create_reservation(marks, address).await?,
+                Request::CreateReservation => {
+                    let reply = self.create_reservation(marks, address).await?;
+                    if let (Reply::Written(version), Storage::Pool) = (&reply, marks.storage) {
+                        self.await_turn(marks, &version.resource_version).await;
+                    }
+                    reply
+                }
                 Request::MarkReservation(version) => self.mark_reservation(marks, address, version).await?,
                 Request::ParkReservation(version) => self.mark_reservation(&marks.parked(), address, version).await?,
                 Request::LeaveReservation(version, heir) => {
@@ -194,7 +210,24 @@ impl Store {
             let _slot = self.0.requests.acquire().await;
             call.await
         };
-        braid_cluster::request(action, patience, in_turn).await
+        let (mut in_turn, sent) = (std::pin::pin!(in_turn), Instant::now());
+        loop {
+            let deadline = (*self.heard()).clamp(sent, sent + SLOW_SERVER) + patience;
+            if deadline <= Instant::now() {
+                return Err(ApiError::unanswered(action, sent.elapsed()));
+            }
+            if let Ok(answer) = tokio::time::timeout_at(deadline.into(), &mut in_turn).await {
+                let answer = answer.map_err(|error| ApiError::new(action, &error));
+                if !answer.as_ref().is_err_and(ApiError::is_transient) {
+                    *self.heard() = Instant::now();
+                }
+                return answer;
+            }
+        }
+    }
+
+    fn heard(&self) -> MutexGuard<'_, Instant> {
+        self.0.heard.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn index(&self) -> MutexGuard<'_, Index> {

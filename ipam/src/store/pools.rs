@@ -3,19 +3,16 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use braid_cluster::{Failure, IpPool};
 use ipnet::IpNet;
 use kube::api::ListParams;
 
-use super::Store;
+use super::{Store, WATCH_LAG};
 use crate::Error;
 use crate::names::{PoolId, entry_address, pool_subnet};
 use crate::protocol::{Holder, Storage};
-
-/// How long to wait for the watch to show our own write before asking the API server instead.
-const WATCH_LAG: Duration = Duration::from_millis(500);
 
 /// The names and resource versions of the namespace's pools.
 #[derive(Clone, Default)]

@@ -103,6 +103,7 @@ impl Store {
             ..ObjectMeta::default()
         };
         let (object, options) = (Reservation { metadata, spec: spec(&marks.holder) }, PostParams::default());
+        let deletions = self.index().deletions;
         let reply = match self
             .send(format!("create reservation {name}"), self.0.reservations.create(&options, &object))
             .await
@@ -111,7 +112,11 @@ impl Store {
             Err(error) if error.failure == Failure::AlreadyExists => Reply::Refused,
             Err(error) => return Err(error.into()),
         };
-        self.index().note_reservation(&name, true);
+        let mut index = self.index();
+        // The watch may have shown the rival's reservation go already, and no later event would correct the note.
+        if reply != Reply::Refused || index.deletions == deletions {
+            index.note_reservation(&name, true);
+        }
         Ok(reply)
     }
 

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::PartialObjectMeta;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
@@ -13,8 +15,10 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch::Sender;
 
+use super::turns::Turns;
 use super::{Index, Listing, Store};
-use crate::marks;
+use crate::marks::{self, Marks};
+use crate::protocol::Storage;
 
 impl Store {
     /// Watches for ever. `synced` counts the two kinds that have been listed.
@@ -32,46 +36,63 @@ impl Store {
                 self.index().replace_reserved(std::mem::take(&mut listed));
                 synced.send_modify(|count| *count += u8::from(std::mem::take(&mut first)));
             }
-            Event::Apply(object) => {
+            Event::Apply(object) => self.note_applied(&object.metadata),
+            Event::Delete(object) => {
                 let mut index = self.index();
-                index.note_reservation(&object.name_any(), true);
-                if marks::annotation(&object.metadata, marks::MARKS).is_none() {
-                    index.note_upstream_activity();
-                }
+                index.note_reservation(&object.name_any(), false);
+                index.deletions += 1;
             }
-            Event::Delete(object) => self.index().note_reservation(&object.name_any(), false),
         })
         .await;
     }
 
+    fn note_applied(&self, reservation: &ObjectMeta) {
+        let (mut index, now) = (self.index(), Instant::now());
+        *self.heard() = now;
+        index.note_reservation(reservation.name.as_deref().unwrap_or_default(), true);
+        let Some(marks) = Marks::of(reservation) else { return index.note_upstream_activity() };
+        let created = marks::annotation(reservation, marks::CLAIMED).is_none();
+        if let Some(version) = revision(reservation).filter(|_| created && marks.storage == Storage::Pool) {
+            let held = index.reserved_in(&marks.pool.network_name, marks.pool.subnet);
+            self.0.turns.send_modify(|turns| turns.reserved(marks.pool.name(), &marks.node, version, held, now));
+        }
+    }
+
     async fn watch_pools(&self, synced: &Sender<u8>) {
-        let (mut pools, mut first) = (BTreeMap::new(), true);
+        let (mut listed, mut first) = (BTreeMap::new(), true);
         let api = Api::<PartialObjectMeta<braid_cluster::IpPool>>::namespaced(self.client(), self.namespace());
-        follow(api, |event| {
-            let (listing, mut newest) = (matches!(event, Event::Init | Event::InitApply(_)), None);
-            match event {
-                Event::Init => pools.clear(),
-                Event::InitApply(pool) | Event::Apply(pool) => {
-                    let version = pool.resource_version().unwrap_or_default();
-                    newest = version.parse::<u64>().ok();
-                    pools.insert(pool.name_any(), version);
-                }
-                Event::Delete(pool) => drop(pools.remove(&pool.name_any())),
-                Event::InitDone => {
-                    // After a restore of etcd, versions start again from lower down.
-                    self.0.pools_seen.send_replace(0);
-                    synced.send_modify(|count| *count += u8::from(std::mem::take(&mut first)));
+        let edit = |change: &dyn Fn(&mut BTreeMap<String, String>)| {
+            change(Arc::make_mut(&mut self.index().listing.get_or_insert_default().0));
+        };
+        follow(api, |event| match event {
+            Event::Init => listed.clear(),
+            Event::InitApply(pool) => drop(listed.insert(pool.name_any(), pool.resource_version().unwrap_or_default())),
+            Event::InitDone => {
+                self.index().listing = Some(Listing(Arc::new(std::mem::take(&mut listed))));
+                // After a restore of etcd, versions start again from lower down.
+                self.0.pools_seen.send_replace(0);
+                self.0.turns.send_replace(Turns::default());
+                synced.send_modify(|count| *count += u8::from(std::mem::take(&mut first)));
+            }
+            Event::Apply(pool) => {
+                *self.heard() = Instant::now();
+                edit(&|pools| drop(pools.insert(pool.name_any(), pool.resource_version().unwrap_or_default())));
+                if let Some(version) = revision(&pool.metadata) {
+                    self.0.pools_seen.send_replace(version);
+                    self.0.turns.send_modify(|turns| turns.written(pool.name_any(), version, Instant::now()));
                 }
             }
-            if !listing {
-                self.index().listing = Some(Listing(Arc::new(pools.clone())));
-                if let Some(version) = newest {
-                    self.0.pools_seen.send_replace(version);
-                }
+            Event::Delete(pool) => {
+                edit(&|pools| drop(pools.remove(&pool.name_any())));
+                self.0.turns.send_modify(|turns| turns.forget(&pool.name_any()));
             }
         })
         .await;
     }
+}
+
+fn revision(metadata: &ObjectMeta) -> Option<u64> {
+    metadata.resource_version.as_ref()?.parse().ok()
 }
 
 /// Hands over the events of a watch for ever, starting it again whenever it fails.

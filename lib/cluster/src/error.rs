@@ -49,6 +49,12 @@ impl ApiError {
         Self { failure, cause, action: action.to_string() }
     }
 
+    /// For a request that was given up after `waited`.
+    pub fn unanswered(action: impl Display, waited: Duration) -> Self {
+        let cause = format!("the API server did not answer in {waited:.1?}");
+        Self { failure: Failure::Unavailable, cause, action: action.to_string() }
+    }
+
     /// Whether the same request may succeed later. Refused credentials count, since they are rotated.
     pub fn is_transient(&self) -> bool {
         matches!(self.failure, Failure::Busy | Failure::Unavailable | Failure::Unauthorized)
@@ -63,11 +69,7 @@ pub async fn request<T>(
 ) -> Result<T, ApiError> {
     match tokio::time::timeout(patience, call).await {
         Ok(answer) => answer.map_err(|error| ApiError::new(action, &error)),
-        Err(_) => Err(ApiError {
-            failure: Failure::Unavailable,
-            cause: format!("the API server did not answer in {patience:.1?}"),
-            action: action.to_string(),
-        }),
+        Err(_) => Err(ApiError::unanswered(action, patience)),
     }
 }
 

@@ -1,0 +1,168 @@
+//! Nodes take turns at a pool, in the order of their reservations.
+//!
+//! When patches of one pool overlap, the API server redoes all but one, so its work grows with the square of the
+//! writers. Every agent sees the same reservations and pool versions go by, and so can work out the same line with no
+//! request and no lock. It is only a courtesy: a node that is slow or dead is passed over, and the guards decide.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::{Store, WATCH_LAG};
+use crate::marks::Marks;
+
+/// A turn lapses after several times what a patch should take, which grows with the pool.
+const TURN: Duration = Duration::from_millis(150);
+const TURN_PER_ENTRY: Duration = Duration::from_micros(700);
+const LARGEST_POOL: u32 = 12_000;
+/// Leaves most of a claim's time for the write.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub(super) struct Turns {
+    /// By the pool's name.
+    lines: HashMap<String, Line>,
+    /// The newest reservation's resource version.
+    seen: u64,
+}
+
+struct Line {
+    /// The first is taken to be writing, so its node's further reservations go to the back.
+    places: VecDeque<Place>,
+    turn: Duration,
+    turn_began: Instant,
+    /// The pool's resource version. The two watches run side by side, so versions tell the order and arrival does not.
+    written: u64,
+}
+
+/// A node's next patch, which is for its reservations from version `first` to `last`.
+struct Place {
+    node: String,
+    first: u64,
+    last: u64,
+}
+
+impl Turns {
+    /// Notes a new reservation whose entry is still to be written. `held` counts the pool's addresses.
+    pub(super) fn reserved(&mut self, pool: String, node: &str, version: u64, held: u128, now: Instant) {
+        self.seen = version;
+        let line = self.line(pool, now);
+        line.turn = TURN + TURN_PER_ENTRY * u32::try_from(held).unwrap_or(u32::MAX).min(LARGEST_POOL);
+        let early = version < line.written;
+        if early && line.places.is_empty() {
+            return;
+        }
+        match line.places.iter_mut().skip(usize::from(!early)).find(|place| place.node == node) {
+            Some(place) => place.last = version,
+            None => line.places.push_back(Place { node: node.to_owned(), first: version, last: version }),
+        }
+    }
+
+    /// Notes a write to the pool. Its metadata does not say whose, so it counts as that of the first in line.
+    pub(super) fn written(&mut self, pool: String, version: u64, now: Instant) {
+        let line = self.line(pool, now);
+        line.places.pop_front();
+        (line.written, line.turn_began) = (version, now);
+        if let Some(next) = line.places.front_mut().filter(|next| next.first < version && version < next.last) {
+            let rest = Place { node: next.node.clone(), first: version, last: next.last };
+            next.last = version;
+            line.places.push_back(rest);
+        }
+    }
+
+    pub(super) fn forget(&mut self, pool: &str) {
+        self.lines.remove(pool);
+    }
+
+    /// When the turn of the node's reservation comes if nobody writes meanwhile, or `None` if it has come.
+    fn due(&self, pool: &str, node: &str, version: u64) -> Option<Instant> {
+        let line = self.lines.get(pool)?;
+        let covers = |place: &Place| place.node == node && (place.first..=place.last).contains(&version);
+        let ahead = line.places.iter().position(covers).filter(|ahead| *ahead > 0)?;
+        Some(line.turn_began + line.turn * u32::try_from(ahead).ok()?)
+    }
+
+    /// The pool's line, less the turns that have lapsed.
+    fn line(&mut self, pool: String, now: Instant) -> &mut Line {
+        let new = || Line { places: VecDeque::new(), turn: TURN, turn_began: now, written: 0 };
+        let line = self.lines.entry(pool).or_insert_with(new);
+        while line.turn_began + line.turn <= now && line.places.pop_front().is_some() {
+            line.turn_began += line.turn;
+        }
+        if line.places.is_empty() {
+            line.turn_began = now;
+        }
+        line
+    }
+}
+
+impl Store {
+    /// Waits until the entry for the reservation that was just created at `version` is next to be written.
+    pub(super) async fn await_turn(&self, marks: &Marks, version: &str) {
+        let Some(version) = version.parse::<u64>().ok().filter(|_| self.index().is_watched()) else { return };
+        let (mut turns, pool, limit) = (self.0.turns.subscribe(), marks.pool.name(), Instant::now() + LONGEST_WAIT);
+        if tokio::time::timeout(WATCH_LAG, turns.wait_for(|turns| turns.seen >= version)).await.is_err() {
+            return;
+        }
+        loop {
+            let Some(due) = turns.borrow_and_update().due(&pool, &marks.node, version) else { return };
+            let due = due.min(limit);
+            if due <= Instant::now() || tokio::time::timeout_at(due.into(), turns.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays events, each a node's reservation or with no node a write of the pool, and gives the line.
+    fn play(events: &[(&str, u64)], now: Instant) -> Turns {
+        let mut turns = Turns::default();
+        for &(node, version) in events {
+            match node {
+                "" => turns.written("p".into(), version, now),
+                _ => turns.reserved("p".into(), node, version, 0, now),
+            }
+        }
+        turns
+    }
+
+    fn order(turns: &Turns) -> String {
+        turns.lines["p"].places.iter().map(|place| place.node.as_str()).collect()
+    }
+
+    #[test]
+    fn a_node_waits_for_those_before_it_and_its_waiting_reservations_share_a_turn() {
+        let now = Instant::now();
+        let mut turns = play(&[("a", 1), ("b", 2), ("a", 3), ("b", 4)], now);
+        let due = |turns: &Turns| [("a", 1), ("b", 2), ("a", 3), ("b", 4)].map(|(node, at)| turns.due("p", node, at));
+        assert_eq!(due(&turns), [None, Some(now + TURN), Some(now + TURN * 2), Some(now + TURN)]);
+        turns.written("p".into(), 5, now);
+        assert_eq!(due(&turns), [None, None, Some(now + TURN), None]);
+    }
+
+    #[test]
+    fn the_line_is_the_same_whichever_watch_is_ahead() {
+        for (events, expected) in [
+            (&[("a", 1), ("b", 2), ("", 3), ("b", 4)][..], "bb"),
+            (&[("a", 1), ("b", 2), ("b", 4), ("", 3)], "bb"),
+            (&[("a", 1), ("b", 2), ("b", 3), ("", 4)], "b"),
+            (&[("a", 1), ("b", 2), ("", 4), ("b", 3)], "b"),
+            (&[("", 2), ("a", 1)], ""),
+        ] {
+            assert_eq!(order(&play(events, Instant::now())), expected, "{events:?}");
+        }
+    }
+
+    #[test]
+    fn nodes_that_never_write_are_passed_over() {
+        let now = Instant::now();
+        let mut turns = play(&[("a", 1), ("b", 2)], now);
+        turns.reserved("p".into(), "c", 3, 0, now + TURN);
+        assert_eq!(order(&turns), "bc");
+        turns.reserved("p".into(), "d", 4, 0, now + TURN * 9);
+        assert_eq!((order(&turns).as_str(), turns.due("p", "d", 4)), ("d", None));
+    }
+}
