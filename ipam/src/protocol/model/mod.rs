@@ -215,12 +215,12 @@ impl Model for Scenario {
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
             Property::always(EXCLUSIVE, |_, world: &World| live(world).count() <= 1),
-            Property::always(RECORDED, |scenario: &Self, world| {
+            Property::always(RECORDED, |scenario: &Self, world: &World| {
                 let mixed = scenario.sandboxes.iter().any(|sandbox| sandbox.upstream);
                 let (entry_due, reservation_due) = (!scenario.late_writes, !mixed);
                 live(world).all(|who| world.server.records(&scenario.sandboxes[who], entry_due, reservation_due))
             }),
-            Property::always(NO_LEAK, |scenario: &Self, world| {
+            Property::always(NO_LEAK, |scenario: &Self, world: &World| {
                 // A killed upstream DEL leaves its reservation whatever we do.
                 let upstream_killed =
                     scenario.sandboxes.iter().any(|s| s.upstream) && world.kills_left < scenario.kills;

@@ -1,4 +1,5 @@
-//! A model of upstream's writer (v0.9.4), one request a step, with a Lease that is never lost while in use.
+//! A model of upstream's writer, which is the same code in v0.9.3 and v0.9.4: one request a step, with a Lease that is
+//! never lost while in use.
 
 use super::server::Server;
 use super::{Phase, Sandbox};
