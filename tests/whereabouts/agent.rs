@@ -41,6 +41,19 @@ fn twenty_agents_fill_a_range_exactly_with_per_address_storage() {
 }
 
 #[test]
+fn pods_with_sixteen_interfaces_on_one_range_get_an_address_for_each() {
+    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/24"})));
+    let node = site.node("n");
+    let _agent = node.agent();
+    let interfaces = |pod: &Cni| Vec::from_iter((0..16).map(|n| pod.clone().ifname(&format!("net{n}"))));
+    let pods = Vec::from_iter(node.pods("p", 4, &config).iter().map(interfaces));
+    let addresses = in_parallel(&pods, 4, |calls| Vec::from_iter(calls.iter().map(add)));
+    assert_eq!(BTreeSet::from_iter(addresses.concat()).len(), 64);
+    in_parallel(&pods, 4, |calls| calls.iter().for_each(Cni::del));
+    site.assert_empty(&[&node]);
+}
+
+#[test]
 fn an_uncontended_add_or_del_takes_at_most_two_requests() {
     for config in each_storage("10.0.0.0/24") {
         let site = Site::new();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use braid_testkit::{Cni, braid_dir, go_plugins_dir, in_parallel};
+use braid_testkit::{Cni, braid_dir, go_plugins_dir, in_parallel, tool, try_run};
 use serde_json::json;
 
 use crate::site::*;
@@ -40,6 +40,33 @@ fn the_go_macvlan_gets_its_address_from_us() {
     assert_mentions(&sandbox.sh("ip route"), &["10.9.0.0/16 via 10.0.0.1"]);
     call.clone().with("prevResult", result).must("CHECK");
     call.del();
+    site.assert_empty(&[&node]);
+
+    config["ipam"]["range"] = "10.0.0.0/33".into();
+    assert_mentions(&call.stdin(config).must_fail("ADD").msg, &["is not a CIDR"]);
+    assert!(!sandbox.sh("ip link").contains("net1"));
+    site.assert_empty(&[&node]);
+}
+
+#[test]
+fn the_go_cnitool_drives_our_macvlan_and_whereabouts() {
+    let site = Site::new();
+    let node = site.node("n");
+    node.host.sh("ip link add toolmaster type veth peer name toolpeer; ip link set toolmaster up");
+    let ipam = json!({"type": "whereabouts", "range": "10.0.0.0/24"});
+    let macvlan = json!({"type": "macvlan", "master": "toolmaster", "ipam": ipam});
+    let list = json!({"cniVersion": "1.0.0", "name": "net", "plugins": [macvlan]});
+    node.host.write("/etc/cni/net.d/net.conflist", list.to_string());
+    let sandbox = node.host.sandbox("p");
+    let cnitool = |verb| {
+        let mut command = node.host.command(tool("cnitool"));
+        command.args([verb, "net", &sandbox.netns()]).env("CNI_PATH", braid_dir()).env("CNI_IFNAME", "net1");
+        try_run(command.env("CNI_ARGS", "IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=p"), "").unwrap()
+    };
+    assert_mentions(&cnitool("add"), &["10.0.0.1/24"]);
+    assert_eq!(sandbox.addresses("net1"), ["10.0.0.1/24"]);
+    cnitool("check");
+    cnitool("del");
     site.assert_empty(&[&node]);
 }
 

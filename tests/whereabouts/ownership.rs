@@ -36,6 +36,24 @@ fn a_new_pod_with_an_old_name_does_not_share_the_address_of_a_sandbox_that_may_l
 }
 
 #[test]
+fn the_late_del_of_a_node_that_was_given_up_leaves_the_reissued_address_alone() {
+    for config in each_storage("10.0.0.5-10.0.0.5/24") {
+        let site = Site::new();
+        let (dead, other) = (site.node("dead"), site.node("other"));
+        let (old, new) = (dead.sandbox_of("old", "db-0", "a", &config), other.sandbox_of("new", "db-0", "b", &config));
+        old.add();
+        for plural in [RESERVATIONS, "ippools"] {
+            API.must("DELETE", &site.path(plural), None);
+        }
+        assert_eq!(add(&new), "10.0.0.5/24");
+        old.del();
+        new.must("CHECK");
+        new.del();
+        site.assert_empty(&[&dead, &other]);
+    }
+}
+
+#[test]
 fn a_full_range_takes_back_the_address_of_a_sandbox_that_is_gone_from_this_node() {
     let site = Site::new();
     let (node, config) = (site.node("n"), network(json!({"range": "10.0.0.5-10.0.0.5/24"})));
