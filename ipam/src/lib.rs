@@ -3,6 +3,7 @@
 //! From the inside out: [`protocol`] decides what to write for one address, [`Store`] does it against the API server,
 //! and [`Allocator`] chooses addresses and keeps a node's [`record`]s. The plugin and the agent both run the allocator.
 
+pub mod absence;
 mod address_set;
 mod agent;
 mod allocator;

@@ -72,7 +72,7 @@ pub fn entry_address(stored_range: IpNet, key: &str) -> Option<IpAddr> {
 }
 
 /// Whether Kubernetes accepts the text as an object's name (a DNS subdomain).
-pub(crate) fn is_object_name(text: &str) -> bool {
+pub fn is_object_name(text: &str) -> bool {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let label = |s: &str| s.starts_with(plain) && s.ends_with(plain) && s.chars().all(|c| plain(c) || c == '-');
     text.len() <= 253 && text.split('.').all(label)

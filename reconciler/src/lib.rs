@@ -1,1 +1,54 @@
-//! Frees the addresses of pods that are provably gone.
+//! The cluster's side of reclaiming addresses, for `ip-reconciler` and `kubectl braid`.
+//!
+//! [`Reclaimer::survey`] reads who holds what, [`Survey::verdict`] says why an address is kept or may go, and
+//! [`Reclaimer::release`] checks that again and removes exactly the records that were examined.
+
+mod duplicates;
+mod evidence;
+mod held;
+mod listing;
+mod networks;
+mod release;
+mod survey;
+mod verdict;
+
+use std::time::Duration;
+
+pub use braid_ipam::Error;
+use braid_ipam::Store;
+
+pub use self::duplicates::{Duplicate, User};
+pub use self::evidence::{Phase, Pod};
+pub use self::held::{Gap, Held, Owner, Reserved};
+pub use self::networks::Definition;
+pub use self::release::{Guard, Outcome};
+pub use self::survey::Survey;
+pub use self::verdict::{Death, Verdict};
+
+/// What an operator may choose.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// How long a node must have been unreachable to count as dead. `None` means that it never does.
+    pub unreachable_node_timeout: Option<Duration>,
+    /// How long one read may take.
+    pub request_timeout: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { unreachable_node_timeout: None, request_timeout: Duration::from_secs(30) }
+    }
+}
+
+/// Examines and releases the addresses that are recorded in one namespace.
+pub struct Reclaimer {
+    store: Store,
+    policy: Policy,
+}
+
+impl Reclaimer {
+    /// `namespace` has the pools and reservations. Makes no request.
+    pub fn new(client: kube::Client, namespace: &str, policy: Policy) -> Self {
+        Self { store: Store::new(client, namespace), policy }
+    }
+}

@@ -66,7 +66,9 @@ impl Edit {
 }
 
 impl Store {
-    pub(super) async fn swap_entry(
+    /// Changes one entry if it is still `from`, and returns the pool's new resource version. The reservation is not
+    /// looked at, so outside the protocol this is only for the reconciler.
+    pub async fn swap_entry(
         &self,
         pool: &PoolId,
         address: IpAddr,

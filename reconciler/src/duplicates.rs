@@ -1,0 +1,95 @@
+//! Addresses that two running pods have.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use braid_cluster::PodRef;
+use braid_ipam::protocol::Storage;
+use ipnet::IpNet;
+
+use crate::evidence::Attachment;
+use crate::{Held, Pod, Survey, networks};
+
+/// One address of one network, and the running pods that have it by the records or by their own status.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Duplicate {
+    pub address: IpAddr,
+    pub network_name: String,
+    /// At least two. Those that the records name come first.
+    pub users: Vec<User>,
+}
+
+/// A pod that has an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub pod: PodRef,
+    pub node: String,
+    pub interface: String,
+    /// Whether a pool entry or a reservation names it.
+    pub recorded: bool,
+}
+
+/// An address in a pod's status that no record gives to that pod.
+pub(crate) struct Unrecorded {
+    scope: Scope,
+    user: User,
+}
+
+/// With no reservations, an address is unique only within its pool's subnet.
+type Scope = (String, IpAddr, Option<IpNet>);
+
+impl Survey {
+    /// The addresses that more than one running pod has.
+    pub fn duplicates(&self) -> Vec<Duplicate> {
+        let mut users = BTreeMap::<Scope, Vec<User>>::new();
+        let mut unrecorded = BTreeMap::<_, Vec<_>>::new();
+        for each in &self.unrecorded {
+            unrecorded.entry((each.scope.0.as_str(), each.scope.1)).or_default().push(each);
+        }
+        let disputed = |holders: &&[Held]| holders.len() > 1 || unrecorded.contains_key(&holders[0].key());
+        for held in self.held.chunk_by(|a, b| a.key() == b.key()).filter(disputed).flatten() {
+            let Some(pod) = self.pod(held).filter(|pod| pod.is_settled() && !pod.disowns(held)) else { continue };
+            let alone = held
+                .pool
+                .as_ref()
+                .filter(|pool| held.reservation.is_none() && networks::reserves(&self.definitions, pool) != Some(true));
+            let scope = (held.network_name.clone(), held.address, alone.map(|pool| pool.subnet));
+            users.entry(scope).or_default().push(user(&held.holder.podref, pod, &held.holder.ifname, true));
+        }
+        for Unrecorded { scope, user } in unrecorded.into_values().flatten() {
+            users.entry(scope.clone()).or_default().push(user.clone());
+        }
+        users.retain(|_, users| users.iter().any(|user| user.pod != users[0].pod));
+        users
+            .into_iter()
+            .map(|((network_name, address, _), users)| Duplicate { address, network_name, users })
+            .collect()
+    }
+
+    pub(crate) fn unrecorded_of(&self, podref: &str, pod: &Pod, attachments: &[Attachment]) -> Vec<Unrecorded> {
+        let addresses =
+            attachments.iter().flat_map(|attachment| attachment.ips.iter().map(move |ip| (attachment, *ip)));
+        let unrecorded = addresses.filter_map(|(attachment, address)| {
+            let mut defined = self.definitions.iter().filter(|definition| definition.name == attachment.name);
+            let (network, subnet) = defined.find_map(|each| Some((&each.network, each.subnet_of(address)?)))?;
+            let is_own = |held: &Held| held.holder.podref == podref && pod.owns(held);
+            let subnet =
+                network.slice_length.map_or(Some(subnet), |length| Some(IpNet::new(address, length).ok()?.trunc()));
+            (!self.holders(&network.network_name, address).iter().any(is_own)).then(|| Unrecorded {
+                scope: (network.network_name.clone(), address, subnet.filter(|_| network.storage == Storage::PoolOnly)),
+                user: user(podref, pod, &attachment.interface, false),
+            })
+        });
+        unrecorded.collect()
+    }
+}
+
+fn user(podref: &str, pod: &Pod, interface: &str, recorded: bool) -> User {
+    let (namespace, name) = podref.split_once('/').unwrap_or_default();
+    User {
+        pod: PodRef { namespace: namespace.to_owned(), name: name.to_owned(), uid: pod.uid.to_string() },
+        node: pod.node.to_string(),
+        interface: interface.to_owned(),
+        recorded,
+    }
+}
