@@ -50,6 +50,11 @@ impl Range {
         last - first + 1 - self.barred().count(first, last)
     }
 
+    /// The lowest address that the range issues, of those from `from` on.
+    pub fn lowest_from(&self, from: IpAddr) -> Option<IpAddr> {
+        self.first_from(number(from)).map(address).filter(|found| found.is_ipv4() == from.is_ipv4())
+    }
+
     /// How many of the addresses that the range issues are in one of the sets.
     pub(crate) fn count_held<'a>(&self, sets: impl IntoIterator<Item = &'a AddressSet>) -> u128 {
         let (first, last, mut unavailable) = (number(self.first), number(self.last), self.barred());
@@ -59,7 +64,7 @@ impl Range {
     }
 
     /// The part of the range inside a node's slice, less the slice's own first and last address.
-    pub(crate) fn within(&self, slice: IpNet) -> Option<Self> {
+    pub fn within(&self, slice: IpNet) -> Option<Self> {
         let (lowest, highest) = usable(slice)?;
         let (first, last) = (lowest.max(number(self.first)), highest.min(number(self.last)));
         (first <= last).then(|| Self { first: address(first), last: address(last), ..self.clone() })

@@ -82,7 +82,11 @@ pub fn lint(config: &Value) -> Vec<Finding> {
     let checked = Keys::of(config, &mut findings).and_then(|keys| {
         let network = keys.network("lint")?;
         findings.extend(keys.warnings(&network));
-        Request::new(&keys, &network, config, &braid_cni::Args::default())
+        // The flat file that the config names may have the range.
+        if network.ranges.is_empty() && !keys.configuration_path.is_empty() {
+            return Ok(());
+        }
+        Request::new(&keys, &network, config, &braid_cni::Args::default()).map(drop)
     });
     findings.extend(checked.err().map(Finding::from));
     findings
@@ -180,25 +184,49 @@ impl Keys {
 
     /// Values that are ignored as upstream ignores them, though their author can hardly have meant that.
     pub(crate) fn warnings(&self, network: &Network) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        let bounds =
-            network.ranges.first().filter(|_| !self.range.is_empty()).map(|range| (range.subnet(), range.bounds()));
-        let (start, end) = (bounds.map(|(_, (first, _))| first), bounds.map(|(_, (_, last))| last));
-        for (key, text, effective) in [("range_start", &self.range_start, start), ("range_end", &self.range_end, end)] {
-            let given = lenient::addr(text).ok();
-            let edge = bounds.is_some_and(|(net, _)| given == Some(net.network()) || given == Some(net.broadcast()));
-            if !text.is_empty() && !edge && (given.is_none() || given != effective) {
-                findings.push(Finding::warning(format!(
-                    "ipam.{key} {} does not bound ipam.range and is ignored",
-                    quote(text)
-                )));
-            }
+        let mut ranges = network.ranges.iter();
+        let top = if self.range.is_empty() { None } else { ranges.next() };
+        let mut findings = ignored("ipam", top, [self.range_start.clone(), self.range_end.clone()], &self.exclude);
+        for (n, (keys, range)) in self.ip_ranges.iter().zip(ranges).enumerate() {
+            let bounds =
+                [keys.range_start, keys.range_end].map(|bound| bound.map(|a| a.to_string()).unwrap_or_default());
+            findings.extend(ignored(&format!("ipam.ipRanges[{n}]"), Some(range), bounds, &keys.exclude));
         }
         if self.range.is_empty() && !self.exclude.is_empty() {
             findings.push(Finding::warning("ipam.exclude applies to ipam.range alone; move it into ipam.ipRanges"));
         }
         findings
     }
+}
+
+/// The bounds and exclusions written at `path` that have no effect on the range there.
+fn ignored(path: &str, range: Option<&Range>, [start, end]: [String; 2], exclude: &[String]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let (subnet, (first, last)) = (range.map(Range::subnet), range.map(Range::bounds).unzip());
+    for (key, text, effective) in [("range_start", start, first), ("range_end", end, last)] {
+        let given = lenient::addr(&text).ok();
+        let edge = subnet.is_some_and(|net| given == Some(net.network()) || given == Some(net.broadcast()));
+        if text.is_empty() || edge || (given.is_some() && given == effective) {
+            continue;
+        }
+        let fault = match (given, subnet) {
+            (None, _) => "is not an address".to_owned(),
+            (Some(given), Some(subnet)) if !subnet.contains(&given) => format!("is outside the range {subnet}"),
+            _ => format!("does not bound {path}.range"),
+        };
+        findings.push(Finding::warning(format!("{path}.{key} {} {fault} and is ignored", quote(text))));
+    }
+    for (net, subnet) in exclude.iter().filter_map(|text| exclusion(text).ok().zip(subnet)) {
+        if !subnet.contains(&net) && !net.contains(&subnet) {
+            findings
+                .push(Finding::warning(format!("{path}.exclude {net} is outside the range {subnet} and is ignored")));
+        }
+    }
+    findings
+}
+
+fn exclusion(text: &str) -> Result<IpNet> {
+    ip::parse_addr(text).map(IpNet::from).or_else(|_| ip::parse_cidr(text))
 }
 
 fn needs_reservations(what: &str) -> Error {
@@ -222,8 +250,7 @@ fn range(path: &str, keys: &keys::RangeKeys, gateways: &[IpNet]) -> Result<Range
     }
     let mut excluded = gateways.to_vec();
     for (n, text) in keys.exclude.iter().enumerate() {
-        let net = ip::parse_addr(text).map(IpNet::from).or_else(|_| ip::parse_cidr(text));
-        excluded.push(net.map_err(|error| error.within(format_args!("{path}.exclude[{n}]")))?);
+        excluded.push(exclusion(text).map_err(|error| error.within(format_args!("{path}.exclude[{n}]")))?);
     }
     Range::new(subnet, start, end, excluded).ok_or_else(|| {
         here(Error::config(format!("{subnet} has no address between its first and its last; use a shorter prefix")))

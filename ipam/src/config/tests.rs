@@ -72,6 +72,8 @@ fn what_is_silently_ignored_draws_a_warning() {
     for (ipam, word) in [
         (json!({"range": "192.0.2.0/27", "rangeStart": "192.0.2.3"}), "range_start"),
         (json!({"range": "192.0.2.0/27", "range_end": "192.0.2.99"}), "range_end"),
+        (json!({"ipRanges": [{"range": "192.0.2.0/27", "range_start": "192.0.3.1"}]}), "[0].range_start"),
+        (json!({"range": "192.0.2.0/27", "exclude": ["192.0.3.0/30"]}), "is outside the range 192.0.2.0/27"),
         (json!({"ipRanges": [{"range": "192.0.2.0/27"}], "exclude": ["192.0.2.1"]}), "exclude"),
     ] {
         let findings = lint(&config(ipam));
