@@ -15,6 +15,8 @@ mod sysctl;
 mod wait;
 
 use std::io::Write;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::process::ExitCode;
 
 use braid_cni::{Finding, Plugin, json};
@@ -23,10 +25,12 @@ use serde_json::Value;
 
 use crate::config::Config;
 
+type Lint = fn(&Value, &mut Vec<Finding>);
+
 struct Entry {
     name: &'static str,
     plugin: &'static dyn Plugin,
-    lint: fn(&Value, &mut Vec<Finding>),
+    lint: Lint,
 }
 
 impl Entry {
@@ -64,9 +68,20 @@ const PLUGINS: [Entry; 18] = [
     Entry::chained::<chained::Vrf>("vrf"),
 ];
 
+/// The table without the plugins themselves, so that a program which only lints does not link them.
+const LINTS: [(&str, Lint); PLUGINS.len()] = {
+    let mut lints = [(PLUGINS[0].name, PLUGINS[0].lint); PLUGINS.len()];
+    let mut index = 1;
+    while index < lints.len() {
+        lints[index] = (PLUGINS[index].name, PLUGINS[index].lint);
+        index += 1;
+    }
+    lints
+};
+
 /// The values of `type` and `ipam.type` that this crate implements.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    PLUGINS.iter().map(|entry| entry.name)
+    LINTS.iter().map(|(name, _)| *name)
 }
 
 /// Acts as the program called `name`.
@@ -101,10 +116,21 @@ pub fn lint(config: &Value) -> Vec<Finding> {
     let member = |value: &Value, key| value.as_object().and_then(|object| json::get(object, key)).cloned();
     let types = [member(config, "type"), member(config, "ipam").and_then(|ipam| member(&ipam, "type"))];
     let mut findings = Vec::new();
-    for entry in types.iter().flatten().filter_map(Value::as_str).filter_map(find) {
-        (entry.lint)(config, &mut findings);
+    for kind in types.iter().flatten() {
+        LINTS.iter().filter(|(name, _)| kind == name).for_each(|(_, lint)| lint(config, &mut findings));
     }
     findings
+}
+
+/// The runs of addresses that a plugin's `ipam` section gives out, if it is a valid one of host-local or static.
+pub fn issued_addresses(config: &Value) -> Vec<RangeInclusive<IpAddr>> {
+    let kind = config.as_object().and_then(|plugin| json::get(json::get(plugin, "ipam")?.as_object()?, "type"));
+    match kind.and_then(Value::as_str) {
+        Some("host-local") => json::decode(config).map(|config: ipam::HostLocalConfig| config.issued()),
+        Some("static") => json::decode(config).map(|config: ipam::StaticConfig| config.issued()),
+        _ => Ok(Vec::new()),
+    }
+    .unwrap_or_default()
 }
 
 fn find(name: &str) -> Option<&'static Entry> {

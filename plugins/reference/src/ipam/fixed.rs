@@ -1,6 +1,7 @@
 //! `static`: returns the addresses that it is given.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use braid_cni::{Call, CniResult, Dns, Error, IpConfig, Plugin, Result, Route, ip};
 use ipnet::IpNet;
@@ -41,6 +42,10 @@ struct Address {
 impl Config for StaticConfig {}
 
 impl StaticConfig {
+    pub(crate) fn issued(&self) -> Vec<RangeInclusive<IpAddr>> {
+        self.ipam.addresses.iter().map(|item| item.address.addr()..=item.address.addr()).collect()
+    }
+
     fn addresses(&self, args: &braid_cni::Args) -> Result<Vec<IpConfig>> {
         let entry = |address, gateway| IpConfig { interface: None, address, gateway };
         for (key, requested) in [("runtimeConfig.ips", &self.runtime_config.ips), ("args.cni.ips", &self.args.cni.ips)]

@@ -5,6 +5,7 @@ mod store;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use braid_cni::{AttachmentId, Call, CniResult, Code, Dns, Error, Failures, IpConfig, Plugin, Result, Route, Undo};
@@ -70,6 +71,10 @@ impl HostLocalConfig {
         let Section { subnet, range_start, range_end, gateway, .. } = self.ipam;
         let direct = subnet.map(|subnet| vec![RangeKeys { subnet, range_start, range_end, gateway }]);
         RangeSet::all(&[&self.runtime_config.ip_ranges[..], direct.as_slice(), &self.ipam.ranges].concat())
+    }
+
+    pub(crate) fn issued(&self) -> Vec<RangeInclusive<IpAddr>> {
+        self.sets().unwrap_or_default().iter().flat_map(RangeSet::runs).collect()
     }
 
     fn requests(&self, call: &Call) -> Result<Vec<IpAddr>> {

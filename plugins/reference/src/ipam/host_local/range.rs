@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use braid_cni::{Error, IpConfig, Result, ip};
 use ipnet::IpNet;
@@ -98,6 +99,10 @@ impl RangeSet {
 
     pub(super) fn first(&self) -> IpAddr {
         self.0[0].start
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = RangeInclusive<IpAddr>> {
+        self.0.iter().map(|range| range.start..=range.end)
     }
 
     pub(super) fn is_gateway(&self, address: IpAddr) -> bool {
