@@ -14,6 +14,7 @@ mod entrypoint;
 mod gateway;
 mod install;
 mod kubelet;
+mod lint;
 mod logging;
 mod plan;
 mod plugin;
@@ -33,8 +34,9 @@ use std::process::ExitCode;
 use braid_host::program;
 
 pub use catalog::parse_definition;
+pub use lint::{lint_definition, lint_selection};
 pub use selection::{DEFAULT_NETWORK, NETWORKS, Selection, parse_default_network, parse_networks};
-pub use status::NETWORK_STATUS;
+pub use status::{Entry as StatusEntry, NETWORK_STATUS, parse as parse_status};
 
 /// Runs the program called `name`. Any name that it does not know is the thin plugin.
 pub fn run(name: &str) -> ExitCode {

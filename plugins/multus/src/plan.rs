@@ -6,8 +6,9 @@ use braid_cni::runtime::Attachment;
 use braid_cni::{Error, Finding, Result, quote};
 
 use crate::catalog::{Catalog, Found};
-use crate::delegate::{self, Delegate, Origin};
+use crate::delegate::{Delegate, Origin};
 use crate::device::{self, Device};
+use crate::lint;
 use crate::pod::Wishes;
 use crate::selection::{self, Request, Selection};
 
@@ -97,7 +98,13 @@ impl<'a> Planner<'a> {
         let found = self.catalog.defined(namespace, name)?;
         let found = found.ok_or_else(|| Refusal::NoSuchNetwork { namespace: namespace.clone(), name: name.clone() })?;
         let delegate = self.build(found, origin, ifname, request, attached)?;
-        self.findings.extend(review(&delegate, request));
+        let placed = |found: Finding| Finding { message: format!("network {}: {found}", delegate.name), ..found };
+        let of_config = lint::lint_network(&delegate.network).into_iter().map(placed);
+        for finding in of_config.chain(lint::lint_selection(selection, &delegate.network)) {
+            if !self.findings.contains(&finding) {
+                self.findings.push(finding);
+            }
+        }
         Ok(delegate)
     }
 
@@ -122,18 +129,6 @@ impl<'a> Planner<'a> {
         }
         Delegate::new(found, origin, Attachment { ifname, ..self.sandbox.clone() }, request, device)
     }
-}
-
-/// Everything worth a Warning event about a network that a pod asked for. Other checks of its config belong here.
-fn review(delegate: &Delegate, request: &Request) -> Vec<Finding> {
-    // These two also travel in CNI_ARGS.
-    let has_other_route = |key: &str| key == "ips" || key == "mac";
-    let declared = |key: &String| delegate.network.plugins.iter().any(|plugin| plugin.capabilities.contains(key));
-    let dropped = delegate::requested_capabilities(request).into_iter().map(|(key, _)| key);
-    dropped
-        .filter(|key| !has_other_route(key) && !declared(key))
-        .map(|key| Finding::warning(format!("{key} is ignored: no plugin of {} has that capability", delegate.name)))
-        .collect()
 }
 
 fn numbered(position: usize) -> String {

@@ -86,6 +86,11 @@ impl Selection {
     pub fn qualified_name(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
+
+    /// The addresses asked for, as their author wrote them.
+    pub fn ips(&self) -> &[String] {
+        &self.request.ips
+    }
 }
 
 impl Request {

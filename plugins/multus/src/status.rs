@@ -12,18 +12,18 @@ pub const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
 /// One interface of a pod. The order of the fields is the order on the wire.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Entry {
-    pub(crate) name: String,
+pub struct Entry {
+    pub name: String,
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub(crate) interface: String,
+    pub interface: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) ips: Vec<IpAddr>,
+    pub ips: Vec<IpAddr>,
     #[serde(skip_serializing_if = "String::is_empty")]
-    mac: String,
+    pub mac: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     mtu: Option<u32>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) default: bool,
+    pub default: bool,
     dns: Dns,
     #[serde(rename = "device-info", skip_serializing_if = "Option::is_none")]
     device_info: Option<Value>,
@@ -66,7 +66,7 @@ pub(crate) fn render(entries: &[Entry]) -> String {
 }
 
 /// Anyone who may edit the pod may have written the text, so what cannot be read counts as empty.
-pub(crate) fn parse(text: &str) -> Vec<Entry> {
+pub fn parse(text: &str) -> Vec<Entry> {
     json::parse(text.as_bytes(), NETWORK_STATUS).and_then(|value| json::decode(&value)).unwrap_or_default()
 }
 
