@@ -29,6 +29,11 @@ impl Range {
         Some(Self { subnet, first: address(first), last: address(last), excluded })
     }
 
+    /// All of a subnet, for a pool whose network is no longer defined.
+    pub fn whole(subnet: IpNet) -> Option<Self> {
+        Self::new(subnet, None, None, Vec::new())
+    }
+
     /// The masked subnet, whose prefix length goes in the result.
     pub fn subnet(&self) -> IpNet {
         self.subnet
