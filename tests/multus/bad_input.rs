@@ -64,10 +64,12 @@ fn a_mistake_in_an_annotation_or_a_network_fails_the_add_and_leaves_nothing() {
 fn a_pod_that_is_gone_or_replaced_gets_no_network() {
     let node = Node::new();
     let _daemon = node.daemon(&json!({}));
-    let error = node.sandbox("gone", "some-uid", &json!({})).cni.must_fail("ADD");
+    // For a pod that asks for nothing, a slow API server would not be waited for.
+    let asking = json!({NETWORKS: "lan"});
+    let error = node.sandbox("gone", "some-uid", &asking).cni.must_fail("ADD");
     assert_eq!(error.msg, format!("pod {}/gone does not exist on the API server", node.name));
     API.create_pod(&node.name, "replaced", &node.name, &json!({}));
-    let error = node.sandbox("replaced", "old-uid", &json!({})).cni.must_fail("ADD");
+    let error = node.sandbox("replaced", "old-uid", &asking).cni.must_fail("ADD");
     assert!(error.msg.starts_with("expected pod UID \"old-uid\" but got"), "{error:?}");
     node.assert_clean();
 }

@@ -1,4 +1,4 @@
-//! Multus as a runtime and an operator meet it. Only `cluster` and `devices` need kubelets.
+//! Multus as a runtime and an operator meet it. Only `cluster` needs kubelets.
 
 mod attach;
 mod bad_input;

@@ -1,0 +1,68 @@
+//! What SR-IOV users rely on. Links on the node stand in for virtual functions.
+
+use braid_testkit::Cluster;
+use serde_json::json;
+
+use super::device_plugin::DevicePlugin;
+use super::{apply_all, interfaces};
+
+const RESOURCE: &str = "lab.test/vf";
+const IDS: [&str; 3] = ["vf1", "vf2", "vf3"];
+
+/// Does what an SR-IOV plugin does: moves the link that `deviceID` names into the pod, and back.
+const PLUGIN: &str = r#"#!/bin/sh
+jq '.device = .runtimeConfig.deviceID | del(.deviceID, .pciBusID, .runtimeConfig)' | /opt/cni/bin/host-device
+"#;
+
+pub fn go_to_their_attachments(cluster: &Cluster, namespace: &str) {
+    let info = |id: &str| json!({"type": "pci", "version": "1.1.0", "pci": {"pci-address": id}});
+    let mut script = format!(
+        "mkdir -p /run/k8s.cni.cncf.io/devinfo/dp; cd /run/k8s.cni.cncf.io/devinfo/dp
+         cat >/opt/cni/bin/vf <<'END'\n{PLUGIN}END\nchmod +x /opt/cni/bin/vf\n"
+    );
+    for id in IDS {
+        script += &format!("ip link add {id} address {} type veth peer name far-{id}\n", mac(id));
+        script += &format!("echo '{}' >lab.test-vf-{id}-device.json\n", info(id));
+    }
+    cluster.on_node("node1", &script);
+    let _plugin =
+        DevicePlugin::register(&cluster.node_path("node1", "/var/lib/kubelet/device-plugins"), RESOURCE, &IDS);
+    cluster.wait("the node to offer the devices", || {
+        (cluster.get(&["node", "node1"])["status"]["allocatable"][RESOURCE] == "3").then_some(())
+    });
+
+    let config = json!({"cniVersion": "1.0.0", "type": "vf", "capabilities": {"deviceID": true},
+        "ipam": {"type": "host-local", "subnet": "10.1.9.0/24"}});
+    let metadata =
+        json!({"namespace": namespace, "name": "vf", "annotations": {"k8s.v1.cni.cncf.io/resourceName": RESOURCE}});
+    cluster.apply(&json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
+        "metadata": metadata, "spec": {"config": config.to_string()}}));
+    let pods = [("two-vfs", "vf,vf", 2), ("one-vf", "vf", 1)];
+    apply_all(
+        cluster,
+        pods.map(|(name, networks, count)| {
+            let mut pod = Cluster::pod_manifest(namespace, name, "node1", networks);
+            pod["spec"]["containers"][0]["resources"] = json!({"limits": {RESOURCE: count}});
+            pod
+        }),
+    );
+
+    for (name, _, count) in pods {
+        let pod = cluster.pod(namespace, name);
+        let allotted = pod.wait_running().exec("echo $DEVICES");
+        let mut allotted: Vec<_> = allotted.split_whitespace().collect();
+        allotted.sort_unstable();
+        assert_eq!((allotted.len(), interfaces(&pod).len()), (count, count + 1));
+        let status = pod.network_status();
+        for (id, n) in allotted.into_iter().zip(1..) {
+            assert_eq!(pod.exec(&format!("cat /sys/class/net/net{n}/address")).trim(), mac(id));
+            assert_eq!(status[n]["device-info"], info(id));
+        }
+    }
+    cluster.kubectl(&["delete", "pod", "-n", namespace, "two-vfs", "one-vf", "--timeout=300s"]);
+    cluster.on_node("node1", &IDS.map(|id| format!("ip link delete {id}\n")).concat());
+}
+
+fn mac(id: &str) -> String {
+    id.replace("vf", "02:00:00:00:bb:0")
+}

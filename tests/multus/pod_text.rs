@@ -1,0 +1,138 @@
+//! What a pod's author writes stays data, all the way from the annotation to the node's files and firewall.
+
+use serde_json::{Value, json};
+
+use crate::node::Node;
+
+/// Legal names of interfaces, each with the syntax of `CNI_ARGS`, a path, a shell, iptables or nftables.
+const INTERFACES: [&str; 7] = ["a;IP=10.9.9.9", "..a..", "$(id)`id`", "-jACCEPT", "\";drop;#", "a\\", "a'{b},*"];
+
+#[test]
+fn no_field_of_an_annotation_adds_a_key_to_cni_args() {
+    let node = Node::new();
+    let _daemon = node.daemon(&json!({}));
+    node.stand_in_network("spy");
+    let smuggled = ";K8S_POD_NAME=other";
+    let refused = [
+        json!({"ips": [format!("10.0.0.1{smuggled}")]}),
+        json!({"ips": [format!("10.0.0.1/24{smuggled}")]}),
+        json!({"ips": [format!("fe80::1%eth0{smuggled}")]}),
+        json!({"mac": format!("02:00:00:00:00:01{smuggled}")}),
+        json!({"infiniband-guid": format!("02:00:00:00:00:00:00:01{smuggled}")}),
+        json!({"namespace": format!("default{smuggled}")}),
+    ];
+    for (index, mut item) in refused.into_iter().enumerate() {
+        item["name"] = "spy".into();
+        let error = node.pod(&format!("refused{index}"), &json!([item]).to_string()).cni.must_fail("ADD");
+        assert!(error.msg.contains(";K8S"), "{item}: {error:?}");
+    }
+    assert_eq!(node.history(), "");
+
+    let cni_args = json!({"K8S_POD_NAME": "other", "a;B": "c;D=e", "type": "other"});
+    let item = json!({"name": "spy", "interface": INTERFACES[0], "cni-args": cni_args, "deviceID": smuggled});
+    let pod = node.pod("p", &json!([item]).to_string());
+    pod.cni.add();
+    pod.cni.del();
+    for verb in ["ADD", "DEL"] {
+        let call = node.call("spy", verb);
+        assert_eq!(call["args"], pod.args.replace("IgnoreUnknown=1", "IgnoreUnknown=true"));
+        assert_eq!((&call["ifname"], &call["input"]["args"]["cni"]), (&json!(INTERFACES[0]), &cni_args));
+        assert_eq!(call["input"]["type"], "spy");
+    }
+    node.assert_clean();
+}
+
+#[test]
+fn no_field_of_an_annotation_reaches_a_file_outside_its_folder() {
+    let node = Node::new();
+    let _daemon = node.daemon(&json!({}));
+    node.network("lan", &json!({"cniVersion": "1.0.0", "plugins": [node.macvlan(1), {"type": "tuning", "mtu": 1400}]}));
+    node.host.write("/run/victim", "untouched");
+    let files = || ["/run", "/etc/cni", "/opt/cni", "/var/lib/cni"].map(|dir| node.host.files(dir)).concat();
+    let before = files();
+    let climb = "../../../../../../run/victim";
+    let cases = [
+        (json!({"interface": "../victim"}), false),
+        (json!({"interface": ".."}), false),
+        (json!({"namespace": ".."}), false),
+        (json!({"name": format!("lan/{climb}")}), false),
+        (json!({"cni-args": {"sysctl": {format!("net/{climb}"): "touched"}}}), false),
+        (json!({"interface": INTERFACES[1], "cni-args": {"sysctl": {"net/IFNAME/run/victim": "touched"}}}), false),
+        (json!({"interface": INTERFACES[1], "deviceID": climb, "cni-args": {"dataDir": "/run/elsewhere"}}), true),
+    ];
+    for (index, (mut item, starts)) in cases.into_iter().enumerate() {
+        item.as_object_mut().unwrap().entry("name").or_insert("lan".into());
+        let pod = node.pod(&format!("p{index}"), &json!([item]).to_string());
+        assert_eq!(pod.cni.run("ADD").answer.is_ok(), starts, "{item}");
+        let is_expected = |file: &String| {
+            before.contains(file)
+                || ["netns/", "cni/tuning/", "multus/", "networks/"].iter().any(|at| file.starts_with(at))
+        };
+        assert_eq!(files().into_iter().filter(|file| !is_expected(file)).collect::<Vec<_>>(), [""; 0], "{item}");
+        pod.cni.del();
+        assert_eq!(node.host.read("/run/victim").unwrap(), "untouched", "{item}");
+    }
+    node.assert_clean();
+}
+
+/// All the rules: those of nftables without comments and the names of chains and ports, which may differ.
+fn rules(node: &Node) -> Vec<String> {
+    fn blank_names(value: &mut Value) {
+        match value {
+            Value::Object(members) => {
+                members.retain(|key, _| !["comment", "handle", "chain", "target"].contains(&key.as_str()));
+                members.values_mut().for_each(blank_names);
+            }
+            Value::Array(items) => items.iter_mut().for_each(blank_names),
+            Value::String(text) if text.starts_with("veth") => text.truncate(4),
+            _ => {}
+        }
+    }
+    let mut ruleset: Value = serde_json::from_str(&node.host.sh("nft --json --stateless list ruleset")).unwrap();
+    blank_names(&mut ruleset);
+    let rules = ruleset["nftables"].as_array().unwrap().iter().filter_map(|object| object.get("rule"));
+    let mut rules: Vec<_> = rules.map(Value::to_string).collect();
+    rules.extend(node.host.sh("iptables-save").lines().filter(|line| line.starts_with("-A")).map(Into::into));
+    rules
+}
+
+#[test]
+fn no_field_of_an_annotation_alters_a_firewall_rule() {
+    let node = Node::new();
+    let _daemon = node.daemon(&json!({}));
+    node.host.install(&braid_testkit::braid("portmap"));
+    node.host.install(&braid_testkit::braid("firewall"));
+    for backend in ["iptables", "nftables"] {
+        let plugins = json!([
+            {"type": "bridge", "bridge": format!("text{}", node.number), "ipMasq": true, "ipMasqBackend": backend,
+                "macspoofchk": true, "ipam": {"type": "static", "addresses": [{"address": "198.51.100.2/24"}]}},
+            {"type": "portmap", "backend": backend, "capabilities": {"portMappings": true}},
+            {"type": "firewall", "backend": "iptables"},
+        ]);
+        node.network(backend, &json!({"cniVersion": "1.0.0", "plugins": plugins}));
+        // Gives the rules while the pod runs, if it starts, and after it.
+        let run = |interface: &str, mapping: Value| {
+            let item = json!({"name": backend, "interface": interface, "mac": "02:00:00:00:00:01",
+                "portMappings": [mapping], "cni-args": {"conditionsV4": ["-j", "ACCEPT"]}});
+            let pod = node.pod("firewalled", &json!([item]).to_string());
+            let during = pod.cni.run("ADD").answer.map(|_| rules(&node));
+            pod.cni.del();
+            pod.delete_object();
+            pod.sandbox.destroy();
+            (during, rules(&node))
+        };
+        let port = |key: &str, text: &str| json!({"hostPort": 8080, "containerPort": 80, key: text});
+        let (plain, clean) = run("net1", port("protocol", "tcp"));
+        assert!(plain.as_ref().unwrap().len() > clean.len() + 5);
+        for interface in INTERFACES {
+            assert_eq!(run(interface, port("protocol", "tcp")), (plain.clone(), clean.clone()), "{interface}");
+        }
+        for (key, text) in [("protocol", "tcp -j ACCEPT"), ("protocol", "tcp\nflush ruleset"), ("hostIP", "0.0.0.0/0")]
+        {
+            let (during, after) = run("net1", port(key, text));
+            assert!(during.unwrap_err().msg.contains(key), "{text}");
+            assert_eq!(after, clean, "{text}");
+        }
+    }
+    node.assert_clean();
+}
