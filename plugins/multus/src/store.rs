@@ -35,6 +35,11 @@ impl Store {
         Ok(lock.removing(&path))
     }
 
+    /// Unlike [`Store::load`], this does not look through the cached results of all the node's sandboxes.
+    pub(crate) fn has_record(&self, container_id: &str) -> bool {
+        self.dir.join(container_id).exists()
+    }
+
     pub(crate) fn load(&self, sandbox: &Attachment) -> Result<Record> {
         let text = file::read(&self.dir.join(&sandbox.container_id), MAX_RECORD)?;
         Ok(Record::read(text.as_deref(), self.results().list(Some(&sandbox.container_id))?, sandbox))

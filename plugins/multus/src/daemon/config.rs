@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use braid_cni::json::{self, Object};
 use braid_cni::runtime::Network;
-use braid_cni::{Code, Error, Result, Version};
+use braid_cni::{Code, Error, Finding, Result, Version};
 use braid_host::file;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::autoconfig::{self, Finder, Rendered, Trouble};
 use crate::catalog;
+use crate::logging::LogKeys;
 use crate::settings::{SHIM, Settings, is_blank};
 
 /// The keys without which a shim that acts alone would not find what the daemon wrote or ran.
@@ -111,6 +112,17 @@ impl Config {
         config.settings(&Value::Null).map(|_| config)
     }
 
+    /// The keys that are ignored and look like a slip for one that is not.
+    pub(super) fn misspellings(&self) -> Vec<Finding> {
+        let (config, mut findings) = (Value::from(self.overlay.clone()), Vec::new());
+        // Values of the wrong type have been refused by now.
+        let _ = json::decode_noting::<Self>(&config, "", &mut findings);
+        let _ = json::decode_noting::<Settings>(&config, "", &mut findings);
+        let _ = json::decode_noting::<LogKeys>(&config, "", &mut findings);
+        findings.dedup();
+        findings
+    }
+
     pub(super) fn concurrency_limit(&self) -> Option<NonZeroU16> {
         NonZeroU16::new(self.connection_limit?.try_into().unwrap_or(u16::MAX))
     }
@@ -168,5 +180,20 @@ impl Config {
 
     fn given<'a>(&'a self, keys: &'a [&'a str]) -> impl Iterator<Item = (&'a str, &'a Value)> {
         keys.iter().filter_map(|key| Some((*key, json::get(&self.overlay, key)?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_misspelt_key_draws_a_warning() {
+        let config = json!({"namespaceIsolaton": true, "loglevl": "debug", "socketDirs": "/a", "comment": "ours",
+            "socketDir": "/a", "daemonSocketDir": "/a", "cniConfigDir": "/a", "confDir": "/a", "cniDir": "/a",
+            "binDir": "/a", "logFile": "/a", "cniVersion": "0.3.1", "cleanupConfigOnExit": true, "enablePprof": true});
+        let findings = Config::new(config).unwrap().misspellings();
+        let meant: Vec<_> = findings.iter().filter_map(|finding| finding.message.split('"').nth(3)).collect();
+        assert_eq!(meant, ["socketDir", "namespaceIsolation", "logLevel"]);
     }
 }

@@ -88,6 +88,9 @@ fn start(flags: &Flags) -> Result<(), Fatal> {
     let options = LogKeys::new(&config.overlay.clone().into())?.options("verbose", true, &host);
     log::init(&log::Options { format: flags.log_format, ..options });
     log::announce("multus-daemon");
+    for finding in config.misspellings() {
+        tracing::warn!("{finding} (in {})", flags.config.display());
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(run(config, host, flags.hot_plug));
     runtime.shutdown_background();

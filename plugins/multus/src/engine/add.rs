@@ -174,6 +174,9 @@ impl Engine<'_> {
 
     /// The shim repeats an ADD whose daemon died under it.
     fn clear_interrupted_add(&self, sandbox: &Attachment) -> Result<()> {
+        if !self.store.has_record(&sandbox.container_id) {
+            return Ok(());
+        }
         let mut earlier = self.store.load(sandbox)?;
         if earlier.is_empty() {
             return Ok(());
