@@ -22,6 +22,13 @@ pub fn version_line(name: &str) -> String {
     format!("{name} (Braid) {VERSION}")
 }
 
+/// The line to report if the chart that started this container belongs to another release.
+pub fn chart_mismatch() -> Option<String> {
+    let chart = std::env::var("BRAID_CHART_VERSION").unwrap_or_default();
+    (!chart.is_empty() && chart.trim_start_matches('v') != VERSION)
+        .then(|| format!("this image is Braid {VERSION} but the chart is for {chart}; set the image's tag to match"))
+}
+
 /// Static glibc would load the NSS modules that the host's nsswitch.conf names, which were built for another glibc.
 #[cfg(target_env = "gnu")]
 #[allow(unsafe_code)]

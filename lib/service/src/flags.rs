@@ -17,7 +17,13 @@ pub fn parse_from<T: Parser>(arguments: impl IntoIterator<Item = impl Into<OsStr
     let mut command = T::command().args_override_self(true);
     command.build();
     let arguments = respell(&command, arguments.into_iter().map(Into::into));
-    T::from_arg_matches(&command.try_get_matches_from(arguments)?)
+    let matches = command.try_get_matches_from(arguments).inspect_err(|_| {
+        // A newer chart's flag stops the program before it can say so in its log.
+        if let Some(mismatch) = braid_host::program::chart_mismatch() {
+            eprintln!("{mismatch}");
+        }
+    })?;
+    T::from_arg_matches(&matches)
 }
 
 fn respell(command: &Command, mut arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {

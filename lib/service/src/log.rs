@@ -4,7 +4,6 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use braid_host::program::VERSION;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
@@ -93,9 +92,8 @@ pub fn init(options: &Options) {
 /// Logs a daemon's first line, and a second if the chart that started it belongs to another release.
 pub fn announce(program: &str) {
     tracing::info!("{} is starting", braid_host::program::version_line(program));
-    let chart = std::env::var("BRAID_CHART_VERSION").unwrap_or_default();
-    if !chart.is_empty() && chart.trim_start_matches('v') != VERSION {
-        tracing::error!("this image is Braid {VERSION} but the chart is for {chart}; set the image's tag to match");
+    if let Some(mismatch) = braid_host::program::chart_mismatch() {
+        tracing::error!("{mismatch}");
     }
 }
 

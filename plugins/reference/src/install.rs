@@ -9,6 +9,9 @@ const SOURCE: &str = "/opt/cni/bin";
 const DESTINATION: &str = "/host/opt/cni/bin";
 
 pub(crate) fn run() -> Result<()> {
+    if let Some(mismatch) = braid_host::program::chart_mismatch() {
+        crate::tell(mismatch);
+    }
     if std::env::args_os().len() > 1 {
         return Err(Error::other(format!(
             "install-cnis takes no arguments: it copies {SOURCE}/* to {DESTINATION}, except the names in \
