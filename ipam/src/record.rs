@@ -145,7 +145,10 @@ impl Records {
     /// Removes the record, readable or not.
     pub fn remove(&self, holder: &Holder, network: &str) -> Result<(), Error> {
         let suffix = attachment_part(holder, network);
-        Ok(self.paths(|name| name.ends_with(&suffix))?.iter().try_for_each(|path| file::remove(path))?)
+        let listed = self.paths(|name| name.ends_with(&suffix))?;
+        // A first write that was killed is not listed.
+        let unlisted = listed.is_empty().then(|| self.dir.join("records").join(pod_part(holder) + &suffix));
+        Ok(listed.iter().chain(&unlisted).try_for_each(|path| file::remove(path))?)
     }
 
     fn encode(&self, record: &Record) -> Result<(PathBuf, Vec<u8>), Error> {

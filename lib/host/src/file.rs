@@ -1,12 +1,15 @@
 //! File operations that leave either the old content or the new, wherever the process is killed.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 
 /// A failed file operation.
@@ -98,12 +101,14 @@ pub fn install_executable(source: &Path, destination: &Path) -> Result<(), FileE
     replace(destination, 0o755, true, |file| io::copy(&mut original, file).map(drop))
 }
 
-/// Removes a file. One that is already gone counts as removed.
+/// Removes a file, and what a killed write of it left. One that is already gone counts as removed.
 pub fn remove(path: &Path) -> Result<(), FileError> {
-    match fs::remove_file(path) {
-        Err(error) if is_absent(&error) => Ok(()),
-        removed => removed.map_err(FileError::during("remove", path)),
-    }
+    let remove = |name: &Path| unless_absent(fs::remove_file(name));
+    remove(&staging_name(path)).and_then(|()| remove(path)).map_err(FileError::during("remove", path))
+}
+
+fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
 }
 
 /// A name too long for the file system cannot have been created either.
@@ -119,19 +124,20 @@ fn replace(
 ) -> Result<(), FileError> {
     let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     create_private_dir(dir)?;
-    let aside = dir.join(unique_hidden_name());
+    let nameless = create_nameless(dir);
+    let aside = if nameless.is_some() { staging_name(path) } else { dir.join(unique_hidden_name()) };
     let write = || {
-        let (mut file, nameless) = create_aside(dir, &aside)?;
+        let (mut file, handle) = match nameless {
+            Some((file, handle)) => (file, Some(handle)),
+            None => (OpenOptions::new().write(true).create_new(true).mode(0o600).open(&aside)?, None),
+        };
         fill(&mut file)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         if durable {
             file.sync_all()?;
         }
-        if let Some(handle) = nameless {
-            nix::unistd::linkat(AT_FDCWD, &handle, AT_FDCWD, &aside, AtFlags::AT_SYMLINK_FOLLOW)?;
-        }
         drop(file); // an executable that is open for writing cannot be run
-        fs::rename(&aside, path)?;
+        handle.map_or_else(|| fs::rename(&aside, path), |handle| give_name(&handle, &aside, path))?;
         if durable { File::open(dir)?.sync_all() } else { Ok(()) }
     };
     write().map_err(|error| {
@@ -140,17 +146,38 @@ fn replace(
     })
 }
 
-/// Opens the file that will replace another. Where the file system allows, it has no name until it is whole, so that a
-/// kill during the slow part leaves nothing; the path by which to link it is then returned too.
-fn create_aside(dir: &Path, name: &Path) -> io::Result<(File, Option<PathBuf>)> {
-    use std::os::fd::AsRawFd;
-    if let Ok(file) = OpenOptions::new().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(dir) {
-        let handle = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        if handle.exists() {
-            return Ok((file, Some(handle)));
+/// Where the file system allows, a file has no name until it is whole, so that a kill during the slow part leaves
+/// nothing. Gives it open for writing, and again for reading.
+fn create_nameless(dir: &Path) -> Option<(File, File)> {
+    let file = OpenOptions::new().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(dir).ok()?;
+    File::open(path_of(&file)).ok().map(|handle| (file, handle))
+}
+
+/// A link cannot replace a file, and containerd reloads its configs only on a rename, so this takes two steps.
+/// Whatever has the staging name is whole: a writer that finds it taken finishes that write, and then does its own.
+fn give_name(handle: &File, staged: &Path, path: &Path) -> io::Result<()> {
+    loop {
+        let linked = nix::unistd::linkat(AT_FDCWD, &path_of(handle), AT_FDCWD, staged, AtFlags::AT_SYMLINK_FOLLOW);
+        if linked != Err(Errno::EEXIST) {
+            linked?;
+        }
+        match fs::rename(staged, path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ if linked.is_ok() => return Ok(()),
+            _ => {}
         }
     }
-    Ok((OpenOptions::new().write(true).create_new(true).mode(0o600).open(name)?, None))
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// It follows from the file's own name, so that the next write or removal finds what a kill left.
+fn staging_name(path: &Path) -> PathBuf {
+    let mut hasher = DefaultHasher::new();
+    path.file_name().hash(&mut hasher);
+    path.with_file_name(format!(".braid-{:x}.tmp", hasher.finish()))
 }
 
 /// Process ids repeat across containers that share a directory, hence the time.
@@ -185,6 +212,36 @@ mod tests {
         fs::create_dir(&path).unwrap();
         let error = write_durable(&path, b"x", 0o600).unwrap_err().to_string();
         assert!(error.starts_with(&format!("cannot write {}", path.display())), "{error}");
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn what_a_write_leaves_when_it_is_killed_goes_with_the_next_write_or_removal() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, count) = (dir.path().join("record"), || fs::read_dir(dir.path()).unwrap().count());
+        fs::write(staging_name(&path), "killed").unwrap();
+        write_atomic(&path, b"next", 0o600).unwrap();
+        assert_eq!((fs::read(&path).unwrap(), count()), (b"next".to_vec(), 1));
+        fs::write(staging_name(&path), "killed").unwrap();
+        remove(&path).unwrap();
+        assert_eq!(count(), 0);
+    }
+
+    #[test]
+    fn writers_of_one_file_all_succeed_and_leave_it_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = &dir.path().join("shared");
+        std::thread::scope(|scope| {
+            for writer in 0..4 {
+                scope.spawn(move || {
+                    for _ in 0..100 {
+                        write_atomic(path, &[writer; 64], 0o600).unwrap();
+                        let content = fs::read(path).unwrap();
+                        assert_eq!(content, [content[0]; 64]);
+                    }
+                });
+            }
+        });
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }
 
