@@ -160,6 +160,8 @@ fn customise(network: Network, cni_args: &Object, device: Option<&Device>) -> Re
     if cni_args.is_empty() && device.is_none() {
         return Ok(network);
     }
+    // Setting the keys one by one would take time in proportion to the square of their number, which a pod chooses.
+    let overridden: std::collections::HashSet<_> = cni_args.keys().map(|key| key.to_ascii_lowercase()).collect();
     let mut plugins = Vec::new();
     for mut plugin in network.plugins.into_iter().map(|plugin| plugin.config) {
         if let Some(device) = device {
@@ -169,9 +171,8 @@ fn customise(network: Network, cni_args: &Object, device: Option<&Device>) -> Re
         if !cni_args.is_empty() {
             let mut args = take_object(&mut plugin, "args")?;
             let mut cni = take_object(&mut args, "cni")?;
-            for (key, value) in cni_args {
-                json::set(&mut cni, key, value.clone());
-            }
+            cni.retain(|key, _| !overridden.contains(&key.to_ascii_lowercase()));
+            cni.extend(cni_args.clone());
             args.insert("cni".into(), cni.into());
             plugin.insert("args".into(), args.into());
         }

@@ -39,6 +39,8 @@ pub(crate) struct Planner<'a> {
     /// Asks the kubelet for the pod's devices; only networks with a resource need them.
     ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
     devices: OnceCell<Result<Vec<Device>>>,
+    /// The size of the configs of the networks selected so far.
+    selected_bytes: usize,
     /// What the pod's author should hear, although it does not stop the pod.
     pub(crate) findings: Vec<Finding>,
 }
@@ -50,7 +52,15 @@ impl<'a> Planner<'a> {
         namespace: &'a str,
         ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
     ) -> Self {
-        Self { catalog, sandbox, namespace, ask_kubelet, devices: OnceCell::new(), findings: Vec::new() }
+        Self {
+            catalog,
+            sandbox,
+            namespace,
+            ask_kubelet,
+            devices: OnceCell::new(),
+            selected_bytes: 0,
+            findings: Vec::new(),
+        }
     }
 
     /// All of a new sandbox's networks.
@@ -98,6 +108,9 @@ impl<'a> Planner<'a> {
         let found = self.catalog.defined(namespace, name)?;
         let found = found.ok_or_else(|| Refusal::NoSuchNetwork { namespace: namespace.clone(), name: name.clone() })?;
         let delegate = self.build(found, origin, ifname, request, attached)?;
+        // The record would be refused too, but only once a pod had had a large config copied 256 times.
+        self.selected_bytes += delegate.network.config.to_string().len();
+        crate::store::check_size(self.selected_bytes)?;
         let placed = |found: Finding| Finding { message: format!("network {}: {found}", delegate.name), ..found };
         let of_config = lint::lint_network(&delegate.network).into_iter().map(placed);
         for finding in of_config.chain(lint::lint_selection(selection, &delegate.network)) {

@@ -6,7 +6,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use braid_cni::{Call, CniResult, Code, Error, Result, Version, json};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use crate::selection::Request;
 
@@ -23,7 +24,7 @@ struct Body {
     #[serde(default, alias = "Config")]
     config: String,
     #[serde(default, rename = "interfaceAttributes")]
-    attributes: Value,
+    attributes: Option<Box<RawValue>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -56,6 +57,8 @@ pub(crate) fn decode_call(body: &[u8]) -> Result<(Call, Request)> {
         let fallback = [("CNI_IFNAME", "eth0"), ("CNI_PATH", "/opt/cni/bin")].into_iter().find(|(key, _)| *key == name);
         env.get(name).filter(|value| !value.is_empty()).cloned().or(fallback.map(|(_, value)| value.to_owned()))
     };
+    let attributes =
+        json::parse(attributes.as_deref().map_or("null", RawValue::get).as_bytes(), "interfaceAttributes")?;
     let Attributes { ips, mac, cni_args } = json::decode_at(&attributes, "interfaceAttributes")?;
     let request = Request { ips, mac, cni_args, ..Request::default() };
     request.validate()?;

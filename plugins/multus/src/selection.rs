@@ -139,7 +139,11 @@ fn parse(text: &str, namespace: &str, findings: &mut Vec<Finding>) -> Result<Vec
     let items: Vec<Item> = if text.trim().is_empty() {
         Vec::new()
     } else if text.contains(['[', '{', '"']) {
-        json::decode_noting(&json::parse(text.as_bytes(), "the list of networks")?, "", findings)?
+        let mut list = json::parse(text.as_bytes(), "the list of networks")?;
+        if let Some(items) = list.as_array_mut() {
+            items.truncate(MAX_ATTACHMENTS + 1);
+        }
+        json::decode_noting(&list, "", findings)?
     } else {
         text.split(',').take(MAX_ATTACHMENTS + 1).map(short_item).collect::<Result<_>>()?
     };

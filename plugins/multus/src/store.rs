@@ -58,9 +58,7 @@ impl Store {
             return Ok(file::remove(&path)?);
         }
         let text = record.to_json().to_string();
-        if text.len() > MAX_RECORD {
-            return Err(Error::config("the configs of the pod's networks add up to more than the limit of 4 MiB"));
-        }
+        check_size(text.len())?;
         Ok(file::write_durable(&path, text.as_bytes(), 0o600)?)
     }
 
@@ -86,6 +84,14 @@ impl Store {
     pub(crate) fn own(&self, name: &str) -> PathBuf {
         self.dir.join("braid").join(name)
     }
+}
+
+/// Refuses more bytes than a sandbox's record may have.
+pub(crate) fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MAX_RECORD {
+        return Err(Error::config("the configs of the pod's networks add up to more than the limit of 4 MiB"));
+    }
+    Ok(())
 }
 
 fn names_in(dir: &Path) -> Result<Vec<String>> {

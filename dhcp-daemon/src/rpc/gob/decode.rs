@@ -7,6 +7,9 @@ use super::{Value, id};
 /// The 4 MiB that a network configuration may have, and room for the other arguments.
 const MAX_MESSAGE: u64 = 5 << 20;
 const MAX_TYPES: usize = 256;
+/// Definitions are kept for as long as the stream lasts.
+const MAX_FIELDS: u64 = 128;
+const MAX_NAME: usize = 64;
 const MAX_DEPTH: usize = 32;
 /// One byte on the wire can become a whole `Value`, so their number needs a limit of its own.
 const MAX_VALUES: usize = 65_536;
@@ -163,7 +166,12 @@ impl<'a> Cursor<'a> {
             cursor.fields(|cursor, index| {
                 match (kind, index) {
                     (_, 0) => drop(cursor.named()?),
-                    (STRUCT, 1) => fields = (0..cursor.uint()?).map(|_| cursor.named()).collect::<Result<_, _>>()?,
+                    (STRUCT, 1) => match cursor.uint()? {
+                        count @ ..=MAX_FIELDS => {
+                            fields = (0..count).map(|_| cursor.named()).collect::<Result<_, _>>()?
+                        }
+                        _ => return Err(Malformed::TooLarge),
+                    },
                     (ARRAY | SLICE | MAP, 1 | 2) => numbers[index - 1] = cursor.int()?,
                     _ => return Err(Malformed::Field),
                 }
@@ -186,7 +194,7 @@ impl<'a> Cursor<'a> {
         let (mut name, mut number) = (String::new(), 0);
         self.fields(|cursor, index| {
             match index {
-                0 => name = String::from_utf8_lossy(cursor.bytes()?).chars().take(255).collect(),
+                0 => name = String::from_utf8_lossy(cursor.bytes()?).chars().take(MAX_NAME).collect(),
                 1 => number = cursor.int()?,
                 _ => return Err(Malformed::Field),
             }

@@ -17,29 +17,39 @@ pub fn parse(text: &[u8], what: &str) -> Result<Value> {
     if text.len() > MAX_INPUT {
         return Err(Error::new(Code::DECODING, format!("{what} is larger than the limit of 4 MiB")));
     }
+    if is_too_deep(text) {
+        return Err(Error::new(Code::DECODING, format!("{what} has more than {MAX_DEPTH} levels of nesting")));
+    }
     // Go replaces invalid UTF-8. It refuses a byte-order mark, but nothing is gained by doing the same.
     let text = String::from_utf8_lossy(text);
     let mut reader = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
-    Level(0)
+    Builder
         .deserialize(&mut reader)
         .and_then(|value| reader.end().map(|()| value))
         .map_err(|error| Error::new(Code::DECODING, format!("invalid JSON in {what}: {error}")))
 }
 
-/// Builds the value at one depth of nesting.
-#[derive(Clone, Copy)]
-struct Level(usize);
-
-impl Level {
-    fn deeper<E: de::Error>(self) -> Result<Self, E> {
-        if self.0 == MAX_DEPTH {
-            return Err(E::custom(format_args!("more than {MAX_DEPTH} levels of nesting")));
+/// Looks before anything is built, since a value can take a hundred times the room of its text.
+fn is_too_deep(text: &[u8]) -> bool {
+    let (mut bytes, mut depth, mut in_string) = (text.iter(), 0_usize, false);
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b'{', false) if depth == MAX_DEPTH => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
         }
-        Ok(Self(self.0 + 1))
     }
+    false
 }
 
-impl<'de> DeserializeSeed<'de> for Level {
+/// Builds a value, merging repeated keys.
+#[derive(Clone, Copy)]
+struct Builder;
+
+impl<'de> DeserializeSeed<'de> for Builder {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -55,7 +65,7 @@ macro_rules! visit_scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Level {
+impl<'de> Visitor<'de> for Builder {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -69,19 +79,17 @@ impl<'de> Visitor<'de> for Level {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        let inner = self.deeper()?;
         let mut list = Vec::new();
-        while let Some(item) = items.next_element_seed(inner)? {
+        while let Some(item) = items.next_element_seed(self)? {
             list.push(item);
         }
         Ok(list.into())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Value, A::Error> {
-        let inner = self.deeper()?;
         let mut object = Object::new();
         while let Some(key) = members.next_key()? {
-            insert_last(&mut object, key, members.next_value_seed(inner)?);
+            insert_last(&mut object, key, members.next_value_seed(self)?);
         }
         Ok(object.into())
     }
@@ -112,6 +120,7 @@ mod tests {
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         assert!(parse(nested(64).as_bytes(), "it").is_ok());
         assert!(parse(nested(65).as_bytes(), "it").unwrap_err().msg.contains("64 levels"));
+        assert!(parse(format!(r#"["\"{0}", "\\", "{0}"]"#, "[".repeat(65)).as_bytes(), "it").is_ok());
         assert!(parse(&vec![b' '; MAX_INPUT + 1], "it").unwrap_err().msg.contains("4 MiB"));
     }
 
