@@ -7,6 +7,8 @@
 mod client;
 mod config;
 mod daemon;
+#[cfg(test)]
+mod fuzz;
 mod interface;
 mod plugin;
 mod rpc;

@@ -10,6 +10,8 @@ mod allocator;
 mod backend;
 mod config;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod install;
 pub mod marks;
 pub mod names;

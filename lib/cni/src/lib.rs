@@ -8,6 +8,8 @@ mod call;
 mod error;
 pub mod exec;
 mod finding;
+#[cfg(test)]
+mod fuzz;
 pub mod ip;
 pub mod ipam;
 pub mod json;

@@ -11,6 +11,8 @@ mod delegate;
 mod device;
 mod engine;
 mod entrypoint;
+#[cfg(test)]
+mod fuzz;
 mod gateway;
 mod install;
 mod kubelet;

@@ -5,6 +5,8 @@
 
 mod chained;
 mod config;
+#[cfg(test)]
+mod fuzz;
 mod install;
 mod interface;
 mod ipam;

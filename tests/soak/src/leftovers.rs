@@ -16,8 +16,15 @@ const WHEREABOUTS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kub
 const FOLDERS: [&str; 7] =
     ["var/lib/cni", "run/cni", "run/cni-ipam", "run/multus", "run/netns", "etc/cni/net.d", "opt/cni/bin"];
 
-/// Made for a network's first pod, and kept for the next.
-const SHARED_FILES: [&str; 2] = ["/run/cni-ipam/primary/lock", "/run/cni-ipam/primary/last_reserved_ip.0"];
+/// Not any one pod's: host-local's lock and cursor, and those on what pods share, which stay if their holder is killed.
+const SHARED_FILES: [&str; 6] = [
+    "/run/cni-ipam/primary/lock",
+    "/run/cni-ipam/primary/last_reserved_ip.0",
+    "/run/cni/braid/bridge-cni0.lock",
+    "/run/cni/braid/bridge-soak0.lock",
+    "/run/cni/braid/iptables.lock",
+    "/run/cni/braid/ip6tables.lock",
+];
 const SHARED_LINKS: [&str; 2] = ["cni0", BRIDGE];
 
 /// The links, firewall rules and files of both nodes, apart from those that pods share.

@@ -47,25 +47,25 @@ struct Blow {
 impl Soak {
     /// Deals every fault of a lane once, and then round after round until the soak is over.
     pub(crate) fn deal_faults(&self, lane: &[(Fault, usize)], mut random: fastrand::Rng) {
+        let full_round: Vec<_> = lane.iter().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
         let mut round: Vec<_> = lane.iter().map(|(fault, _)| *fault).collect();
         // Pacing by pods and not by the clock gives a slow machine the same soak.
-        let pause = self.plan.round / lane.iter().map(|(_, times)| times).sum::<usize>();
+        let pause = self.plan.round / full_round.len();
         let mut due = 0;
-        loop {
+        for number in 0.. {
             random.shuffle(&mut round);
             for fault in round {
                 due += random.usize(pause / 2..=pause + pause / 2).max(1);
+                if number > 0 && due > self.plan.lifecycles {
+                    return;
+                }
                 self.wait_for_lifecycles(due);
                 if self.is_over() {
                     return;
                 }
                 self.deal(fault, random.fork());
-                due = due.max(self.lifecycles().saturating_sub(pause / 2));
             }
-            round = lane.iter().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
-            if self.lifecycles() + self.plan.round / 10 >= self.plan.lifecycles {
-                return;
-            }
+            round = full_round.clone();
         }
     }
 
