@@ -25,6 +25,10 @@ impl Calls {
     /// Registers the histogram `PREFIX_call_duration_seconds{verb, outcome}`, from 1 ms to about 2 minutes.
     pub fn register(registry: &mut Registry, prefix: &str) -> Self {
         let calls = Self(Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 18))));
+        // Prometheus sees no increase in a series that begins at its first failure.
+        for verb in ["ADD", "DEL"] {
+            drop(calls.0.get_or_create(&[("verb", verb), ("outcome", "failure")]));
+        }
         let name = format!("{prefix}_call_duration");
         registry.register_with_unit(name, "CNI calls by verb and outcome", Unit::Seconds, calls.0.clone());
         calls
