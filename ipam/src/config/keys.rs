@@ -10,8 +10,13 @@ use serde::Deserialize;
 /// The flat file's name in its directory.
 pub(crate) const FLAT_FILE: &str = "whereabouts.conf";
 
-const FLAT_FILE_DIRS: [&str; 3] =
-    ["/etc/kubernetes/cni/net.d/whereabouts.d", "/etc/cni/net.d/whereabouts.d", "/host/etc/cni/net.d/whereabouts.d"];
+/// Upstream's, then k3s's.
+const FLAT_FILE_DIRS: [&str; 4] = [
+    "/etc/kubernetes/cni/net.d/whereabouts.d",
+    "/etc/cni/net.d/whereabouts.d",
+    "/host/etc/cni/net.d/whereabouts.d",
+    "/var/lib/rancher/k3s/agent/etc/cni/net.d/whereabouts.d",
+];
 
 /// Keys that are not here, such as `leader_*` and `etcd_*`, are accepted and have no effect.
 #[derive(Clone, Debug, Default, Deserialize)]
