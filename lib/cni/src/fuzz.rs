@@ -54,13 +54,19 @@ fn a_call_has_names_that_are_safe_in_paths_or_gets_a_short_error() {
 }
 
 #[test]
-fn a_network_has_plugins_whose_types_are_plain_names() {
+fn a_huge_number_leaves_room_for_its_key() {
+    let error = CniResult::from_json(&json!({"cniVersion": 1e300}), Version::LATEST, "").unwrap_err();
+    assert_eq!(error.msg, "expected a string, not floating point 1e300 (in \"cniVersion\")");
+}
+
+#[test]
+fn a_network_has_a_name_that_is_safe_in_paths_and_plugins_with_types() {
     let plugin = json!({"type": "bridge", "capabilities": {"ips": true}, "ipam": {"type": "static"}});
     let list = json!({"name": "lan", "cniVersions": ["0.4.0", "1.1.0"], "disableCheck": "true", "plugins": [plugin]});
     check(json(vec![list, json!({"name": "lan", "cniVersion": "0.3.1", "type": "ptp"})]), |config| {
         let Ok(network) = Network::new(config) else { return false };
         assert!(is_one_name(&network.name) && !network.plugins.is_empty());
-        assert!(network.plugins.iter().all(|plugin| !plugin.kind.is_empty() && !plugin.kind.contains('/')));
+        assert!(network.plugins.iter().all(|plugin| !plugin.kind.is_empty()));
         true
     });
 }

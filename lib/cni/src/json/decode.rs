@@ -74,6 +74,8 @@ impl Fault {
     fn mismatch(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
         let found = match found {
             Unexpected::Str(text) => format!("the string {}", quote(text)),
+            // In full, 1e300 would leave no room in the message for its key.
+            Unexpected::Float(number) => format!("floating point {number:?}"),
             Unexpected::Seq => "a list".to_owned(),
             Unexpected::Map => "an object".to_owned(),
             other => other.to_string().replace('`', ""),
