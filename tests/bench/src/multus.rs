@@ -1,1 +1,157 @@
-pub fn run(_bench: &crate::Bench) {}
+//! Multus: a pod's ADD, what the shim and the daemon add to it, memory, growth, and pods on the local cluster.
+//!
+//! But for the local cluster, the benchmark plays the runtime. A time runs from the shim's start to its exit.
+
+mod beside;
+mod kubelets;
+mod memory;
+mod node;
+mod stack;
+
+use std::time::{Duration, Instant};
+
+use braid_testkit::{ApiServer, in_parallel};
+use serde_json::json;
+
+use self::node::{Node, Pod};
+use self::stack::Ipam;
+use crate::report::{Figure, Row, Target};
+use crate::whereabouts::timed;
+use crate::{Bench, Side};
+
+pub fn run(bench: &Bench) {
+    {
+        let api = &ApiServer::start();
+        single_pods(bench, api);
+        overhead(bench, api);
+        bursts(bench, api);
+        beside::run(bench, api);
+        // Last, since every later daemon would watch them too.
+        many_networks(bench, api);
+    }
+    kubelets::run(bench);
+}
+
+/// The time of an ADD on a quiet node: the events of the one before, which no ADD waits for, have gone out.
+fn quiet_add(pod: &Pod) -> Duration {
+    std::thread::sleep(Duration::from_millis(50));
+    timed(&pod.call, "ADD").1
+}
+
+fn single_pods(bench: &Bench, api: &ApiServer) {
+    let count = bench.scale(20);
+    let (ours, peer) = bench.both(|side| {
+        let node = Node::new(api, side);
+        let _daemons = (node.daemon(side), node.agent(side));
+        let networks = node.networks(Ipam::Whereabouts, 4);
+        [1, 4].map(|extra| {
+            let pods = node.pods(&networks[..extra], count + 1);
+            // The first makes the bridge, the pools and the connections.
+            quiet_add(&pods[0]);
+            let before = api.requests().len();
+            let time = Figure::median(pods[1..].iter().map(quiet_add));
+            [time, Figure::Count((api.requests().len() - before) as f64 / count as f64)]
+        })
+    });
+    for (at, networks) in ["1 Whereabouts network", "4 Whereabouts networks"].into_iter().enumerate() {
+        let both = |figure: usize| (ours[at][figure], peer.map(|peer| peer[at][figure]));
+        Row::new(format!("Pod ADD, bridge and {networks}"), both(0)).target(Target::TimesBetter(2.5)).print();
+        Row::new("… its API requests, with events", both(1)).print();
+    }
+}
+
+/// Each ADD through Multus is paired with the same plugins' ADDs, called directly.
+fn overhead(bench: &Bench, api: &ApiServer) {
+    let count = bench.scale(30);
+    let (ours, peer) = bench.both(|side| {
+        let node = Node::new(api, side);
+        let _daemon = node.daemon(side);
+        let networks = node.networks(Ipam::HostLocal, 1);
+        [0, 1].map(|extra| {
+            let (pods, bare) = (node.pods(&networks[..extra], count + 1), node.sandboxes(count + 1));
+            let pairs = pods.iter().zip(&bare).map(|(pod, sandbox)| {
+                let direct: Duration = node.delegates(sandbox, extra).iter().map(|call| timed(call, "ADD").1).sum();
+                (quiet_add(pod).saturating_sub(direct), pod.bare_status_write(api))
+            });
+            let (added, floor): (Vec<_>, Vec<_>) = pairs.skip(1).unzip();
+            (Figure::median(added), Figure::median(floor))
+        })
+    });
+    for (at, pod) in ["no extra network", "1 extra network"].into_iter().enumerate() {
+        Row::new(format!("Shim and daemon on top of the plugins, {pod}"), (ours[at].0, peer.map(|peer| peer[at].0)))
+            .reference("a write of the pod's status by way of kubectl proxy", ours[at].1)
+            .target(Target::TimesBetter(3.0))
+            .print();
+    }
+}
+
+/// Pods with one macvlan on host-local, all at once.
+struct Burst {
+    idle: Figure,
+    peak: Figure,
+    add: Figure,
+    del: Figure,
+}
+
+impl Burst {
+    fn of(api: &ApiServer, side: Side<'_>, count: usize) -> Self {
+        let node = Node::new(api, side);
+        let daemon = node.daemon(side);
+        let idle = Figure::Mib(daemon.resident_mib());
+        let pods = node.pods(&node.networks(Ipam::HostLocal, 1), count);
+        let all = |verb| {
+            let started = Instant::now();
+            in_parallel(&pods, count, |pod| timed(&pod.call, verb));
+            Figure::from(started.elapsed())
+        };
+        let ((add, del), peak) = memory::peak_with_children(&daemon, || (all("ADD"), all("DEL")));
+        Self { idle, peak: Figure::Mib(peak), add, del }
+    }
+}
+
+fn bursts(bench: &Bench, api: &ApiServer) {
+    let count = bench.scale(250);
+    let tenth = Burst::of(api, Side { dir: &bench.bin, is_braid: true }, count.div_ceil(10));
+    let (ours, peer) = bench.both(|side| Burst::of(api, side, count));
+    let row = |work: &str, figure: fn(&Burst) -> Figure| Row::new(work, (figure(&ours), peer.as_ref().map(figure)));
+    row("The Multus daemon's memory, idle", |burst| burst.idle).target(Target::AtMost(12.0)).print();
+    row(&format!("… at its peak, with its children, as {count} pods come and go at once"), |burst| burst.peak)
+        .reference("a tenth as many", tenth.peak)
+        .target(Target::AtMost(50.0))
+        .print();
+    for (work, figure) in
+        [("… their ADDs", (|burst| burst.add) as fn(&Burst) -> Figure), ("… their DELs", |burst| burst.del)]
+    {
+        row(work, figure).reference("a tenth as many", figure(&tenth)).target(Target::WithinReference(10.0)).print();
+    }
+}
+
+fn many_networks(bench: &Bench, api: &ApiServer) {
+    let (many, mut stored) = (bench.scale(5000), 0);
+    let [(tenth, _), (ours, peer)] = [many / 10, many].map(|count| {
+        let config = stack::macvlan("idle", "eth1", Ipam::Whereabouts, 0).to_string();
+        let network = |n: usize| {
+            let metadata = json!({"namespace": "default", "name": format!("idle-{n}"),
+                "uid": format!("00000000-0000-4000-8000-{n:012}")});
+            json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": metadata,
+                "spec": {"config": config}})
+        };
+        api.store("network-attachment-definitions", (std::mem::replace(&mut stored, count)..count).map(network));
+        bench.both(|side| {
+            let node = Node::new(api, side);
+            let started = Instant::now();
+            let daemon = node.daemon(side);
+            let start = Figure::from(started.elapsed());
+            let pods = node.pods(&node.networks(Ipam::HostLocal, 1), bench.scale(20));
+            [start, Figure::median(pods.iter().map(quiet_add)), Figure::Mib(daemon.peak_mib())]
+        })
+    });
+    for (at, what) in
+        ["The Multus daemon's start", "Pod ADD", "The Multus daemon's peak memory"].into_iter().enumerate()
+    {
+        Row::new(format!("{what}, {many} NADs"), (ours[at], peer.map(|peer| peer[at])))
+            .reference("a tenth as many", tenth[at])
+            .target(Target::WithinReference(10.0))
+            .print();
+    }
+}
