@@ -1,1 +1,75 @@
-//! A kubectl plugin that shows and repairs pods' extra networks.
+//! `kubectl braid`: shows and repairs pods' extra networks.
+//!
+//! Each command makes a report, which is printed as text, JSON or YAML. The rules are not here: configs are read by the
+//! plugins' parsers, and addresses are judged and released by the reconciler's library.
+
+mod addresses;
+mod complete;
+mod doctor;
+mod error;
+mod failure;
+mod lint;
+mod networks;
+mod options;
+mod output;
+mod pod;
+mod pods;
+mod pools;
+mod release;
+mod session;
+mod who;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::error::{Error, Result};
+use crate::options::{Command, Options};
+use crate::output::{Severity, print, remark, show};
+use crate::session::Session;
+
+/// The status for a command that could not run. The parser of the command line uses it too.
+const TROUBLE: u8 = 2;
+
+/// Runs the program called `name`.
+pub fn run(name: &str) -> ExitCode {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Start);
+    let outcome = runtime.and_then(|runtime| {
+        if name == complete::PROGRAM {
+            let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+            return print(runtime.block_on(complete::answer(&words)).as_bytes()).map(|()| true);
+        }
+        runtime.block_on(perform(Options::parse()))
+    });
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            remark(Severity::Error, &error);
+            if matches!(error, Error::Declined(_)) { ExitCode::FAILURE } else { TROUBLE.into() }
+        }
+    }
+}
+
+/// Says whether all is well.
+async fn perform(Options { command, target, output }: Options) -> Result<bool> {
+    let session = Session::open(&target);
+    match command {
+        Command::Lint { files, .. } if files.is_empty() => show(&lint::in_cluster(&session.await?).await?, output),
+        Command::Lint { files, recursive } => {
+            show(&lint::in_files(&files, recursive, target.chosen_namespace())?, output)
+        }
+        Command::Pools => show(&pools::run(&session.await?).await?, output),
+        Command::Who(address) => show(&who::run(&session.await?, &address).await?, output),
+        Command::Pod { name } => show(&pod::run(&session.await?, &name).await?, output),
+        Command::Doctor => show(&doctor::run(&session.await?).await?, output),
+        Command::Release { address, dry_run, force } => {
+            show(&release::run(&session.await?, &address, dry_run, force).await?, output)
+        }
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Options::command(), "kubectl-braid", &mut script);
+            print(&script).map(|()| true)
+        }
+    }
+}

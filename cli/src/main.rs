@@ -1,1 +1,3 @@
-fn main() {}
+fn main() -> std::process::ExitCode {
+    braid_cli::run(&braid_host::program::start())
+}

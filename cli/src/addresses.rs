@@ -1,0 +1,84 @@
+//! Whereabouts' records, in whichever namespaces they are.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use braid_cluster::{IpPool, Reservation};
+use braid_reconciler::{Held, Policy, Reclaimer, Survey, Verdict};
+use kube::ResourceExt;
+use kube::core::PartialObjectMeta;
+
+use crate::error::Result;
+use crate::options::Address;
+use crate::session::{Session, list};
+
+/// The records of one namespace. Nearly every cluster has one such.
+pub(crate) struct Ledger {
+    pub(crate) namespace: String,
+    pub(crate) reclaimer: Reclaimer,
+    pub(crate) survey: Survey,
+}
+
+/// None where Whereabouts is not installed.
+pub(crate) async fn ledgers(session: &Session) -> Result<Vec<Ledger>> {
+    let (pools, reservations) = (session.api(None), session.api(None));
+    let (of_pools, of_reservations) = tokio::try_join!(
+        list(&pools, "", |pool: PartialObjectMeta<IpPool>| pool.namespace()),
+        list(&reservations, "", |reservation: PartialObjectMeta<Reservation>| reservation.namespace()),
+    )?;
+    let mut namespaces: BTreeSet<_> = of_pools.into_iter().chain(of_reservations).collect();
+    if namespaces.is_empty() {
+        // Nothing is held yet, and a survey of any namespace has the ranges.
+        namespaces.insert("kube-system".to_owned());
+    }
+    let mut ledgers = Vec::new();
+    for namespace in namespaces {
+        let reclaimer = Reclaimer::new(session.client.clone(), &namespace, Policy::default());
+        match reclaimer.survey().await {
+            Err(braid_reconciler::Error::NoCrds) => {}
+            survey => ledgers.push(Ledger { namespace, survey: survey?, reclaimer }),
+        }
+    }
+    Ok(ledgers)
+}
+
+/// The holders of the address that the user means, who may have named their pod's namespace.
+pub(crate) fn holders<'a>(ledgers: &'a [Ledger], session: &Session, asked: &Address) -> Vec<(&'a Ledger, &'a Held)> {
+    let meant = |held: &Held| {
+        held.address == asked.address
+            && asked.network_name.as_ref().is_none_or(|name| *name == held.network_name)
+            && session.target.covers(namespace_of(held))
+    };
+    all(ledgers).filter(|(_, held)| meant(held)).collect()
+}
+
+pub(crate) fn all(ledgers: &[Ledger]) -> impl Iterator<Item = (&Ledger, &Held)> {
+    ledgers.iter().flat_map(|ledger| ledger.survey.held.iter().map(move |held| (ledger, held)))
+}
+
+pub(crate) fn namespace_of(held: &Held) -> &str {
+    held.pod_name().map_or("", |(namespace, _)| namespace)
+}
+
+/// Whether an interface may still have the address, so that only `--force` frees it.
+pub(crate) fn may_be_live(verdict: &Verdict) -> bool {
+    !verdict.may_go() && !matches!(verdict, Verdict::Absent { .. } | Verdict::Parked)
+}
+
+/// A word for scripts to match.
+pub(crate) fn state(verdict: &Verdict) -> &'static str {
+    match verdict {
+        Verdict::InUse => "InUse",
+        Verdict::Terminating => "Terminating",
+        Verdict::AwaitingNode { .. } => "AwaitingNode",
+        Verdict::NodeUnreachable { .. } => "NodeUnreachable",
+        Verdict::Parked => "Sticky",
+        Verdict::Anonymous => "Unknown",
+        _ => "Leaked",
+    }
+}
+
+/// `192.0.2.7`, or `192.0.2.7 (network_name blue)`.
+pub(crate) fn scoped(address: IpAddr, network_name: &str) -> String {
+    if network_name.is_empty() { address.to_string() } else { format!("{address} (network_name {network_name})") }
+}

@@ -1,0 +1,171 @@
+//! Addresses that two pods have, that no record protects, or that nobody uses.
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::IpAddr;
+
+use braid_reconciler::{Duplicate, Held, Verdict};
+
+use super::view::View;
+use super::{Check, Fault};
+use crate::addresses::{self, may_be_live, namespace_of, scoped};
+use crate::networks::Definition;
+use crate::output::{Severity, age, counted, listed};
+use crate::pods::Pod;
+
+pub(super) const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+/// Plugins that put the pods of all nodes on one link. A bridge may be each node's own.
+const SPANNING: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
+/// How many addresses a message spells out.
+const NAMED: usize = 5;
+
+pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
+    let mut duplicates: Vec<_> = view.ledgers.iter().flat_map(|ledger| ledger.survey.duplicates()).collect();
+    let mut disputed = HashSet::new();
+    duplicates.retain(|duplicate| disputed.insert((duplicate.network_name.clone(), duplicate.address)));
+    let mut faults: Vec<_> = duplicates.iter().filter_map(|duplicate| issued_twice(view, duplicate)).collect();
+    faults.extend(reported_twice(view));
+    faults.extend(unrecorded(view, &disputed));
+
+    let mut stranded = BTreeMap::<_, Vec<_>>::new();
+    for (ledger, held) in addresses::all(&view.ledgers).filter(|(_, held)| view.covers(namespace_of(held))) {
+        let node = ledger.survey.node(held).and_then(|name| view.nodes.get_key_value(name));
+        let silence =
+            node.filter(|(_, node)| !node.out_of_service).and_then(|(n, node)| Some((n, node.unreachable_since?)));
+        match (ledger.survey.verdict(held), silence) {
+            (verdict, Some(silence)) if may_be_live(&verdict) => {
+                stranded.entry(silence).or_default().push(held.address)
+            }
+            (verdict, _) => faults.extend(leak(view, held, &verdict)),
+        }
+    }
+    faults.extend(stranded.into_iter().map(|((node, since), held)| unreachable(view, node, &age(since), &held)));
+    faults
+}
+
+fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Duplicate) -> Option<Fault> {
+    let (keeper, subject) = (&users.first()?.pod, scoped(*address, network_name));
+    let pods = users.iter().map(|user| format!("{}/{} on {}", user.pod.namespace, user.pod.name, user.node));
+    let others = users.iter().map(|user| &user.pod).filter(|pod| *pod != keeper);
+    users.iter().any(|user| view.covers(&user.pod.namespace)).then(|| Fault {
+        check: Check::Duplicate,
+        severity: Severity::Error,
+        message: format!("{subject} is in use by pods {}", listed(pods, " and ")),
+        subject,
+        remedy: format!(
+            "Leave it to {}/{}; a pod that starts again gets another address:",
+            keeper.namespace, keeper.name
+        ),
+        commands: others.map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect(),
+    })
+}
+
+/// Each address that a running pod reports on a network that is defined.
+fn reported<'a>(view: &'a View<'_>) -> impl Iterator<Item = (&'a Pod, &'a Definition, IpAddr)> {
+    let interfaces = view.pods.iter().filter(|pod| pod.is_settled());
+    let interfaces = interfaces.flat_map(|pod| pod.interfaces().iter().map(move |entry| (pod, entry)));
+    let defined = interfaces.filter_map(|(pod, entry)| Some((pod, view.definitions.get(&entry.name)?, &entry.ips)));
+    defined.flat_map(|(pod, definition, ips)| ips.iter().map(move |address| (pod, definition, *address)))
+}
+
+/// Duplicates on networks that keep no records in the cluster.
+fn reported_twice(view: &View<'_>) -> Vec<Fault> {
+    let mut users = BTreeMap::<_, Vec<&Pod>>::new();
+    for (pod, definition, address) in reported(view).filter(|(_, each, _)| !each.uses_ipam("whereabouts")) {
+        let spans = definition.plugins().iter().any(|plugin| SPANNING.contains(&plugin.kind.as_str()));
+        users.entry((definition.qualified_name(), address, (!spans).then_some(&pod.node))).or_default().push(pod);
+    }
+    let fault = |((network, address, _), mut pods): ((String, IpAddr, _), Vec<&Pod>)| {
+        pods.sort_by_key(|pod| (pod.created, pod.qualified_name()));
+        pods.dedup_by_key(|pod| pod.qualified_name());
+        if pods.len() < 2 || !pods.iter().any(|pod| view.covers(&pod.namespace)) {
+            return None;
+        }
+        let mut commands: Vec<_> = pods[1..].iter().map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect();
+        let remedy = if view.definitions.get(&network)?.uses_ipam("host-local") {
+            commands.insert(0, view.edit_network(&network));
+            "host-local gives out the same range on every node. Change to whereabouts, with a range that no pod uses \
+             yet, and start the newer pods again:"
+        } else {
+            "Correct what gave it out twice, be it the pods' \"ips\" or a DHCP server, and start the newer pods again:"
+        };
+        let names = listed(pods.iter().map(|pod| format!("{} on {}", pod.qualified_name(), pod.node)), " and ");
+        Some(Fault {
+            check: Check::Duplicate,
+            severity: Severity::Error,
+            subject: format!("{address} of {network}"),
+            message: format!("{address} of network {network} is in use by pods {names}"),
+            remedy: remedy.to_owned(),
+            commands,
+        })
+    };
+    users.into_iter().filter_map(fault).collect()
+}
+
+/// Addresses in use that the next pod could be given.
+fn unrecorded(view: &View<'_>, disputed: &HashSet<(String, IpAddr)>) -> Vec<Fault> {
+    let fault = |(pod, definition, address): (&Pod, &Definition, IpAddr)| {
+        let network =
+            definition.whereabouts.iter().find(|each| each.ranges.iter().any(|range| range.issues(address)))?;
+        let (name, scope) = (pod.qualified_name(), &network.network_name);
+        let mut holders = view.ledgers.iter().flat_map(|ledger| ledger.survey.holders(scope, address));
+        let is_known = holders.any(|held| held.holder.podref == name) || disputed.contains(&(scope.clone(), address));
+        (!is_known).then(|| Fault {
+            check: Check::Unrecorded,
+            severity: Severity::Error,
+            subject: scoped(address, scope),
+            message: format!("pod {name} uses {}, which is not recorded as its own", scoped(address, scope)),
+            remedy: "Start the pod again before another is given that address:".to_owned(),
+            commands: vec![view.delete_pod(&pod.namespace, &pod.name)],
+        })
+    };
+    reported(view).filter(|(pod, ..)| view.covers(&pod.namespace)).filter_map(fault).collect()
+}
+
+fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
+    let remedy = match verdict {
+        Verdict::InUse | Verdict::Terminating | Verdict::Parked => return None,
+        Verdict::AwaitingNode { node } | Verdict::NodeUnreachable { node, .. } => format!(
+            "Braid's Whereabouts daemon on {node} frees it once the sandbox is gone. If `crictl pods` there shows no \
+             such pod, you can free it now:"
+        ),
+        Verdict::Anonymous => "If nothing uses it, free it:".to_owned(),
+        _ => "Free it now, or leave it to the reconciler:".to_owned(),
+    };
+    let address = held.address.to_string();
+    let scope = format!("--network-name={}", held.network_name);
+    let is_ambiguous = view.scopes.iter().any(|name| {
+        *name != held.network_name
+            && view.ledgers.iter().any(|each| !each.survey.holders(name, held.address).is_empty())
+    });
+    let flags = [is_ambiguous.then_some(scope.as_str()), may_be_live(verdict).then_some("--force")];
+    let words: Vec<_> = ["braid", "release", &address].into_iter().chain(flags.into_iter().flatten()).collect();
+    let subject = scoped(held.address, &held.network_name);
+    Some(Fault {
+        check: Check::Leak,
+        severity: Severity::Warning,
+        message: format!("{subject} is still held for pod {}: {verdict}", held.holder.podref),
+        subject,
+        remedy,
+        commands: vec![view.session.kubectl(&words)],
+    })
+}
+
+fn unreachable(view: &View<'_>, node: &str, silence: &str, held: &[IpAddr]) -> Fault {
+    let named = listed(held.iter().take(NAMED), ", ") + if held.len() > NAMED { ", ..." } else { "" };
+    let count = counted(held.len(), "address");
+    Fault {
+        check: Check::UnreachableNode,
+        severity: Severity::Warning,
+        subject: node.to_owned(),
+        message: format!("node {node} has been unreachable for {silence}, and its pods hold {count}: {named}"),
+        remedy: "They may still be in use, so bring the node back if you can. Only if it is powered off, declare it \
+                 dead; the reconciler's next pass then frees them:"
+            .to_owned(),
+        commands: vec![view.session.kubectl(&[
+            "taint",
+            "node",
+            node,
+            &format!("{OUT_OF_SERVICE}=nodeshutdown:NoExecute"),
+        ])],
+    }
+}

@@ -1,0 +1,125 @@
+//! `doctor`: what is wrong with the cluster's extra networks, and the cure for each fault.
+
+mod addresses;
+mod daemons;
+mod pods;
+mod ranges;
+mod view;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use self::view::View;
+use crate::error::Result;
+use crate::output::{BOLD, GOOD, Page, Report, Severity, counted, plain, span};
+use crate::session::Session;
+
+/// Pods start and stop while the lists are read, so a fault counts only if a second look finds it too.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+#[derive(Serialize)]
+pub(crate) struct DoctorReport {
+    examined: Examined,
+    findings: Vec<Fault>,
+}
+
+#[derive(Serialize)]
+struct Examined {
+    nodes: usize,
+    networks: usize,
+    /// Those that ask for extra networks.
+    pods: usize,
+    addresses: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(into = "&str")]
+enum Check {
+    Duplicate,
+    Unrecorded,
+    MissingNetwork,
+    NoDaemon,
+    UnreachableNode,
+    Leak,
+    NearlyFull,
+    LargePool,
+    VersionSkew,
+}
+
+#[derive(Serialize)]
+struct Fault {
+    check: Check,
+    severity: Severity,
+    /// The address, pod, node or range. With `check`, it identifies the fault from one run to the next.
+    subject: String,
+    message: String,
+    remedy: String,
+    /// What carries the remedy out, where a command can.
+    commands: Vec<String>,
+}
+
+pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
+    let first = examine(session).await?;
+    if first.findings.is_empty() {
+        return Ok(first);
+    }
+    tokio::time::sleep(SECOND_LOOK).await;
+    let seen: HashSet<_> = first.findings.into_iter().map(|fault| (fault.check, fault.subject)).collect();
+    let mut second = examine(session).await?;
+    second.findings.retain(|fault| seen.contains(&(fault.check, fault.subject.clone())));
+    Ok(second)
+}
+
+async fn examine(session: &Session) -> Result<DoctorReport> {
+    let view = View::take(session).await?;
+    let checks = [addresses::check, pods::check, daemons::check, ranges::check];
+    let mut findings: Vec<_> = checks.into_iter().flat_map(|check| check(&view)).collect();
+    findings.sort_by_key(|fault| (fault.severity, fault.check));
+    let examined = Examined {
+        nodes: view.nodes.len(),
+        networks: view.definitions.len(),
+        pods: view.pods.iter().filter(|pod| pod.asks_for_networks()).count(),
+        addresses: crate::addresses::all(&view.ledgers).count(),
+    };
+    Ok(DoctorReport { examined, findings })
+}
+
+impl From<Check> for &str {
+    fn from(check: Check) -> Self {
+        match check {
+            Check::Duplicate => "duplicate",
+            Check::Unrecorded => "unrecorded",
+            Check::MissingNetwork => "missing-network",
+            Check::NoDaemon => "no-daemon",
+            Check::UnreachableNode => "unreachable-node",
+            Check::Leak => "leak",
+            Check::NearlyFull => "nearly-full",
+            Check::LargePool => "large-pool",
+            Check::VersionSkew => "version-skew",
+        }
+    }
+}
+
+impl Report for DoctorReport {
+    fn write(&self, page: &mut Page) {
+        for Fault { check, severity, message, remedy, commands, .. } in &self.findings {
+            let check = span(BOLD, format_args!(" [{}] ", <&str>::from(*check)));
+            page.line([severity.label(), check, plain(message)]);
+            page.line([plain("  "), plain(remedy)]);
+            commands.iter().for_each(|command| page.line([plain("    "), span(GOOD, command)]));
+            page.line([]);
+        }
+        let Examined { nodes, networks, pods, addresses } = self.examined;
+        let [nodes, networks, pods, addresses] =
+            [(nodes, "node"), (networks, "network"), (pods, "pod"), (addresses, "address")]
+                .map(|(n, noun)| counted(n, noun));
+        let found = crate::output::findings(self.findings.len());
+        page.line([plain(format_args!("{found} in {nodes}, {networks}, {pods} and {addresses}."))]);
+    }
+
+    fn is_well(&self) -> bool {
+        self.findings.is_empty()
+    }
+}

@@ -1,0 +1,190 @@
+//! `pod`: each network that a pod asked for, beside what it got.
+
+use std::net::IpAddr;
+
+use braid_multus::Selection;
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::failure::{Failure, SUSPECT_CONFIG};
+use crate::networks::{self, Definitions};
+use crate::output::{BAD, GOOD, PLAIN, Page, Report, Severity, WARY, age, cell, listed, plain, remark, span};
+use crate::pods::{Attachment, Pod};
+use crate::session::{Session, list};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct PodReport {
+    namespace: String,
+    name: String,
+    node: String,
+    phase: String,
+    /// Why its annotation cannot be honoured at all.
+    problem: Option<String>,
+    networks: Vec<Row>,
+    /// What lint found when the pod started.
+    warning: Option<String>,
+    last_failure: Option<Failure>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row {
+    network: String,
+    state: State,
+    /// `None` for a network that the node's config gives to every pod.
+    asked: Option<Asked>,
+    interface: String,
+    addresses: Vec<IpAddr>,
+    mac: String,
+    plugins: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Asked {
+    interface: Option<String>,
+    addresses: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+enum State {
+    Attached,
+    Waiting,
+    Missing,
+    /// The network leaves no trace in network-status.
+    Unreported,
+    Ended,
+}
+
+pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
+    let pod = find(session, name).await?;
+    let warnings = format!("type=Warning,involvedObject.kind=Pod,involvedObject.name={name}");
+    let mut failures = optional(list(&session.api(Some(&pod.namespace)), &warnings, Failure::of).await);
+    // Events outlive their pod, and a StatefulSet's next pod has the same name.
+    failures.retain(|failure| failure.pod_uid.is_empty() || pod.uids.contains(&failure.pod_uid));
+    failures.sort_by_key(|failure| failure.time);
+    let (mut warnings, mut failures): (Vec<_>, Vec<_>) = failures.into_iter().partition(|f| f.reason == SUSPECT_CONFIG);
+
+    let mut namespaces: Vec<_> = pod.asked.iter().flatten().map(|asked| &asked.namespace).collect();
+    namespaces.sort();
+    namespaces.dedup();
+    let mut definitions = Definitions::new();
+    for namespace in namespaces {
+        definitions.extend(optional(networks::load(session, Some(namespace)).await));
+    }
+    let on_host = (pod.host_network && pod.asks_for_networks()).then(|| crate::lint::HOST_NETWORK.to_owned());
+    Ok(PodReport {
+        problem: pod.asked.as_ref().err().map(ToString::to_string).or(on_host),
+        networks: pod.attachments().iter().map(|each| row(&pod, each, &definitions)).collect(),
+        warning: warnings.pop().map(|warning| warning.cause),
+        last_failure: failures.pop(),
+        phase: if pod.terminating { "Terminating".to_owned() } else { pod.phase },
+        namespace: pod.namespace,
+        name: pod.name,
+        node: pod.node,
+    })
+}
+
+async fn find(session: &Session, name: &str) -> Result<Pod> {
+    let keep = |pod: k8s_openapi::api::core::v1::Pod| Some(Pod::from(pod));
+    let mut found = list(&session.api(session.namespace()), &format!("metadata.name={name}"), keep).await?;
+    if found.len() > 1 {
+        let namespaces = listed(found.iter().map(|pod| &pod.namespace), ", ");
+        return Err(Error::Declined(format!("there is a pod {name} in each of {namespaces}; choose one with -n")));
+    }
+    found.pop().ok_or_else(|| {
+        Error::Declined(match session.namespace() {
+            Some(namespace) => format!("there is no pod {name} in namespace {namespace}; try -n or -A"),
+            None => format!("there is no pod {name} in any namespace"),
+        })
+    })
+}
+
+/// Someone who may read only pods still gets most of the answer.
+fn optional<T: Default>(listing: Result<T, braid_cluster::ApiError>) -> T {
+    listing.inspect_err(|error| remark(Severity::Warning, error)).unwrap_or_default()
+}
+
+fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions) -> Row {
+    let got = attachment.got.cloned().unwrap_or_default();
+    let network = attachment.asked.map_or(got.name, Selection::qualified_name);
+    let state = match attachment.got {
+        _ if pod.has_ended() => State::Ended,
+        Some(_) => State::Attached,
+        None if pod.lacks(attachment, definitions) => State::Missing,
+        None if pod.has_sandbox() => State::Unreported,
+        None => State::Waiting,
+    };
+    let plugins = definitions.get(&network).map_or(&[][..], |definition| definition.plugins());
+    Row {
+        plugins: plugins.iter().map(|plugin| plugin.kind.clone()).collect(),
+        asked: attachment
+            .asked
+            .map(|asked| Asked { interface: asked.interface.clone(), addresses: asked.ips().into() }),
+        network,
+        state,
+        interface: got.interface,
+        addresses: got.ips,
+        mac: got.mac,
+    }
+}
+
+impl Report for PodReport {
+    fn write(&self, page: &mut Page) {
+        page.fields([
+            ("Pod", plain(format_args!("{}/{}", self.namespace, self.name))),
+            ("Node", cell(&self.node)),
+            ("Phase", plain(&self.phase)),
+        ]);
+        page.line([]);
+        if self.networks.is_empty() {
+            page.line([plain("Multus has reported no network for it.")]);
+        } else {
+            let rows = self.networks.iter().map(Row::cells);
+            page.table(&["NETWORK", "ASKED", "STATE", "INTERFACE", "ADDRESSES"], &["MAC", "PLUGINS"], rows);
+        }
+        let failure = self.last_failure.as_ref().map(|failure| {
+            let when = failure.time.map(|time| format!(", {} ago", age(time))).unwrap_or_default();
+            format!("{} ({}{when})", if page.wide { &failure.message } else { &failure.cause }, failure.reason)
+        });
+        let remarks = [&self.problem, &self.warning, &failure];
+        if remarks.iter().any(|remark| remark.is_some()) {
+            let [problem, warning, failure] = remarks.map(|remark| remark.as_deref().unwrap_or_default());
+            page.line([]);
+            page.fields([
+                ("Problem", span(BAD, problem)),
+                ("Warning", span(WARY, warning)),
+                ("Last failure", span(if self.is_well() { PLAIN } else { BAD }, failure)),
+            ]);
+        }
+    }
+
+    fn is_well(&self) -> bool {
+        self.problem.is_none() && !self.networks.iter().any(|row| matches!(row.state, State::Missing | State::Waiting))
+    }
+}
+
+impl Row {
+    fn cells(&self) -> Vec<crate::output::Span> {
+        let asked = match &self.asked {
+            None => "no".to_owned(),
+            Some(Asked { interface: None, addresses }) if addresses.is_empty() => "yes".to_owned(),
+            Some(Asked { interface, addresses }) => listed(interface.iter().chain(addresses), ","),
+        };
+        let style = match self.state {
+            State::Attached => GOOD,
+            State::Waiting => WARY,
+            State::Missing => BAD,
+            State::Unreported | State::Ended => PLAIN,
+        };
+        vec![
+            cell(&self.network),
+            cell(asked),
+            span(style, format_args!("{:?}", self.state)),
+            cell(&self.interface),
+            cell(listed(&self.addresses, ",")),
+            cell(&self.mac),
+            cell(listed(&self.plugins, ",")),
+        ]
+    }
+}

@@ -1,0 +1,171 @@
+//! A pod, trimmed to what concerns its networks.
+
+use std::net::IpAddr;
+
+use braid_cni::Version;
+use braid_multus::{NETWORK_STATUS, NETWORKS, Selection, StatusEntry};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use kube::ResourceExt;
+
+use crate::networks::{Definition, Definitions};
+
+/// The field selector of pods that may have a sandbox.
+pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+#[derive(Debug, Clone)]
+pub(crate) struct Pod {
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+    /// Its own, and for a mirror pod also the one by which its node knows it.
+    pub(crate) uids: Vec<String>,
+    pub(crate) node: String,
+    pub(crate) phase: String,
+    pub(crate) created: Option<Timestamp>,
+    pub(crate) terminating: bool,
+    pub(crate) host_network: bool,
+    /// What the kubelet reports of the primary network, once there is a sandbox.
+    addresses: Vec<IpAddr>,
+    pub(crate) asked: braid_cni::Result<Vec<Selection>>,
+    status: Vec<StatusEntry>,
+}
+
+/// A network that the pod asked for, or got, or both.
+pub(crate) struct Attachment<'a> {
+    pub(crate) asked: Option<&'a Selection>,
+    pub(crate) got: Option<&'a StatusEntry>,
+}
+
+impl From<core::Pod> for Pod {
+    fn from(pod: core::Pod) -> Self {
+        let annotation = |key| pod.annotations().get(key).map_or("", String::as_str);
+        let namespace = pod.namespace().unwrap_or_default();
+        let asked = braid_multus::parse_networks(annotation(NETWORKS), &namespace, &mut Vec::new());
+        let status = braid_multus::parse_status(annotation(NETWORK_STATUS));
+        let uids = pod.uid().into_iter().chain(pod.annotations().get(MIRROR).cloned()).collect();
+        let (spec, reported) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+        let addresses = reported.pod_ips.into_iter().flatten().filter_map(|each| each.ip.parse().ok());
+        Self {
+            namespace,
+            name: pod.metadata.name.unwrap_or_default(),
+            uids,
+            node: spec.node_name.unwrap_or_default(),
+            phase: reported.phase.unwrap_or_default(),
+            created: pod.metadata.creation_timestamp.map(|time| time.0),
+            terminating: pod.metadata.deletion_timestamp.is_some(),
+            host_network: spec.host_network == Some(true),
+            addresses: addresses.collect(),
+            asked,
+            status,
+        }
+    }
+}
+
+impl Pod {
+    pub(crate) fn qualified_name(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub(crate) fn asks_for_networks(&self) -> bool {
+        !self.asked.as_ref().is_ok_and(Vec::is_empty)
+    }
+
+    /// Whether its interfaces can be taken to be up.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.has_sandbox() && !self.terminating
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    /// Whether the kubelet has made its sandbox, and it has not ended.
+    pub(crate) fn has_sandbox(&self) -> bool {
+        !self.addresses.is_empty() && !self.has_ended()
+    }
+
+    /// Whether it runs without Multus having made its sandbox. Its network-status may then be from before a reboot.
+    pub(crate) fn bypassed_multus(&self) -> bool {
+        let reported = self.status.iter().flat_map(|entry| &entry.ips).any(|ip| self.addresses.contains(ip));
+        self.has_sandbox() && !reported
+    }
+
+    /// The interfaces of its present sandbox, or of its last if it has ended.
+    pub(crate) fn interfaces(&self) -> &[StatusEntry] {
+        if self.bypassed_multus() { &[] } else { &self.status }
+    }
+
+    /// What it got, in order, then what it asked for and did not get.
+    pub(crate) fn attachments(&self) -> Vec<Attachment<'_>> {
+        let mut all: Vec<_> = self.interfaces().iter().map(|got| Attachment { asked: None, got: Some(got) }).collect();
+        let mut asked: Vec<_> = self.asked.iter().flatten().collect();
+        // One that names no interface is content with any, so it chooses last.
+        asked.sort_by_key(|selection| selection.interface.is_none());
+        for selection in asked {
+            let suits = |got: &StatusEntry| {
+                // Old versions of Multus leave the namespace out.
+                (got.name == selection.qualified_name() || (got.name == selection.name && !got.default))
+                    && selection
+                        .interface
+                        .as_ref()
+                        .is_none_or(|name| *name == got.interface || got.interface.is_empty())
+            };
+            match all.iter_mut().find(|each| each.asked.is_none() && each.got.is_some_and(suits)) {
+                Some(found) => found.asked = Some(selection),
+                None => all.push(Attachment { asked: Some(selection), got: None }),
+            }
+        }
+        all
+    }
+
+    /// Whether the pod runs, and provably without this attachment.
+    pub(crate) fn lacks(&self, attachment: &Attachment<'_>, definitions: &Definitions) -> bool {
+        let (Some(asked), None) = (attachment.asked, attachment.got) else { return false };
+        let would_show = definitions.get(&asked.qualified_name()).is_none_or(shows_in_status);
+        self.has_sandbox() && (self.bypassed_multus() || would_show)
+    }
+}
+
+/// A result gets an entry only if it lists an interface. Old versions cannot, and some plugins make none.
+fn shows_in_status(definition: &Definition) -> bool {
+    let is_ours = |kind: &str| braid_plugins::names().any(|name| name == kind);
+    definition.network.as_ref().is_some_and(|network| network.version >= Version::V0_3_0)
+        && (definition.ipam_sections().next().is_some() || definition.plugins().iter().any(|each| is_ours(&each.kind)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn running(networks: &str, status: &Value) -> Pod {
+        let annotations = json!({NETWORKS: networks, NETWORK_STATUS: status.to_string()});
+        let pod = json!({"metadata": {"namespace": "ns", "name": "p", "annotations": annotations},
+            "status": {"phase": "Running", "podIPs": [{"ip": "10.42.0.5"}]}});
+        serde_json::from_value::<core::Pod>(pod).unwrap().into()
+    }
+
+    fn lacking(pod: &Pod) -> Vec<String> {
+        let definitions = [("old", r#"{"type": "macvlan"}"#), ("mesh", "")]
+            .map(|(name, config)| (format!("ns/{name}"), Definition::new("ns".into(), name.into(), config.into())));
+        let (definitions, mut attachments) = (definitions.into(), pod.attachments());
+        attachments.retain(|each| pod.lacks(each, &definitions));
+        attachments.iter().filter_map(|each| each.asked).map(|asked| asked.name.clone()).collect()
+    }
+
+    #[test]
+    fn each_entry_answers_one_request_and_networks_that_leave_no_entry_are_not_missed() {
+        let status = json!([{"name": "primary", "ips": ["10.42.0.5"], "default": true},
+            {"name": "ns/a", "interface": "x"}, {"name": "a", "interface": "net1"}]);
+        assert_eq!(lacking(&running("a,a@x,old,mesh", &status)), [""; 0]);
+        assert_eq!(lacking(&running("a,a,a,b", &status)), ["a", "b"]);
+    }
+
+    #[test]
+    fn the_status_of_an_earlier_sandbox_counts_for_nothing() {
+        let status = json!([{"name": "primary", "ips": ["10.42.0.4"]}, {"name": "ns/a", "ips": ["192.0.2.1"]}]);
+        assert_eq!(lacking(&running("a,mesh", &status)), ["a", "mesh"]);
+    }
+}

@@ -1,0 +1,182 @@
+//! `pools`: how full each range is.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+
+use braid_ipam::Range;
+use braid_ipam::names::PoolId;
+use braid_ipam::protocol::Storage;
+use braid_reconciler::{Definition, Held, Survey};
+use ipnet::IpNet;
+use serde::Serialize;
+
+use crate::addresses::{self, Ledger};
+use crate::error::Result;
+use crate::output::{BAD, GOOD, Page, Report, Span, WARY, cell, listed, plain, span};
+use crate::session::Session;
+
+const BAR_WIDTH: u128 = 20;
+
+#[derive(Serialize)]
+pub(crate) struct PoolsReport {
+    items: Vec<Usage>,
+}
+
+/// One range, or one node's slice of it.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Usage {
+    range: IpNet,
+    first: IpAddr,
+    last: IpAddr,
+    pub(crate) network_name: String,
+    pub(crate) node: Option<String>,
+    /// The definitions that give it out, as `namespace/name`. None if it has outlived them.
+    pub(crate) networks: Vec<String>,
+    pub(crate) size: u128,
+    pub(crate) used: u128,
+    pub(crate) free: u128,
+    /// The IPPool, as `namespace/name`, and how many entries it has.
+    pub(crate) pool: String,
+    pub(crate) entries: usize,
+    /// The range in words, with its bounds if it has any.
+    #[serde(skip)]
+    pub(crate) label: String,
+}
+
+pub(crate) async fn run(session: &Session) -> Result<PoolsReport> {
+    let mut items = usage(&addresses::ledgers(session).await?);
+    items.retain(|usage| usage.concerns(session));
+    Ok(PoolsReport { items })
+}
+
+pub(crate) fn usage(ledgers: &[Ledger]) -> Vec<Usage> {
+    let mut all: Vec<_> = ledgers.iter().flat_map(of_ledger).collect();
+    // Every ledger has every definition's range, and one that is in use elsewhere is not worth a row of zeros.
+    let in_use: HashSet<_> = all.iter().filter(|usage| usage.used > 0).map(Usage::key).collect();
+    let mut shown = HashSet::new();
+    all.retain(|usage| usage.used > 0 || (!in_use.contains(&usage.key()) && shown.insert(usage.key())));
+    all.sort_by_key(Usage::key);
+    all
+}
+
+fn of_ledger(Ledger { namespace, survey, .. }: &Ledger) -> Vec<Usage> {
+    let mut entries: HashMap<&PoolId, usize> = survey.pools.iter().map(|pool| (&**pool, 0)).collect();
+    for (held, pool) in survey.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
+        *entries.entry(pool).or_default() += usize::from(held.in_pool);
+    }
+    let row = |pool: &PoolId, range: &Range, used: u128| Usage {
+        range: range.subnet(),
+        first: range.bounds().0,
+        last: range.bounds().1,
+        network_name: pool.network_name.clone(),
+        node: pool.slice_of.clone(),
+        networks: Vec::new(),
+        size: range.capacity(),
+        used,
+        free: range.capacity() - used,
+        pool: format!("{namespace}/{}", pool.name()),
+        entries: entries.get(pool).copied().unwrap_or(0),
+        label: range.to_string(),
+    };
+    let mut rows = BTreeMap::new();
+    for definition in &survey.definitions {
+        for (pool, range) in parts(definition, entries.keys().copied()) {
+            let reserves = definition.network.storage != Storage::PoolOnly;
+            let usage = row(&pool, &range, count_used(survey, &pool, &range, reserves));
+            let networks = &mut rows.entry((usage.key(), usage.used)).or_insert(usage).networks;
+            if !networks.contains(&definition.name) {
+                networks.push(definition.name.clone());
+            }
+        }
+    }
+    let undefined = entries.keys().filter(|pool| !survey.definitions.iter().any(|each| each.uses(pool)));
+    let undefined = undefined.filter_map(|pool| {
+        let range = Range::whole(pool.subnet)?;
+        Some(row(pool, &range, count_used(survey, pool, &range, false))).filter(|usage| usage.used > 0)
+    });
+    rows.into_values().chain(undefined).collect()
+}
+
+/// A definition's ranges, or their slices once some node has used one.
+fn parts<'a>(definition: &Definition, pools: impl Iterator<Item = &'a PoolId>) -> Vec<(PoolId, Range)> {
+    let network = &definition.network;
+    let slices = pools.filter(|pool| pool.slice_of.is_some() && definition.uses(pool));
+    let slices: Vec<_> =
+        slices.filter_map(|pool| Some((pool.clone(), network.ranges.first()?.within(pool.subnet)?))).collect();
+    let whole = network.pools("").into_iter().map(|pool| PoolId { slice_of: None, ..pool });
+    if slices.is_empty() { whole.zip(network.ranges.clone()).collect() } else { slices }
+}
+
+/// An address is taken by an entry in the range's own pool, or by a reservation made through any.
+fn count_used(survey: &Survey, pool: &PoolId, range: &Range, reserves: bool) -> u128 {
+    let (first, last) = range.bounds();
+    let scope = pool.network_name.as_str();
+    let start = survey.held.partition_point(|held| (held.network_name.as_str(), held.address) < (scope, first));
+    let inside = survey.held[start..].iter().take_while(|held| held.network_name == scope && held.address <= last);
+    let counts = |held: &&Held| held.pool.as_deref() == Some(pool) || (reserves && held.reservation.is_some());
+    let taken: BTreeSet<_> = inside.filter(counts).map(|held| held.address).collect();
+    taken.into_iter().filter(|address| range.issues(*address)).count() as u128
+}
+
+impl Usage {
+    fn key(&self) -> (String, IpAddr, IpAddr, IpNet, u128) {
+        (self.network_name.clone(), self.first, self.last, self.range, self.size)
+    }
+
+    pub(crate) fn concerns(&self, session: &Session) -> bool {
+        let chosen =
+            |name: &String| name.split_once('/').is_some_and(|(namespace, _)| session.target.covers(namespace));
+        session.target.chosen_namespace().is_none() || self.networks.iter().any(chosen)
+    }
+
+    /// Rounded down, so that only a full range shows 100.
+    pub(crate) fn percent(&self) -> u128 {
+        (self.used * 100).checked_div(self.size).unwrap_or(100)
+    }
+
+    /// A range of one is a way to fix a pod's address, and is meant to be full.
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        self.size != 1 && self.percent() >= 90
+    }
+
+    fn bar(&self) -> Span {
+        let filled = (self.percent() * BAR_WIDTH / 100).max(u128::from(self.used > 0));
+        let bar: String = (0..BAR_WIDTH).map(|place| if place < filled { '#' } else { '.' }).collect();
+        let style = match (self.is_nearly_full(), self.free) {
+            (false, _) => GOOD,
+            (true, 0) => BAD,
+            (true, _) => WARY,
+        };
+        span(style, format_args!("[{bar}] {:>3}%", self.percent()))
+    }
+}
+
+/// An IPv6 range can have 39 digits of them.
+fn amount(count: u128) -> Span {
+    if count < 1 << 32 { plain(count) } else { plain(format_args!("{:.1e}", count as f64)) }
+}
+
+impl Report for PoolsReport {
+    fn write(&self, page: &mut Page) {
+        if self.items.is_empty() {
+            return page.line([plain("No network has a Whereabouts range.")]);
+        }
+        let row = |usage: &Usage| {
+            let slice = usage.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+            vec![
+                plain(format_args!("{}{slice}", usage.label)),
+                cell(listed(&usage.networks, ",")),
+                amount(usage.used),
+                amount(usage.free),
+                usage.bar(),
+                amount(usage.size),
+                cell(&usage.network_name),
+                plain(&usage.pool),
+                plain(usage.entries),
+            ]
+        };
+        let wide = ["SIZE", "NETWORK-NAME", "IPPOOL", "ENTRIES"];
+        page.table(&["RANGE", "NETWORKS", "USED", "FREE", "USAGE"], &wide, self.items.iter().map(row));
+    }
+}

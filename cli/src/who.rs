@@ -1,0 +1,137 @@
+//! `who`: who has an address, and why it is still held.
+
+use std::net::IpAddr;
+
+use braid_reconciler::{Held, Verdict};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as core;
+use serde::Serialize;
+
+use crate::addresses::{self, Ledger, scoped};
+use crate::error::Result;
+use crate::options::Address;
+use crate::output::{GOOD, Page, Report, WARY, age, listed, plain, span};
+use crate::pods::{Pod, UNFINISHED};
+use crate::session::{Session, list};
+
+#[derive(Serialize)]
+pub(crate) struct WhoReport {
+    address: IpAddr,
+    holders: Vec<Holder>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Holder {
+    /// `namespace/name`.
+    pod: String,
+    node: String,
+    interface: String,
+    /// The definitions that it may have come from.
+    networks: Vec<String>,
+    network_name: String,
+    since: Option<Timestamp>,
+    state: &'static str,
+    why: String,
+    sandbox: String,
+    /// The objects that record it.
+    records: Vec<String>,
+}
+
+pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport> {
+    let address = asked.address;
+    let reports_it = |pod: &Pod| pod.interfaces().iter().any(|entry| entry.ips.contains(&address));
+    let keep = |pod: core::Pod| Some(Pod::from(pod)).filter(|pod| pod.has_sandbox() && reports_it(pod));
+    let pods = session.api(session.target.chosen_namespace());
+    let (ledgers, users) = tokio::join!(addresses::ledgers(session), list(&pods, UNFINISHED, keep));
+    let (ledgers, users) = (ledgers?, users?);
+
+    // Pods also get addresses from DHCP, host-local and their annotations, which only their status tells.
+    let mut reported: Vec<_> = users.iter().flat_map(|pod| by_status(pod, address)).collect();
+    let mut holders = Vec::new();
+    for (ledger, held) in addresses::holders(&ledgers, session, asked) {
+        let mut holder = by_record(ledger, held);
+        let same = |other: &Holder| other.pod == holder.pod && ledger.survey.pod(held).is_some();
+        if let Some(status) = reported.iter().position(same).map(|at| reported.remove(at)) {
+            holder.networks = status.networks;
+            holder.since = holder.since.or(status.since);
+            if holder.interface.is_empty() {
+                holder.interface = status.interface;
+            }
+        }
+        holders.push(holder);
+    }
+    holders.extend(reported.into_iter().filter(|_| asked.network_name.is_none()));
+    Ok(WhoReport { address, holders })
+}
+
+fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
+    let verdict = survey.verdict(held);
+    let definitions = survey.definitions.iter().filter(|each| held.pool.as_ref().is_some_and(|pool| each.uses(pool)));
+    let entry = held.pool.as_ref().filter(|_| held.in_pool).map(|pool| format!("IPPool {namespace}/{}", pool.name()));
+    let reservation = held.reservation.as_ref().map(|_| {
+        let name = braid_ipam::names::reservation_name(&held.network_name, held.address);
+        format!("OverlappingRangeIPReservation {namespace}/{name}")
+    });
+    let sequel = match verdict {
+        Verdict::NodeUnreachable { .. } | Verdict::AwaitingNode { .. } => "; see `kubectl braid doctor`",
+        _ if verdict.may_go() => "; the reconciler's next pass frees it, or `kubectl braid release` does now",
+        _ => "",
+    };
+    Holder {
+        pod: held.holder.podref.clone(),
+        node: survey.node(held).unwrap_or_default().to_owned(),
+        interface: held.holder.ifname.clone(),
+        networks: definitions.map(|each| each.name.clone()).collect(),
+        network_name: held.network_name.clone(),
+        since: held.reservation.as_ref().map(|reservation| reservation.created),
+        state: addresses::state(&verdict),
+        why: format!("{verdict}{sequel}"),
+        sandbox: if held.is_parked() { String::new() } else { held.holder.id.clone() },
+        records: entry.into_iter().chain(reservation).collect(),
+    }
+}
+
+fn by_status(pod: &Pod, address: IpAddr) -> impl Iterator<Item = Holder> {
+    pod.interfaces().iter().filter(move |entry| entry.ips.contains(&address)).map(|entry| Holder {
+        pod: pod.qualified_name(),
+        node: pod.node.clone(),
+        interface: entry.interface.clone(),
+        networks: vec![entry.name.clone()],
+        since: pod.created,
+        state: "Reported",
+        why: "its pod reports it, and Whereabouts has no record of that".to_owned(),
+        ..Holder::default()
+    })
+}
+
+impl Report for WhoReport {
+    fn write(&self, page: &mut Page) {
+        if self.holders.is_empty() {
+            page.line([plain(format_args!("Nobody holds {}.", self.address))]);
+        }
+        for (index, holder) in self.holders.iter().enumerate() {
+            if index > 0 {
+                page.line([]);
+            }
+            let wide = |text: String| plain(if page.wide { text } else { String::new() });
+            let (sandbox, records) = (wide(holder.sandbox.clone()), wide(listed(&holder.records, ", ")));
+            let is_ordinary = matches!(holder.state, "InUse" | "Sticky" | "Reported");
+            page.fields([
+                ("Address", plain(scoped(self.address, &holder.network_name))),
+                ("Pod", plain(&holder.pod)),
+                ("Node", plain(&holder.node)),
+                ("Interface", plain(&holder.interface)),
+                ("Network", plain(listed(&holder.networks, ", "))),
+                ("Age", plain(holder.since.map(age).unwrap_or_default())),
+                ("Held because", span(if is_ordinary { GOOD } else { WARY }, &holder.why)),
+                ("Sandbox", sandbox),
+                ("Records", records),
+            ]);
+        }
+    }
+
+    fn is_well(&self) -> bool {
+        !self.holders.is_empty()
+    }
+}
