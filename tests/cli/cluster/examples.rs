@@ -1,0 +1,89 @@
+//! Each manifest in examples/ does what its comment says, and the plugin explains the result.
+
+use braid_testkit::{BUSYBOX, FabricProcess, project, tool};
+use serde_json::json;
+
+use super::{Lab, address};
+use crate::answer::{items, text};
+
+const EXAMPLES: [&str; 6] =
+    ["dhcp", "dual-stack", "fixed-address", "macvlan-whereabouts", "sticky-statefulset", "vlan"];
+/// The fabric's own address on the link behind the nodes' eth1.
+const ROUTER: &str = "192.168.50.1";
+
+/// Leaves the examples running, and gives the DHCP server that one of them needs.
+pub(super) fn run(lab: &Lab) -> FabricProcess {
+    let folder = project().join("examples");
+    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len(), "each example is to be run here");
+    let server = lab.spawn_on_fabric(&[
+        tool("dnsmasq").to_str().unwrap(),
+        "--no-daemon",
+        "--conf-file=/dev/null",
+        "--leasefile-ro",
+        "--no-ping",
+        "--port=0",
+        "--interface=br-secondary",
+        "--dhcp-range=192.168.50.200,192.168.50.200,1h",
+    ]);
+    let has_vlan = lab.try_on_node("node1", "ip link add link eth1 probe type vlan id 9; ip link del probe").is_ok();
+    if has_vlan {
+        lab.on_fabric(
+            "ip link add link br-secondary v100 up type vlan id 100; ip address add 192.168.100.1/24 dev v100",
+        );
+    }
+    let manifests = EXAMPLES.map(|name| std::fs::read_to_string(folder.join(format!("{name}.yaml"))).unwrap());
+    lab.apply(&manifests.join("---\n").replace("busybox:1.37", BUSYBOX));
+    let pod = |name: &str| lab.pod("default", name);
+
+    let clients = lab.wait("the Deployment's pods", || {
+        let pods = lab.get(&["pods", "-lapp=storage-client"]);
+        let names: Vec<_> = items(&pods["items"]).map(|pod| text(&pod["metadata"]["name"]).to_owned()).collect();
+        <[String; 2]>::try_from(names).ok()
+    });
+    let [near, far] = clients.map(|name| pod(&name));
+    assert_ne!(address(&near), address(&far));
+    near.ping("net1", address(&far));
+
+    assert_eq!(address(&pod("syslog")), "192.168.50.95");
+    assert_eq!(address(&pod("office-client")), "192.168.50.200");
+    pod("office-client").ping("net1", ROUTER);
+
+    lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
+    assert_eq!(address(&pod("dual-stack-client")), "192.168.50.50");
+    [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
+
+    // Without stickiness, the pod with the higher address would come back to the lower one.
+    let mut members = ["db-0", "db-1"].map(|name| (address(&pod(name)), name));
+    members.sort();
+    let [(_, lower), (kept, higher)] = members;
+    [lower, higher].iter().for_each(|name| pod(name).delete());
+    assert_eq!(address(&pod(higher)), kept);
+
+    if has_vlan {
+        pod("vlan-client").wait_running().ping("net1", "192.168.100.1");
+    } else {
+        pod("vlan-client").wait_for_event("FailedCreatePodSandBox");
+        lab.braid("pod vlan-client").exits(1).says("default/vlan100 yes Waiting").says("kernel");
+        pod("vlan-client").delete();
+    }
+    server
+}
+
+pub(super) fn are_explained(lab: &Lab) {
+    lab.braid("lint -A").exits(0).says("No findings in 6 networks");
+    let pools = lab.braid("pools").exits(0);
+    eprint!("{}", pools.says("(192.168.50.10 to 192.168.50.49) default/storage 2 38 [#...................] 5%").out);
+
+    let node = lab.pod("default", "syslog").object().unwrap()["spec"]["nodeName"].take();
+    let holders = lab.braid("who 192.168.50.95 -o json").exits(0).json()["holders"].take();
+    let facts = ["pod", "node", "interface", "networks", "state"].map(|key| &holders[0][key]);
+    assert_eq!(json!(facts), json!(["default/syslog", node, "net1", ["default/appliances"], "InUse"]));
+    assert_eq!(holders[1], json!(null));
+    eprint!("{}", lab.braid("who 192.168.50.95").exits(0).says("Age: ").says("Held because: its pod is alive").out);
+    lab.braid("who 192.168.50.200").exits(0).says("Pod: default/office-client");
+    let pod = lab.braid("pod syslog").exits(0);
+    eprint!("{}", pod.says("default/appliances 192.168.50.95/24 Attached net1 192.168.50.95").out);
+
+    lab.braid("release 192.168.50.95").exits(1).says("is held by pod default/syslog: its pod is alive");
+    lab.get(&["overlappingrangeipreservations", "-n", "kube-system", "192.168.50.95"]);
+}

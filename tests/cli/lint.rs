@@ -1,0 +1,101 @@
+//! `lint -f`, which needs no cluster.
+
+use std::process::Command;
+
+use braid_testkit::{braid, project};
+use serde_json::{Value, json};
+
+use crate::answer::{Answer, items};
+
+const MISTAKES: &str = include_str!("fixtures/mistakes.yaml");
+
+fn lint(arguments: &[&str], input: &[u8]) -> Answer {
+    let mut command = Command::new(braid("kubectl-braid"));
+    Answer::of(command.current_dir(project()).env("KUBECONFIG", "/nowhere").arg("lint").args(arguments), input)
+}
+
+/// Each finding without its place in the file.
+fn findings(input: &[u8]) -> Vec<String> {
+    let report = lint(&["-f", "-", "-o", "json"], input).exits(1).json();
+    let mut all: Vec<_> =
+        items(&report["findings"]).map(|each| format!("{} {}", each["object"], each["message"])).collect();
+    all.sort();
+    all
+}
+
+#[test]
+fn the_examples_have_no_finding() {
+    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 6 networks and 6 pods.\n");
+}
+
+#[test]
+fn each_mistake_is_named_with_its_place() {
+    assert_eq!(lint(&["-f", "-"], MISTAKES.as_bytes()).exits(1).out, include_str!("fixtures/mistakes.txt"));
+}
+
+#[test]
+fn how_a_file_was_saved_changes_nothing() {
+    let objects: Vec<Value> = serde_saphyr::from_multiple(MISTAKES).unwrap();
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    let windows = format!("\u{feff}{}", MISTAKES.replace('\n', "\r\n"));
+    let expected = findings(MISTAKES.as_bytes());
+    for (form, bytes) in [
+        ("CRLF and a byte-order mark", windows.clone().into_bytes()),
+        ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("a Latin-1 comment", [b"# caf\xe9\n", MISTAKES.as_bytes()].concat()),
+        ("empty documents", format!("---\n{}---\n", MISTAKES.replace("---\n", "--- # a\n# b\n---\n\n")).into_bytes()),
+        ("files joined with cat", MISTAKES.replace("---\n", "---\n\u{feff}").into_bytes()),
+        ("a YAML List", serde_saphyr::to_string(&list).unwrap().into_bytes()),
+        ("a JSON List", format!("\u{feff}{list:#}").replace("  \"", "\t\"").into_bytes()),
+        ("a JSON array", json!(objects).to_string().into_bytes()),
+        ("JSON objects in a row", objects.iter().flat_map(|object| format!("{object:#}\n").into_bytes()).collect()),
+    ] {
+        assert_eq!(findings(&bytes), expected, "{form}");
+    }
+}
+
+#[test]
+fn a_nodes_own_config_file_is_checked_too() {
+    lint(&["-f", "-"], br#"{"plugins": [{"type": "bridge", "isGatway": true}]}"#)
+        .exits(1)
+        .says(r#"<stdin>:1: warning: key "isGatway" is ignored; did you mean "isGateway"? (plugins[0])"#);
+}
+
+#[test]
+fn a_file_that_cannot_be_parsed_is_a_finding_and_the_others_are_still_checked() {
+    let bomb = (1..40).fold("a0: &a0 [x]\n".to_owned(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    for (input, finding) in [
+        ("kind: Pod\nmetadata:\n  name: a\n b: [\n", "<stdin>:4:2: error: invalid YAML"),
+        ("{\"kind\": \"Pod\",\n \"a\" 1}", "<stdin>:2:6: error: invalid JSON"),
+        ("just words", "<stdin>:1: error: this is not a Kubernetes object"),
+        ("apiVersion: v1\nKind: Pod", "<stdin>:1: error: the object has no \"kind\""),
+        (&"[".repeat(50_000), "error: invalid JSON: recursion limit exceeded"),
+        (&bomb, "error: invalid YAML"),
+    ] {
+        lint(&["-f", "-", "-f", "examples/dhcp.yaml"], input.as_bytes())
+            .exits(1)
+            .says(finding)
+            .says("1 finding in 1 network");
+    }
+}
+
+#[test]
+fn no_input_is_trouble_and_not_a_pass() {
+    lint(&["-f", "-"], b"# nothing\n").exits(2).says("error: <stdin> holds nothing to check");
+    lint(&["-f", "absent.yaml"], b"").exits(2).says("error: cannot read absent.yaml: No such file");
+    lint(&[], b"").exits(2).says("error: there is no kubeconfig");
+}
+
+#[test]
+fn subfolders_are_read_only_on_request() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("inner")).unwrap();
+    std::os::unix::fs::symlink("..", folder.path().join("inner/loop")).unwrap();
+    for (name, content) in [("a.yml", "kind: Pod"), ("README.md", "["), ("inner/b.yaml", "[")] {
+        std::fs::write(folder.path().join(name), content).unwrap();
+    }
+    let path = folder.path().to_str().unwrap();
+    lint(&["-f", path], b"").exits(0).says("No findings in 0 networks and 1 pod.");
+    lint(&["-Rf", path], b"").exits(1).says("inner/b.yaml:1").says("1 finding in");
+}
