@@ -8,7 +8,11 @@ mod evidence;
 mod held;
 mod listing;
 mod networks;
+mod notes;
+mod pass;
+mod program;
 mod release;
+mod repair;
 mod survey;
 mod verdict;
 
@@ -21,6 +25,7 @@ pub use self::duplicates::{Duplicate, User};
 pub use self::evidence::{Phase, Pod};
 pub use self::held::{Gap, Held, Owner, Reserved};
 pub use self::networks::Definition;
+pub use self::program::run;
 pub use self::release::{Guard, Outcome};
 pub use self::survey::Survey;
 pub use self::verdict::{Death, Verdict};
@@ -43,12 +48,17 @@ impl Default for Policy {
 /// Examines and releases the addresses that are recorded in one namespace.
 pub struct Reclaimer {
     store: Store,
+    reader: listing::Reader,
     policy: Policy,
 }
 
 impl Reclaimer {
     /// `namespace` has the pools and reservations. Makes no request.
     pub fn new(client: kube::Client, namespace: &str, policy: Policy) -> Self {
-        Self { store: Store::new(client, namespace), policy }
+        Self {
+            reader: listing::Reader::new(client.clone(), policy.request_timeout),
+            store: Store::new(client, namespace),
+            policy,
+        }
     }
 }

@@ -11,6 +11,7 @@ use kube::core::{Request, Status};
 use kube::{Client, Resource};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 
 /// The size of page to aim for.
 const PAGE_BYTES: usize = 2 << 20;
@@ -59,9 +60,21 @@ struct PageMeta {
 pub(crate) struct Reader {
     pub(crate) client: Client,
     pub(crate) patience: Duration,
+    /// Each request in flight is a connection, with its buffers.
+    slots: Semaphore,
 }
 
 impl Reader {
+    pub(crate) fn new(client: Client, patience: Duration) -> Self {
+        Self { client, patience, slots: Semaphore::new(8) }
+    }
+
+    /// Starts a request once few enough others are in flight.
+    pub(crate) async fn in_turn<T>(&self, request: impl Future<Output = T>) -> T {
+        let _slot = self.slots.acquire().await;
+        request.await
+    }
+
     /// Hands over each `K` of one consistent listing, as a `T`. After an error, conclude nothing from what was absent.
     pub(crate) async fn each<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
         &self,
@@ -98,6 +111,7 @@ impl Reader {
         if !namespace.into_iter().chain([name]).all(braid_ipam::names::is_object_name) {
             return Ok(None);
         }
+        let _slot = self.slots.acquire().await;
         let (get, mut body) = (Request::new(K::url_path(&(), namespace)).get(name, &GetParams::default()), Vec::new());
         match request(format!("read {} {name}", K::kind(&())), self.patience, self.read(get, &mut body, usize::MAX))
             .await
@@ -129,11 +143,5 @@ impl Reader {
             return Err(kube::Error::Api(status.with_code(code.as_u16()).boxed()));
         }
         serde_json::from_slice(body).map(Some).map_err(kube::Error::SerdeError)
-    }
-}
-
-impl crate::Reclaimer {
-    pub(crate) fn reader(&self) -> Reader {
-        Reader { client: self.store.client(), patience: self.policy.request_timeout }
     }
 }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 
 use crate::evidence::{self, Evidence, NodeObject, PodObject, node_of};
+use crate::pass::{During, Failed, Stage};
 use crate::{Error, Held, Pod, Reclaimer, Survey, Verdict};
 
 /// What must be true for a release to go ahead. Either way, records that have changed since the survey stay.
@@ -36,7 +37,7 @@ impl Reclaimer {
     pub async fn verdict(&self, held: &Held) -> Result<Verdict, Error> {
         let pod = self.pod_named(held).await?;
         let node = match node_of(held, pod.as_ref()) {
-            Some(name) => self.reader().get::<core::Node, NodeObject>(None, name).await?.map(|node| node.trim()),
+            Some(name) => self.reader.get::<core::Node, NodeObject>(None, name).await?.map(|node| node.trim()),
             None => None,
         };
         let wanted = !self.wanted(std::slice::from_ref(held)).await?.is_empty();
@@ -45,23 +46,37 @@ impl Reclaimer {
 
     /// Removes the records of one of the survey's holders. Concurrent releases in one pool share their writes.
     pub async fn release(&self, survey: &Survey, held: &Held, guard: Guard) -> Result<Outcome, Error> {
+        self.release_in_stages(survey, held, guard).await.map_err(|Failed(_, error)| error)
+    }
+
+    pub(crate) async fn release_in_stages(
+        &self,
+        survey: &Survey,
+        held: &Held,
+        guard: Guard,
+    ) -> Result<Outcome, Failed> {
         if guard == Guard::Verdict {
-            let verdict = self.verdict(held).await?;
+            let verdict = self.verdict(held).await.during(Stage::Read)?;
             if !verdict.may_go() {
                 return Ok(Outcome::Kept(verdict));
             }
         }
         let Held { address, network_name, holder, .. } = held;
         if let Some(examined) = &held.reservation {
-            let current = self.store.reservation(network_name, *address).await?.map(|found| found.metadata);
+            let current =
+                self.store.reservation(network_name, *address).await.during(Stage::Read)?.map(|found| found.metadata);
             let Some(current) = current.filter(|current| marks::version_of(current) == examined.version) else {
                 return Ok(Outcome::Changed);
             };
             // Parking, and leaving the reservation to a pod that inherited the entry, are the allocator's protocol.
             let shared = survey.holders(network_name, *address).len() > 1;
             if let Some(marks) = Marks::of(&current).filter(|marks| shared || marks.stateful_set.is_some()) {
-                let disposal = if marks.is_parked() { Disposal::Free } else { self.store.disposal(&marks).await? };
-                return Ok(match self.store.release(&marks, *address, None, disposal).await? {
+                let disposal = if marks.is_parked() {
+                    Disposal::Free
+                } else {
+                    self.store.disposal(&marks).await.during(Stage::Read)?
+                };
+                return Ok(match self.store.release(&marks, *address, None, disposal).await.during(Stage::Pool)? {
                     Released::Freed => Outcome::Freed,
                     Released::Parked => Outcome::Parked,
                     Released::NotHeld => Outcome::Changed,
@@ -70,12 +85,16 @@ impl Reclaimer {
         }
         // As in a DEL, the reservation goes last. Both writes are guarded, so the pool need not be read.
         if let Some(pool) = held.pool.as_ref().filter(|_| held.in_pool)
-            && self.store.swap_entry(pool, *address, Some(holder.clone()), None).await?.is_none()
+            && self.store.swap_entry(pool, *address, Some(holder.clone()), None).await.during(Stage::Pool)?.is_none()
         {
             return Ok(Outcome::Changed);
         }
         let gone = match &held.reservation {
-            Some(examined) => self.store.delete_reservation(network_name, *address, &examined.version).await?,
+            Some(examined) => self
+                .store
+                .delete_reservation(network_name, *address, &examined.version)
+                .await
+                .during(Stage::Reservation)?,
             None => true,
         };
         Ok(if gone { Outcome::Freed } else { Outcome::Changed })
@@ -84,7 +103,7 @@ impl Reclaimer {
     /// The pod of the holder's name, as it is now.
     pub(crate) async fn pod_named(&self, held: &Held) -> Result<Option<Pod>, Error> {
         let Some((namespace, name)) = held.pod_name() else { return Ok(None) };
-        let pod = self.reader().get::<core::Pod, PodObject>(Some(namespace), name).await?;
+        let pod = self.reader.get::<core::Pod, PodObject>(Some(namespace), name).await?;
         Ok(pod.map(|pod| pod.trim(&evidence::attachments(&pod.metadata))))
     }
 }

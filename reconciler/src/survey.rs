@@ -33,7 +33,7 @@ pub struct Survey {
     pub taken: Timestamp,
     pub(crate) unrecorded: Vec<Unrecorded>,
     /// The keys of the absence notes on each pool that has some.
-    pub(crate) notes: HashMap<String, HashSet<String>>,
+    pub(crate) notes: HashMap<String, Vec<String>>,
     pods: HashMap<Box<str>, Option<Pod>>,
     nodes: HashMap<String, Node>,
     /// The pods, by name, whose parked addresses are still wanted, with the UID of their set.
@@ -44,7 +44,7 @@ pub struct Survey {
 impl Reclaimer {
     /// Lists the networks, pools, reservations, pods and nodes. It writes nothing.
     pub async fn survey(&self) -> Result<Survey, Error> {
-        let (reader, namespace) = (self.reader(), Some(self.store.namespace()));
+        let (reader, namespace) = (&self.reader, Some(self.store.namespace()));
         let mut survey = Survey::empty(self.policy);
         match reader.each::<NetworkAttachmentDefinition, _>(None, |nad| survey.note_definition(&nad)).await {
             // Whereabouts can run without Multus, and definitions only serve to repair.
@@ -80,7 +80,7 @@ impl Reclaimer {
         }
         let mut wanted = HashSet::new();
         for ((namespace, name), mut pods) in by_set {
-            match self.reader().get::<StatefulSet, StatefulSet>(Some(namespace), name).await {
+            match self.reader.get::<StatefulSet, StatefulSet>(Some(namespace), name).await {
                 Ok(current) => pods.retain(|(set, podref)| set.still_wants(podref, current.as_ref())),
                 // Keeping the address is the choice that can be undone.
                 Err(error) if error.failure == Failure::Forbidden => {}
@@ -162,7 +162,7 @@ impl Survey {
                 reservation: None,
             });
         }
-        let notes: HashSet<_> = metadata.annotations.into_keys().filter(|key| absence::is_note(key)).collect();
+        let notes: Vec<_> = metadata.annotations.into_keys().filter(|key| absence::is_note(key)).collect();
         if !notes.is_empty() {
             self.notes.insert(metadata.name, notes);
         }

@@ -115,3 +115,118 @@ impl fmt::Display for Verdict {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use braid_ipam::protocol::{Holder, PARKED, Storage, Version};
+    use jiff::SignedDuration;
+
+    use super::*;
+    use crate::evidence::Report;
+    use crate::{Owner, Pod, Reserved};
+
+    const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
+
+    fn ago(seconds: i64) -> Timestamp {
+        NOW - SignedDuration::from_secs(seconds)
+    }
+
+    fn upstreams() -> Held {
+        let holder = Holder { id: "sandbox".into(), podref: "ns/db-0".into(), ifname: "net1".into() };
+        let (network_name, pool, reservation, absent_since) = Default::default();
+        Held { address: [10, 0, 0, 1].into(), network_name, pool, holder, in_pool: true, reservation, absent_since }
+    }
+
+    fn ours(uid: &str) -> Held {
+        let owner = Some(Owner { pod_uid: uid.into(), node: "a".into(), storage: Storage::Pool, stateful_set: None });
+        let version = Version { uid: "r".into(), resource_version: "1".into() };
+        Held { reservation: Some(Reserved { version, created: NOW, owner }), ..upstreams() }
+    }
+
+    fn pod(uid: &str, phase: Phase, terminating: bool) -> Pod {
+        Pod { uid: uid.into(), node: "a".into(), phase, terminating, ..Pod::default() }
+    }
+
+    fn judge(held: &Held, pod: Option<&Pod>, node: Option<Node>) -> Verdict {
+        let policy = Policy { unreachable_node_timeout: Some(Duration::from_secs(600)), ..Policy::default() };
+        Verdict::of(held, Evidence { pod, node, wanted: false }, &policy, NOW)
+    }
+
+    #[test]
+    fn a_nodes_record_goes_only_with_a_finished_pod_or_a_deleted_pod_on_a_dead_node() {
+        let unreachable = |seconds| Some(Node::UnreachableSince(ago(seconds)));
+        let nodes = [Some(Node::Reporting), unreachable(599), unreachable(600), Some(Node::OutOfService), None];
+        let on_dead_nodes = [false, false, true, true, true];
+        for (pod, expected) in [
+            (Some(pod("u", Phase::Starting, false)), [false; 5]),
+            (Some(pod("u", Phase::Running, false)), [false; 5]),
+            (Some(pod("u", Phase::Finished, false)), [true; 5]),
+            (Some(pod("u", Phase::Running, true)), on_dead_nodes),
+            (Some(pod("successor", Phase::Running, false)), on_dead_nodes),
+            (Some(pod("successor", Phase::Finished, false)), on_dead_nodes),
+            (Some(Pod { static_uid: Some("u".into()), ..pod("mirror", Phase::Running, false) }), [false; 5]),
+            (None, on_dead_nodes),
+        ] {
+            assert_eq!(nodes.map(|node| judge(&ours("u"), pod.as_ref(), node).may_go()), expected, "{pod:?}");
+        }
+    }
+
+    #[test]
+    fn with_no_timeout_a_node_is_never_dead_of_silence() {
+        let evidence = Evidence { pod: None, node: Some(Node::UnreachableSince(ago(999_999))), wanted: false };
+        let verdict = Verdict::of(&ours("u"), evidence, &Policy::default(), NOW);
+        assert_eq!(verdict, Verdict::NodeUnreachable { node: "a".into(), since: ago(999_999) });
+    }
+
+    #[test]
+    fn with_no_uid_the_pod_must_be_on_the_records_node() {
+        let elsewhere = Pod { node: "b".into(), ..pod("u", Phase::Finished, false) };
+        assert_eq!(judge(&ours(""), Some(&pod("u", Phase::Finished, false)), Some(Node::Reporting)), Verdict::Finished);
+        assert_eq!(
+            judge(&ours(""), Some(&elsewhere), Some(Node::Reporting)),
+            Verdict::AwaitingNode { node: "a".into() }
+        );
+    }
+
+    #[test]
+    fn upstreams_record_waits_out_the_grace_period_even_if_the_clock_went_back() {
+        for (since, may_go) in
+            [(None, false), (Some(ago(179)), false), (Some(ago(180)), true), (Some(ago(-999)), false)]
+        {
+            assert_eq!(judge(&Held { absent_since: since, ..upstreams() }, None, None).may_go(), may_go, "{since:?}");
+        }
+    }
+
+    #[test]
+    fn upstreams_record_stays_with_a_namesake_unless_its_status_rules_the_address_out() {
+        let held = Held { absent_since: Some(ago(999)), ..upstreams() };
+        let report = |last: u8, silent: &[&str]| {
+            let silent = silent.iter().map(|name| (*name).to_owned()).collect();
+            Some(Report { addresses: [[10, 0, 0, last].into()].into(), silent })
+        };
+        for (phase, report, expected) in [
+            (Phase::Running, None, Verdict::InUse),
+            (Phase::Running, report(1, &[]), Verdict::InUse),
+            (Phase::Running, report(2, &["net1"]), Verdict::InUse),
+            (Phase::Starting, report(2, &[]), Verdict::InUse),
+            (Phase::Running, report(2, &["net2"]), Verdict::Abandoned),
+        ] {
+            let pod = Pod { report, ..pod("u", phase, false) };
+            assert_eq!(judge(&held, Some(&pod), Some(Node::Reporting)), expected, "{pod:?}");
+        }
+    }
+
+    #[test]
+    fn parked_and_anonymous_records_need_no_pod() {
+        let mut parked = ours("");
+        parked.holder.id = PARKED.into();
+        let verdict =
+            |wanted| Verdict::of(&parked, Evidence { pod: None, node: None, wanted }, &Policy::default(), NOW);
+        assert_eq!([verdict(true), verdict(false)], [Verdict::Parked, Verdict::Unwanted]);
+        for podref in ["", "/"] {
+            let mut held = Held { absent_since: Some(ago(999)), ..upstreams() };
+            held.holder.podref = podref.into();
+            assert_eq!(judge(&held, None, None), Verdict::Anonymous);
+        }
+    }
+}
