@@ -10,4 +10,5 @@ shopt -s inherit_errexit
 EXECUTABLES=${EXECUTABLES:-$(build_products)}
 # Built as under `make test`, so that neither build repeats the other.
 harness=$(PROFILE=dev cargo_build --workspace --examples --bin=braid-soak)
-as_root "$harness/braid-soak" --bin "$EXECUTABLES" "$@"
+# The cluster's Go programs are what limits the pace, and memory is cheaper than their garbage collection.
+as_root env "GOGC=${GOGC:-400}" "$harness/braid-soak" --bin "$EXECUTABLES" "$@"

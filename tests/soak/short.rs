@@ -10,7 +10,7 @@ const PLAN: Plan =
 
 #[test]
 fn a_short_soak_is_clean_and_its_checker_catches_what_is_planted() {
-    let soak = Soak::start(&built(), PLAN);
+    let soak = Soak::start(&built(), "runc", PLAN);
     let report = soak.run().unwrap_or_else(|failures| {
         panic!("{}\nThe logs are in {}", failures.join("\n"), soak.save_logs().display());
     });

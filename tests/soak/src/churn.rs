@@ -22,9 +22,11 @@ impl Soak {
     /// Runs one pod after another until the soak is over.
     pub(crate) fn churn(&self, slot: usize, mut random: fastrand::Rng) {
         let count = |counter: &AtomicUsize| _ = counter.fetch_add(1, Ordering::Relaxed);
-        let mut generation = 0;
+        // A slot mostly keeps to one node, so that the other's outage does not hold it up.
+        let home = NODES[slot % NODES.len()];
+        let (mut generation, mut node) = (0, home);
         while !self.is_over() {
-            let (node, networks) = (NODES[random.usize(..NODES.len())], Network::draw(&mut random));
+            let networks = Network::draw(&mut random);
             let (stay, fate) = (Duration::from_millis(random.u64(..1500)), random.u8(..20));
             let pod = self.create_pod(&format!("churn-{slot}-{generation}"), node, &networks);
             let waits = fate != 0;
@@ -36,9 +38,10 @@ impl Soak {
                 // The next pod takes the name at once, as a StatefulSet's would, while this one may still run.
                 self.force_delete_pod(&pod);
                 waits.then(|| count(&self.tally.forced));
+                node = NODES[random.usize(..NODES.len())];
             } else {
                 self.delete_pod(&pod);
-                generation += 1;
+                (generation, node) = (generation + 1, home);
             }
             count(if waits { &self.tally.lifecycles } else { &self.tally.cut_short });
         }

@@ -63,10 +63,10 @@ pub struct Soak {
 }
 
 impl Soak {
-    /// Starts a cluster with the executables in that folder.
-    pub fn start(executables: &Path, plan: Plan) -> Self {
+    /// Starts a cluster with the executables in that folder. `oci_runtime` is `runc`, or a like program in `/usr`.
+    pub fn start(executables: &Path, oci_runtime: &str, plan: Plan) -> Self {
         let started = Instant::now();
-        let cluster = site::build(executables);
+        let cluster = site::build(executables, oci_runtime);
         Self {
             plan,
             proxy: api::Proxy::start(&cluster),

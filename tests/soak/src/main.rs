@@ -24,7 +24,7 @@ struct Options {
     #[arg(long, default_value_t = 90)]
     minutes: u32,
     /// How many pods come and go at a time
-    #[arg(long, value_name = "COUNT", default_value = "32")]
+    #[arg(long, value_name = "COUNT", default_value = "48")]
     width: NonZeroUsize,
     /// Spread each round of eleven faults over this many lifecycles
     #[arg(long, value_name = "COUNT", default_value_t = 500)]
@@ -32,6 +32,9 @@ struct Options {
     /// Draw each outage out by up to this long
     #[arg(long, value_name = "SECONDS", default_value_t = 8)]
     outage: u32,
+    /// What starts the containers; crun, if it is installed, takes much less CPU
+    #[arg(long, value_name = "PROGRAM", default_value = "runc")]
+    oci_runtime: String,
     /// After a failure, leave the cluster up until the soak is interrupted
     #[arg(long)]
     keep: bool,
@@ -48,7 +51,7 @@ fn main() -> ExitCode {
         outage: Duration::from_secs(options.outage.into()),
     };
     println!("Seed {}. Starting the cluster.", plan.seed);
-    let soak = Soak::start(&options.bin, plan);
+    let soak = Soak::start(&options.bin, &options.oci_runtime, plan);
     println!("The cluster is up, with LAB_STATE={}", soak.cluster.folder().display());
     let failures = match soak.run() {
         Ok(report) => {

@@ -16,12 +16,18 @@ const KUBELET: &str = "featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 1s}
 eventRecordQPS: 1
 localStorageCapacityIsolation: false
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
 ";
 
+const CONTAINERD: &str = r#"[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+"#;
+
 /// Starts a cluster with Braid's chart and the soak's networks.
-pub(crate) fn build(executables: &Path) -> Cluster {
+pub(crate) fn build(executables: &Path, oci_runtime: &str) -> Cluster {
     let cluster = Cluster::start();
-    in_parallel(&NODES, NODES.len(), |node| refit(&cluster, node));
+    in_parallel(&NODES, NODES.len(), |node| refit(&cluster, node, oci_runtime));
     try_run(cluster.lab(&["import-braid"]).arg(executables), "").unwrap_or_else(|error| panic!("{error}"));
     cluster.install(&json!({"manifests": {"dhcpDaemonSet": true}, "rke2-whereabouts": {"enabled": true}}));
     for network in Network::ALL {
@@ -35,17 +41,25 @@ pub(crate) fn build(executables: &Path) -> Cluster {
     cluster
 }
 
-/// The fabric mounts the disks, so that they outlast the node's reboots.
-fn refit(cluster: &Cluster, node: &str) {
+/// The fabric mounts the disks, so that they outlast the node's reboots. containerd's spares it a sync for each pod.
+fn refit(cluster: &Cluster, node: &str, oci_runtime: &str) {
+    let append = |path, text: &str| {
+        let file = std::fs::File::options().append(true).open(cluster.node_path(node, path));
+        file.and_then(|mut file| file.write_all(text.as_bytes())).expect("the node's configuration is extended");
+    };
+    cluster.on_node(node, &format!("'{oci_runtime}' --version"));
     cluster.stop_node(node);
-    let config = std::fs::File::options().append(true).open(cluster.node_path(node, "etc/kubernetes/kubelet.yaml"));
-    config.and_then(|mut file| file.write_all(KUBELET.as_bytes())).expect("the kubelet's configuration");
+    append("etc/kubernetes/kubelet.yaml", KUBELET);
+    append("etc/containerd/config.toml", &format!("{CONTAINERD}options = {{BinaryName = {oci_runtime:?}}}\n"));
     // The runtime's own cache is kept off the state disk: containerd 1.6 can never delete a sandbox whose entry is cut short.
     cluster.on_fabric(&format!(
         "cd '{}'
          disk() {{ mkdir -p $1; mount -t tmpfs -o mode=755,$2 tmpfs $1; }}
          disk {STATE_DISK} size=16m
-         disk {STATE_DISK}/results size=64m",
+         disk {STATE_DISK}/results size=64m
+         mv var/lib/containerd var/lib/images
+         disk var/lib/containerd size=2g
+         cp -a var/lib/images/. var/lib/containerd",
         cluster.node_path(node, "").display()
     ));
     cluster.start_node(node);
