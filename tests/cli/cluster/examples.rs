@@ -63,7 +63,7 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
         pod("vlan-client").wait_running().ping("net1", "192.168.100.1");
     } else {
         pod("vlan-client").wait_for_event("FailedCreatePodSandBox");
-        lab.braid("pod vlan-client").exits(1).says("default/vlan100 yes Waiting").says("kernel");
+        lab.braid("pod vlan-client").exits(1).says("default/vlan100 yes Waiting").says("(network default/vlan100, interface net1)");
         pod("vlan-client").delete();
     }
     server
