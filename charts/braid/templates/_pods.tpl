@@ -114,7 +114,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ index . 1 }}
-  namespace: {{ (index . 0).Release.Namespace }}
+  namespace: {{ (index . 0).Release.Namespace | quote }}
   labels:
     app: rke2-multus
     tier: node

@@ -11,7 +11,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}-config
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "braid.labels" (list . "multus") | nindent 4 }}
 data: {{- toYaml $files | nindent 2 }}
 {{- end }}

@@ -6,7 +6,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $w.fullname }}-controller
-  namespace: {{ $w.namespace }}
+  namespace: {{ $w.namespace | quote }}
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: 1

@@ -3,15 +3,16 @@
 {{- $selector := include "whereabouts.selector" (list . $w.name) }}
 {{- $labels := include "braid.labels" (list . "whereabouts") }}
 {{- $image := include "braid.image" (list . "rke2-whereabouts.image" $w.image) }}
-{{- $context := mergeOverwrite (include "braid.rootContext" list | fromYaml) ($w.securityContext | default dict) }}
-{{- if $context.privileged }}
+{{- $context := mergeOverwrite (include "braid.rootContext" (list "NET_ADMIN" "SYS_ADMIN") | fromYaml) ($w.securityContext | default dict) }}
+{{- /* The API server refuses to forbid escalation beside SYS_ADMIN or privileged. */}}
+{{- if or $context.privileged (has "SYS_ADMIN" ($context.capabilities.add | default list)) }}
 {{- $_ := unset $context "allowPrivilegeEscalation" }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ $w.fullname }}
-  namespace: {{ $w.namespace }}
+  namespace: {{ $w.namespace | quote }}
   labels:
     {{- $selector | nindent 4 }}
     {{- $labels | nindent 4 }}
@@ -64,6 +65,7 @@ spec:
           resources: {{ toJson $w.resources }}
           volumeMounts:
             - {name: cni-net-dir, mountPath: {{ printf "/host%s" $w.confDir | quote }}}
+            - {name: results, mountPath: /host/var/lib/cni, readOnly: true}
             - {name: records, mountPath: /host/var/lib/cni/whereabouts}
             {{- /* Not all of /run, which has the runtime's socket. */}}
             - {name: netns, mountPath: /host/run/netns, readOnly: true, mountPropagation: HostToContainer}
@@ -71,6 +73,7 @@ spec:
       volumes:
         {{- include "braid.hostFolder" (list "cnibin" $w.binDir) | nindent 8 }}
         {{- include "braid.hostFolder" (list "cni-net-dir" $w.confDir) | nindent 8 }}
+        {{- include "braid.hostFolder" (list "results" "/var/lib/cni") | nindent 8 }}
         {{- include "braid.hostFolder" (list "records" "/var/lib/cni/whereabouts") | nindent 8 }}
         {{- include "braid.hostFolder" (list "netns" "/run/netns") | nindent 8 }}
 {{- end }}
