@@ -10,9 +10,8 @@ shopt -s inherit_errexit
 . "$ROOT/images/oci.sh"
 
 cd "$ROOT"
-if REVISION=$(git rev-parse HEAD 2>/dev/null); then
-    export REVISION SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct)}
-fi
+export REVISION=${REVISION:-$(git rev-parse HEAD 2>/dev/null || true)}
+export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || echo 0)}
 chart=$DIST/braid-$VERSION.tgz
 
 # A CycloneDX list of the crates that are linked into an image's executables.

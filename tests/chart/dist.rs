@@ -1,6 +1,7 @@
 //! The release files. Where the executables do not matter, small scripts stand in for them.
 
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -50,7 +51,7 @@ fn files_in(archive: &Path) -> Vec<String> {
 #[test]
 fn two_builds_give_the_same_bytes() {
     let sums = [0, 1].map(|_| {
-        let dist = small_dist("SOURCE_DATE_EPOCH=1700000000");
+        let dist = small_dist("SOURCE_DATE_EPOCH=1700000000 REVISION=0123abc");
         shell(&format!("cd {}; sha256sum --quiet --check SHA256SUMS; cat SHA256SUMS", dist.path().display()))
     });
     assert_eq!(sums[0], sums[1]);
@@ -94,6 +95,20 @@ fn every_executable_answers_to_each_of_its_names_outside_the_checkout() {
     assert!(answers.lines().count() > 30, "{answers}");
     for line in answers.lines() {
         assert!(line.ends_with(&format!("(Braid) {VERSION}")), "{line}");
+    }
+}
+
+#[test]
+fn a_program_that_another_releases_chart_starts_says_so_first_even_if_it_cannot_read_the_flags() {
+    let rendered = [true, false].map(|thick| render(&everything(&json!({"thickPlugin": {"enabled": thick}}))));
+    for container in rendered.iter().flat_map(Rendered::containers) {
+        assert!(items(&container["env"]).any(|variable| variable["name"] == "BRAID_CHART_VERSION"), "{container}");
+        let mut words = items(&container["command"]).map(text);
+        let mut program = Command::new(braid_testkit::braid(words.next().unwrap().rsplit('/').next().unwrap()));
+        program.args(words).arg("--from-the-future").env("BRAID_CHART_VERSION", "99.0.0");
+        let error = braid_testkit::try_run(&mut program, "").unwrap_err();
+        let expected = format!("this image is Braid {VERSION} but the chart is for 99.0.0");
+        assert!(error.lines().next().unwrap().contains(&expected), "{program:?}: {error}");
     }
 }
 

@@ -25,15 +25,16 @@ fn every_key() -> Value {
 }
 
 fn every_value(thick: bool) -> Value {
-    everything(&json!({
+    let mode: &[&str] = if thick { &["hot-plug"] } else { &[] };
+    let more = json!({
         "thickPlugin": {"enabled": thick},
-        "dynamicNetworksController": {"enabled": thick},
         "manifests": {"configMap": thick},
         "config": {"cni_conf": every_key()},
         "logFormat": "json",
         "dhcpDaemonSet": {"extraArgs": ["-broadcast"]},
         "whereabouts": {"reconciler": {"unreachableNodeTimeout": "30m"}},
-    }))
+    });
+    everything(&values(mode, &more))
 }
 
 #[test]
@@ -71,6 +72,24 @@ fn assert_namespaces_are_isolated(cluster: &Cluster, name: &str) {
     let pod = cluster.create_pod("default", name, "node1", "private/macvlan");
     pod.wait_for_event("namespace isolation");
     pod.delete();
+}
+
+fn assert_no_call_was_forbidden(cluster: &Cluster) {
+    let ours = "-lapp.kubernetes.io/part-of=braid";
+    let logs = cluster.kubectl(&["logs", "-n", "kube-system", ours, "--tail=-1", "--all-containers"]);
+    assert!(!logs.contains("forbidden"), "a call that the chart's RBAC does not allow:\n{logs}");
+}
+
+/// This also goes from thick back to thin, and from a renamed primary back to the defaults.
+fn assert_multus_works_with_every_switch_off(cluster: &Cluster) {
+    cluster.install(&json!({"thickPlugin": {"enabled": false}}));
+    let workloads = cluster.kubectl(&["get", "daemonsets,deployments,cronjobs", "-n", "kube-system", "-oname"]);
+    assert_eq!(workloads.trim(), format!("daemonset.apps/{RELEASE}"));
+    let ipam = json!({"type": "static", "addresses": [{"address": "192.168.50.9/24"}]});
+    let network = json!({"cniVersion": "1.0.0", "type": "macvlan", "master": "eth1", "ipam": ipam});
+    cluster.create_network("private", "fixed", &network);
+    let pod = cluster.create_pod("default", "alone", "node1", "private/fixed");
+    pod.wait_running().ping("net1", "192.168.50.1");
 }
 
 #[test]
@@ -113,6 +132,7 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
     let thin = Pair::start(&cluster, "thin");
     assert_namespaces_are_isolated(&cluster, "trespasser-thin");
     assert_eq!(workload::restarted(&cluster), [""; 0]);
+    assert_no_call_was_forbidden(&cluster);
 
     cluster.install(&every_value(true));
     let thick = Pair::start(&cluster, "thick");
@@ -124,16 +144,9 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
     thin.delete();
     thick.delete();
     workload::wait_until_held(&cluster, 0);
-    let logs = cluster.kubectl(&[
-        "logs",
-        "-n",
-        "kube-system",
-        "-lapp.kubernetes.io/part-of=braid",
-        "--tail=-1",
-        "--all-containers",
-    ]);
-    assert!(!logs.contains("forbidden"), "a call that the chart's RBAC does not allow:\n{logs}");
+    assert_no_call_was_forbidden(&cluster);
     crate::monitoring::assert_alerts_use_served_metrics(&cluster);
+    assert_multus_works_with_every_switch_off(&cluster);
 }
 
 #[test]

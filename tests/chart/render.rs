@@ -201,6 +201,20 @@ fn only_the_multus_daemon_is_privileged_and_every_container_is_confined() {
 }
 
 #[test]
+fn the_dhcp_daemon_may_only_create_events_and_starts_without_an_account_if_the_chart_makes_none() {
+    let name = "rke2-multus-dhcp";
+    let pod = |rendered: &Rendered| rendered.find("DaemonSet", name).unwrap()["spec"]["template"]["spec"].clone();
+    let rendered = render(&everything(&json!({})));
+    let rules = &rendered.find("ClusterRole", name).unwrap()["rules"];
+    assert_eq!(*rules, json!([{"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}]));
+    assert_eq!(pod(&rendered)["serviceAccountName"], name);
+
+    let rendered = render(&everything(&json!({"manifests": {"serviceAccount": false}})));
+    assert!(rendered.find("ClusterRoleBinding", name).is_none() && pod(&rendered)["serviceAccountName"].is_null());
+    assert_eq!(pod(&rendered)["automountServiceAccountToken"], false);
+}
+
+#[test]
 fn a_privileged_agent_as_upstreams_values_ask_is_a_valid_container() {
     let rendered = render(&everything(&json!({"rke2-whereabouts": {"securityContext": {"privileged": true}}})));
     let context = &rendered.container("rke2-whereabouts")["securityContext"];
