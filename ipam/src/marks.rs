@@ -31,6 +31,8 @@ pub const MARKS: &str = "whereabouts.braid/v1";
 pub(crate) const LEFT_BY: &str = "whereabouts.braid/left-by";
 /// The annotation with the time of the last claim. It makes each claim a new version of the object.
 pub(crate) const CLAIMED: &str = "whereabouts.braid/claimed";
+/// The annotation that says that the pool entry is about to be released. It only gives the node a place in line.
+pub(crate) const RELEASING: &str = "whereabouts.braid/releasing";
 
 pub(crate) const LABELS: [&str; 5] = [NODE, POD_UID, SANDBOX, STORAGE, STICKY];
 

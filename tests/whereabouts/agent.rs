@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 
-use braid_testkit::{Cni, in_parallel};
+use braid_testkit::{Cni, in_parallel, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::relay::Relay;
+use crate::relay::{Loss, Relay};
 use crate::site::*;
 
 /// 1,000 addresses exactly.
@@ -73,6 +73,28 @@ fn an_uncontended_add_or_del_takes_at_most_two_requests() {
             assert!((1..=2).contains(&costs[4]), "{verb} cost {costs:?} with {config}");
         }
     }
+}
+
+#[test]
+fn a_release_in_a_large_pool_joins_the_line_and_survives_the_agents_death_at_any_step() {
+    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/24"})));
+    let node = site.node("n");
+    let (relay, call) = (Relay::in_front_of(&node), node.pod("p", &config));
+    site.seed_pool("10.0.0.0-24", "10.0.0.0/24", (1..=60).map(|n| (n.to_string(), entry("x", "x"))).collect());
+    let mut requests = Vec::new();
+    for step in 0..3 {
+        let mut agent = node.agent();
+        assert_eq!(add(&call), "10.0.0.61/24");
+        relay.lose(step, Loss::Reply);
+        std::thread::scope(|scope| {
+            scope.spawn(|| call.del());
+            wait_until("the lost reply", || relay.has_struck());
+            agent.kill();
+        });
+        assert_eq!((site.reserved().len(), site.entries().len()), (0, 60), "step {step}");
+        requests.extend(relay.take_requests());
+    }
+    assert!(requests.iter().any(|line| line.starts_with("PATCH") && line.contains(RESERVATIONS)), "{requests:?}");
 }
 
 #[test]

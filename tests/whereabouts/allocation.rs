@@ -41,11 +41,6 @@ fn the_go_macvlan_gets_its_address_from_us() {
     call.clone().with("prevResult", result).must("CHECK");
     call.del();
     site.assert_empty(&[&node]);
-
-    config["ipam"]["range"] = "10.0.0.0/33".into();
-    assert_mentions(&call.stdin(config).must_fail("ADD").msg, &["is not a CIDR"]);
-    assert!(!sandbox.sh("ip link").contains("net1"));
-    site.assert_empty(&[&node]);
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! Which address a range gives: one that the attachment has or inherits, the one that it asks for, or the lowest free.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use super::add::Adding;
 use super::{Allocator, LOCK_PATIENCE, Target};
@@ -19,8 +18,6 @@ use crate::sweep::{self, Occasion};
 const LOSSES_PER_CENSUS: usize = 8;
 /// A full range of up to this many addresses has its holders looked up.
 const SMALL_RANGE: usize = 16;
-/// How long a plugin with no agent waits for its turn before it competes instead.
-const TURN_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Choice<'a> {
     pub(super) target: &'a Target,
@@ -45,10 +42,7 @@ impl Choice<'_> {
 impl Allocator {
     pub(super) async fn choose(&self, adding: &mut Adding<'_>, choice: Choice<'_>) -> Result<IpAddr, Error> {
         let pool = &choice.target.pool;
-        // Separate processes cannot merge their writes, and are quicker in a row than racing. Safety does not rest on it.
-        let alone = !self.store.index().is_watched();
-        let _turn =
-            if alone { self.records.lock(&format!("pool {}", pool.name()), TURN_PATIENCE).await.ok() } else { None };
+        let _turn = self.turn_if_alone(pool).await;
 
         let storage = adding.record.network.storage;
         // With no UID, any entry may be the pod's own from another node, and not only one of upstream's.

@@ -10,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use braid_cluster::{Failure, NodeSlicePool};
+use braid_host::lock::Lock;
 use braid_host::root::HostRoot;
 use ipnet::IpNet;
 use kube::Api;
@@ -22,6 +23,8 @@ use crate::{Backend, Error, Network, Range, Store};
 
 /// Longer than any operation that could hold a sandbox's lock.
 const LOCK_PATIENCE: Duration = Duration::from_secs(110);
+/// How long a plugin with no agent waits for its turn before it competes instead.
+const TURN_PATIENCE: Duration = Duration::from_secs(45);
 /// A slice changes hands only when its node is deleted, and reservations keep addresses unique even then.
 const SLICE_MEMORY: Duration = Duration::from_secs(60);
 
@@ -60,6 +63,14 @@ impl Allocator {
             .iter()
             .map(|(pool, (range, storage))| (pool.name(), range.capacity(), index.used(pool, range, *storage)))
             .collect()
+    }
+
+    /// Separate processes cannot merge their writes, and are quicker in a row than racing. Safety does not rest on it.
+    async fn turn_if_alone(&self, pool: &PoolId) -> Option<Lock> {
+        if self.store.index().is_watched() {
+            return None;
+        }
+        self.records.lock(&format!("pool {}", pool.name()), TURN_PATIENCE).await.ok()
     }
 
     async fn targets(&self, network: &Network) -> Result<Vec<Target>, Error> {

@@ -25,6 +25,13 @@ impl Allocator {
     /// `described` is the attachment as the call describes it, which serves if the node has no record of it: upstream
     /// made it, or it has been deleted already.
     pub(crate) async fn del(&self, described: Record) -> Result<Deleted, Error> {
+        let held = described.holdings.first().map(|holding| holding.pool.clone());
+        let pool = held.or_else(|| described.network.pools(&self.node).into_iter().next());
+        // Before the sandbox's lock, for which the ADD of the pod's next sandbox may wait during its own turn.
+        let _turn = match pool.filter(|_| described.network.storage != Storage::PerAddress) {
+            Some(pool) => self.turn_if_alone(&pool).await,
+            None => None,
+        };
         let _lock = self.records.lock(&described.holder.id, LOCK_PATIENCE).await?;
         let record = match self.records.find(&described.holder, &described.network.name) {
             Ok(Some(record)) => record,

@@ -106,8 +106,8 @@ impl Party {
 /// What a finished claim wrote. It lets the release skip its reads.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Receipt {
-    reservation: Option<Version>,
-    entry: bool,
+    pub(crate) reservation: Option<Version>,
+    pub(crate) entry: bool,
 }
 
 /// A request about the machine's address. Each write answers [`Reply::Refused`] if its guard fails.

@@ -118,6 +118,6 @@ mod tests {
     #[test]
     fn a_wide_ipv6_range_lists_only_assigned_slices_and_skips_what_is_excluded() {
         let planned = planned(("fd00::/48", &["fd00::/49"]), 112, &[], &["a", "b"], &[]);
-        assert_eq!(planned, ["fd00:0:0:8000::/112=a", "fd00:0:0:8000::1:0/112=b"]);
+        assert_eq!(planned, ["fd00:0:0:8000::/112=a", "fd00::8000:0:0:1:0/112=b"]);
     }
 }

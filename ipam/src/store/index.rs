@@ -18,6 +18,8 @@ const ORPHAN_MEMORY: Duration = Duration::from_secs(30);
 /// How long after losing a race we go on spreading our choices.
 const RIVALRY_MEMORY: Duration = Duration::from_secs(1);
 const WIDEST_SPREAD: usize = 256;
+/// etcd stores no more entries than this.
+const LARGEST_POOL: u32 = 12_000;
 
 #[derive(Default)]
 pub(crate) struct Index {
@@ -51,7 +53,7 @@ pub(super) struct View {
     /// The entries that had no reservation that we knew of. The rest are free once their reservation goes.
     orphans: AddressSet,
     pods: HashSet<u64>,
-    pub(super) size: usize,
+    size: usize,
     /// Upstream has allocated since, so the pool may have entries to inherit that are not in `pods`.
     behind_upstream: bool,
 }
@@ -152,6 +154,13 @@ impl Index {
     pub(crate) fn reserved_in(&self, network_name: &str, subnet: IpNet) -> u128 {
         let count = |reserved: &AddressSet| reserved.count(number(subnet.network()), number(subnet.broadcast()));
         self.reserved.get(network_name).map_or(0, count)
+    }
+
+    /// About how many entries the pool has. Other nodes' are known only by their reservations.
+    pub(super) fn likely_size(&self, pool: &PoolId) -> u32 {
+        let read = self.view(pool).map_or(0, |view| view.size as u128);
+        let size = read.max(self.reserved_in(&pool.network_name, pool.subnet));
+        u32::try_from(size).unwrap_or(u32::MAX).min(LARGEST_POOL)
     }
 
     /// How many of the range's addresses are believed to be held.

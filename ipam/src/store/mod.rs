@@ -112,7 +112,8 @@ impl Store {
         disposal: Disposal,
     ) -> Result<Released, Error> {
         let party = marks.party();
-        self.drive(Release::new(&party, receipt, disposal), &party, marks, address).await
+        let renewed = self.await_turn_to_release(marks, address, receipt).await?;
+        self.drive(Release::new(&party, renewed.as_ref().or(receipt), disposal), &party, marks, address).await
     }
 
     /// Makes the records of a running sandbox's address whole and marked as its own, unless somebody else has it.

@@ -128,9 +128,22 @@ impl Store {
     ) -> Result<Reply, Error> {
         let labels = marks.labels();
         let labels: Value = marks::LABELS.into_iter().map(|key| (key, labels.get(key).cloned())).collect();
-        let annotations = json!({marks::MARKS: json!(marks).to_string(), marks::CLAIMED: jiff::Timestamp::now(), marks::LEFT_BY: null});
+        let annotations = json!({marks::MARKS: json!(marks).to_string(), marks::CLAIMED: jiff::Timestamp::now(),
+            marks::LEFT_BY: null, marks::RELEASING: null});
         let name = reservation_name(&marks.pool.network_name, address);
         self.rewrite(&name, version, json!({"labels": labels, "annotations": annotations}), &marks.holder).await
+    }
+
+    /// Gives the reservation's new version, if it was still at `version`.
+    pub(super) async fn announce_release(
+        &self,
+        marks: &Marks,
+        address: IpAddr,
+        version: &Version,
+    ) -> Result<Option<Version>, Error> {
+        let name = reservation_name(&marks.pool.network_name, address);
+        let reply = self.rewrite(&name, version, json!({"annotations": {marks::RELEASING: ""}}), &marks.holder).await?;
+        Ok(if let Reply::Written(version) = reply { Some(version) } else { None })
     }
 
     /// The sandbox's label stays, so that a repeated DEL can find the reservation if the heir has gone meanwhile.
@@ -143,7 +156,8 @@ impl Store {
     ) -> Result<Reply, Error> {
         let labels: Value =
             marks::LABELS.into_iter().filter(|key| *key != marks::SANDBOX).map(|key| (key, ())).collect();
-        let annotations = json!({marks::MARKS: null, marks::CLAIMED: null, marks::LEFT_BY: marks.holder.id});
+        let annotations =
+            json!({marks::MARKS: null, marks::CLAIMED: null, marks::RELEASING: null, marks::LEFT_BY: marks.holder.id});
         let name = reservation_name(&marks.pool.network_name, address);
         self.rewrite(&name, version, json!({"labels": labels, "annotations": annotations}), heir).await
     }

@@ -5,15 +5,19 @@
 //! request and no lock. It is only a courtesy: a node that is slow or dead is passed over, and the guards decide.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::{Store, WATCH_LAG};
+use crate::Error;
 use crate::marks::Marks;
+use crate::protocol::{Receipt, Storage};
 
 /// A turn lapses after several times what a patch should take, which grows with the pool.
 const TURN: Duration = Duration::from_millis(150);
 const TURN_PER_ENTRY: Duration = Duration::from_micros(700);
-const LARGEST_POOL: u32 = 12_000;
+/// From this size on, a patch costs several times the request by which a release joins the line.
+const WORTH_A_PLACE: u32 = 50;
 /// Leaves most of a claim's time for the write.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
@@ -42,11 +46,11 @@ struct Place {
 }
 
 impl Turns {
-    /// Notes a new reservation whose entry is still to be written. `held` counts the pool's addresses.
-    pub(super) fn reserved(&mut self, pool: String, node: &str, version: u64, held: u128, now: Instant) {
+    /// Notes a reservation whose entry is about to be added or removed. `held` counts the pool's addresses.
+    pub(super) fn reserved(&mut self, pool: String, node: &str, version: u64, held: u32, now: Instant) {
         self.seen = version;
         let line = self.line(pool, now);
-        line.turn = TURN + TURN_PER_ENTRY * u32::try_from(held).unwrap_or(u32::MAX).min(LARGEST_POOL);
+        line.turn = TURN + TURN_PER_ENTRY * held;
         let early = version < line.written;
         if early && line.places.is_empty() {
             return;
@@ -96,7 +100,24 @@ impl Turns {
 }
 
 impl Store {
-    /// Waits until the entry for the reservation that was just created at `version` is next to be written.
+    /// A release starts at the pool, so it has to tell the other nodes beforehand. Gives the receipt if that changed it.
+    pub(super) async fn await_turn_to_release(
+        &self,
+        marks: &Marks,
+        address: IpAddr,
+        receipt: Option<&Receipt>,
+    ) -> Result<Option<Receipt>, Error> {
+        let Some(Receipt { reservation: Some(version), entry: true }) = receipt else { return Ok(None) };
+        let watched = self.index().is_watched();
+        if !watched || marks.storage != Storage::Pool || self.index().likely_size(&marks.pool) < WORTH_A_PLACE {
+            return Ok(None);
+        }
+        let Some(version) = self.announce_release(marks, address, version).await? else { return Ok(None) };
+        self.await_turn(marks, &version.resource_version).await;
+        Ok(Some(Receipt { reservation: Some(version), entry: true }))
+    }
+
+    /// Waits until the entry for the reservation that was just written at `version` is next to be written.
     pub(super) async fn await_turn(&self, marks: &Marks, version: &str) {
         let Some(version) = version.parse::<u64>().ok().filter(|_| self.index().is_watched()) else { return };
         let (mut turns, pool, limit) = (self.0.turns.subscribe(), marks.pool.name(), Instant::now() + LONGEST_WAIT);

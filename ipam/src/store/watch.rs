@@ -51,9 +51,10 @@ impl Store {
         *self.heard() = now;
         index.note_reservation(reservation.name.as_deref().unwrap_or_default(), true);
         let Some(marks) = Marks::of(reservation) else { return index.note_upstream_activity() };
-        let created = marks::annotation(reservation, marks::CLAIMED).is_none();
-        if let Some(version) = revision(reservation).filter(|_| created && marks.storage == Storage::Pool) {
-            let held = index.reserved_in(&marks.pool.network_name, marks.pool.subnet);
+        let has = |key| marks::annotation(reservation, key).is_some();
+        let write_follows = !has(marks::CLAIMED) || has(marks::RELEASING);
+        if let Some(version) = revision(reservation).filter(|_| write_follows && marks.storage == Storage::Pool) {
+            let held = index.likely_size(&marks.pool);
             self.0.turns.send_modify(|turns| turns.reserved(marks.pool.name(), &marks.node, version, held, now));
         }
     }

@@ -111,8 +111,7 @@ impl Store {
     /// Answers the edits if the write succeeds, and otherwise leaves them in `batch`.
     async fn write(&self, pool: &PoolId, batch: &mut Vec<Edit>) -> Result<(), ApiError> {
         let (name, canonical) = (pool.name(), pool.subnet.to_string());
-        let (stored, size) =
-            self.index().view(pool).map_or((Some(canonical.clone()), 0), |view| (view.stored_range.clone(), view.size));
+        let stored = self.index().view(pool).map_or(Some(canonical.clone()), |view| view.stored_range.clone());
         let range = stored.clone().unwrap_or(canonical);
         let key = |edit: &Edit| entry_key(range.parse().ok()?, edit.address);
         for edit in batch.extract_if(.., |edit| key(edit).is_none()) {
@@ -130,7 +129,7 @@ impl Store {
                 let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
                 self.0.pools.patch_metadata(&name, &options, &patch).await
             };
-            let patience = PATIENCE + PATIENCE_PER_ENTRY * u32::try_from(size).unwrap_or_default();
+            let patience = PATIENCE + PATIENCE_PER_ENTRY * self.index().likely_size(pool);
             self.send_within(patience, format!("update IPPool {name}"), call).await?.metadata
         } else {
             let mut spec = PoolSpec { range: range.clone(), ..PoolSpec::default() };
@@ -166,20 +165,21 @@ impl Store {
     ) -> Result<(), Error> {
         let refused =
             matches!(error.failure, Failure::Invalid | Failure::NotFound | Failure::AlreadyExists | Failure::Conflict);
-        let large = self.index().view(pool).is_some_and(|view| view.size * 1024 > NEARLY_TOO_LARGE);
-        if give_up || !(refused || large) {
+        let server_failed = error.answered && error.failure == Failure::Unavailable;
+        if give_up || !(refused || server_failed) {
             return Err(error.into());
         }
         let mut entries = self.entries(pool).await?;
-        if !refused {
+        if server_failed {
             let holders = entries.values().chain(batch.iter().filter_map(|edit| edit.to.as_ref()));
             let bytes: usize = holders.map(|h| ENTRY_OVERHEAD + h.id.len() + h.podref.len() + h.ifname.len()).sum();
-            let grows = batch.iter().any(|edit| edit.from.is_none());
-            return Err(if grows && bytes > NEARLY_TOO_LARGE {
-                Error::PoolTooLarge(pool.name())
-            } else {
-                error.into()
-            });
+            if bytes <= NEARLY_TOO_LARGE || batch.iter().all(|edit| edit.from.is_some()) {
+                return Err(error.into());
+            }
+            // The releases that shared the patch are what makes room.
+            for edit in batch.extract_if(.., |edit| edit.from.is_none()) {
+                edit.finish(Err(Error::PoolTooLarge(pool.name())));
+            }
         }
         for edit in std::mem::take(batch) {
             if entries.get(&edit.address) != edit.from.as_ref() {

@@ -29,6 +29,8 @@ pub enum Failure {
 #[error("{cause} (trying to {action})")]
 pub struct ApiError {
     pub failure: Failure,
+    /// Whether the server itself said no, so that it is there to be asked more.
+    pub answered: bool,
     cause: String,
     action: String,
 }
@@ -46,13 +48,13 @@ impl ApiError {
             }
             other => (Failure::Other, other.to_string()),
         };
-        Self { failure, cause, action: action.to_string() }
+        Self { failure, answered: matches!(error, kube::Error::Api(_)), cause, action: action.to_string() }
     }
 
     /// For a request that was given up after `waited`.
     pub fn unanswered(action: impl Display, waited: Duration) -> Self {
         let cause = format!("the API server did not answer in {waited:.1?}");
-        Self { failure: Failure::Unavailable, cause, action: action.to_string() }
+        Self { failure: Failure::Unavailable, answered: false, cause, action: action.to_string() }
     }
 
     /// Whether the same request may succeed later. Refused credentials count, since they are rotated.

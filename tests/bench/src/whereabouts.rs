@@ -85,6 +85,8 @@ struct Burst {
     time: Duration,
     server_cpu: Duration,
     requests: usize,
+    /// For the DELs of the same pods, if they were run.
+    release: Option<Duration>,
 }
 
 impl Burst {
@@ -98,7 +100,13 @@ impl Burst {
         let addresses = in_parallel(&calls, bench.scale(50), |call| add(call).0);
         let (time, server_cpu) = (started.elapsed(), api.cpu_time() - cpu);
         assert_eq!(BTreeSet::from_iter(addresses).len(), calls.len(), "an address was issued twice");
-        Self { time, server_cpu, requests: api.requests().len() - requests }
+        let (requests, started) = (api.requests().len() - requests, Instant::now());
+        // Once is enough: where the nodes are most in each other's way, at the size that upstream gets through soonest.
+        let release = (nodes.len() > 1 && held == 0).then(|| {
+            in_parallel(&calls, bench.scale(50), |call| timed(call, "DEL"));
+            started.elapsed()
+        });
+        Self { time, server_cpu, requests, release }
     }
 }
 
@@ -128,6 +136,9 @@ fn bursts(bench: &Bench, api: &ApiServer) {
                 .target(Target::TimesBetter(target))
                 .print();
             Row::new("… their API requests", both(|burst| Figure::Count(burst.requests as f64))).print();
+            if let Some(time) = ours.release {
+                Row::new("… their DELs", (time, peer.as_ref().and_then(|peer| peer.release).map(Figure::from))).print();
+            }
         }
     }
 }
