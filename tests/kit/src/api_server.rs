@@ -187,13 +187,13 @@ impl ApiServer {
         self.must("POST", &path, Some(&network))
     }
 
-    /// Writes whole custom resources straight into etcd: far quicker than creating them, but nothing is checked or
-    /// filled in. The API server learns of them by its watch, a little later.
+    /// Writes whole pods or custom resources straight into etcd: far quicker than creating them, but nothing is
+    /// checked or filled in. The API server learns of them by its watch, a little later.
     pub fn store(&self, plural: &str, objects: impl Iterator<Item = Value> + Send) {
         let put = |object: Value| {
             let text = |pointer| object.pointer(pointer).and_then(Value::as_str).expect("a whole object");
-            let (group, _) = text("/apiVersion").split_once('/').expect("a group");
-            let key = format!("/registry/{group}/{plural}/{}/{}", text("/metadata/namespace"), text("/metadata/name"));
+            let group = text("/apiVersion").split_once('/').map(|(group, _)| format!("/{group}")).unwrap_or_default();
+            let key = format!("/registry{group}/{plural}/{}/{}", text("/metadata/namespace"), text("/metadata/name"));
             json!({"requestPut": {"key": BASE64.encode(key), "value": BASE64.encode(object.to_string())}})
         };
         self.host.enter(|| {
