@@ -19,7 +19,8 @@ use clap::Parser;
 use self::fill::Fill;
 use self::serve::Server;
 use crate::install::Layout;
-use crate::{Allocator, Backend, Fatal, sweep};
+use crate::sweep::Sweep;
+use crate::{Allocator, Backend, Fatal};
 
 const TOKEN_POLL: Duration = Duration::from_secs(1);
 /// A call that is cut short is finished by its plugin, so there is no need to wait long.
@@ -72,7 +73,7 @@ async fn run(flags: Options) -> Result<(), Fatal> {
     let mut registry = metrics::registry("ip-control-loop");
     let fill = Fill::new(Arc::clone(&allocator), layout.flat_file(), &mut registry);
     let server = Server::new(Arc::clone(&allocator), Arc::clone(&fill), &mut registry);
-    let sweeping = sweep::task(Arc::clone(&allocator), &mut registry);
+    let sweep = Sweep::new(Arc::clone(&allocator), &mut registry);
     registry.register_collector(Box::new(usage::Usage(Arc::clone(&allocator))));
     let serving = Arc::new(AtomicBool::new(false));
     if !flags.metrics_address.is_empty() {
@@ -94,7 +95,8 @@ async fn run(flags: Options) -> Result<(), Fatal> {
         tokio::join!(server.accept_for_ever(listener), fill.run());
         Ok::<(), Fatal>(())
     };
-    let background = async { tokio::join!(allocator.store.watch(&synced), sweeping, keep_fresh(upkeep)) };
+    let watch = allocator.store.watch(&synced, |event| sweep.observe(event));
+    let background = async { tokio::join!(watch, sweep.run(), keep_fresh(upkeep)) };
     tokio::select! {
         failed = serve => failed?,
         _ = background => {}

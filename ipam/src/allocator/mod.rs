@@ -38,6 +38,7 @@ pub struct Allocator {
     pub host: HostRoot,
     /// What `store` leads to. Records of other backends are not this allocator's to touch.
     pub backend: Backend,
+    pub(crate) reclaimed: crate::sweep::Reclaimed,
     slices: Mutex<HashMap<String, (IpNet, Instant)>>,
     /// The range with which each pool was last asked for an address.
     served: Mutex<HashMap<PoolId, (Range, Storage)>>,
@@ -53,7 +54,8 @@ struct Target {
 impl Allocator {
     pub(crate) fn new(client: kube::Client, backend: Backend, node: String, host: HostRoot) -> Self {
         let (store, records) = (Store::new(client, &backend.namespace), Records::on(&host));
-        Self { store, records, node, host, backend, slices: Mutex::default(), served: Mutex::default() }
+        let (reclaimed, slices, served) = Default::default();
+        Self { store, records, node, host, backend, reclaimed, slices, served }
     }
 
     /// The name, size and use of each pool that this process has been asked to allocate from.

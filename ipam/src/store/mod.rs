@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::index::Index;
 pub(crate) use self::pools::{Freshness, Listing};
-pub(crate) use self::watch::follow;
+pub(crate) use self::watch::{ReservationEvent, follow};
 use crate::Error;
 use crate::marks::{self, Marks};
 use crate::protocol::{

@@ -20,16 +20,19 @@ use super::{Index, Listing, Store};
 use crate::marks::{self, Marks};
 use crate::protocol::Storage;
 
+pub(crate) type ReservationEvent = Event<PartialObjectMeta<braid_cluster::Reservation>>;
+
 impl Store {
-    /// Watches for ever. `synced` counts the two kinds that have been listed.
-    pub(crate) async fn watch(&self, synced: &Sender<u8>) {
-        tokio::join!(self.watch_reservations(synced), self.watch_pools(synced));
+    /// Watches for ever. `synced` counts the two kinds that have been listed, and `observe` sees each event about a
+    /// reservation.
+    pub(crate) async fn watch(&self, synced: &Sender<u8>, observe: impl Fn(&ReservationEvent)) {
+        tokio::join!(self.watch_reservations(synced, observe), self.watch_pools(synced));
     }
 
-    async fn watch_reservations(&self, synced: &Sender<u8>) {
+    async fn watch_reservations(&self, synced: &Sender<u8>, observe: impl Fn(&ReservationEvent)) {
         let (mut listed, mut first) = (Index::default(), true);
         let api = Api::<PartialObjectMeta<braid_cluster::Reservation>>::namespaced(self.client(), self.namespace());
-        follow(api, |event| match event {
+        let mut note = |event: ReservationEvent| match event {
             Event::Init => listed = Index::default(),
             Event::InitApply(object) => listed.note_reservation(&object.name_any(), true),
             Event::InitDone => {
@@ -42,6 +45,10 @@ impl Store {
                 index.note_reservation(&object.name_any(), false);
                 index.deletions += 1;
             }
+        };
+        follow(api, |event| {
+            observe(&event);
+            note(event);
         })
         .await;
     }
