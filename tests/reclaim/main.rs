@@ -1,1 +1,16 @@
-//! Tests of reclaim.
+//! Reclaiming addresses: on a real API server where no kubelet matters, and otherwise on the local cluster.
+
+mod agent;
+mod cluster;
+mod gate;
+mod program;
+mod reconciler;
+#[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
+#[path = "../whereabouts/relay.rs"]
+mod relay;
+mod repair;
+mod scene;
+#[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
+#[path = "../whereabouts/site.rs"]
+mod site;
+mod upstream;
