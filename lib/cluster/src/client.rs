@@ -11,8 +11,9 @@ use kube::{Client, Config};
 
 use crate::error::root_cause;
 
-/// An API server that is down must be reported well within a pod's start-up time.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// An API server that is down must be reported within seconds. This covers the TLS handshake too, which a node that is
+/// starting many pods at once can be slow to finish.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(7);
 
 /// Where the server's address and our identity come from.
 #[derive(Debug, Clone, PartialEq, Eq)]
