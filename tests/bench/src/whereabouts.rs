@@ -123,8 +123,9 @@ fn bursts(bench: &Bench, api: &ApiServer) {
         for ((storage, name), target) in
             [(Storage::Pool, "pool"), (Storage::PerAddress, "per-address")].into_iter().zip(targets)
         {
-            let mut runs =
-                Vec::from_iter((0..bench.scale(3)).map(|_| Burst::of(bench, api, braid, storage, nodes, held)));
+            // So does a fleet on a large pool.
+            let repeats = if nodes > 1 && held > 0 && storage == Storage::Pool { 1 } else { bench.scale(3) };
+            let mut runs = Vec::from_iter((0..repeats).map(|_| Burst::of(bench, api, braid, storage, nodes, held)));
             runs.sort_by_key(|burst| burst.time);
             let ours = &runs[runs.len() / 2];
             let both = |figure: fn(&Burst) -> Figure| (figure(ours), peer.as_ref().map(figure));
