@@ -189,6 +189,8 @@ fn a_bond_joins_links_that_are_already_in_the_pod() {
     let (call, _) = attach(&pod, &bond(json!({"linksInContainer": true, "ipam": fixed(&["192.168.50.9/24"])})));
     pod.reaches("192.168.50.1");
     call.del();
+    // This mode gives the ports one MAC address for a moment, which macvlans of one parent refuse.
+    pod.sh("for port in left right; do ip link del $port; ip link add $port type dummy; done");
     let tuned = json!({"mode": "balance-tlb", "miimon": 50, "failOverMac": 0, "tlbDynamicLb": 0, "allSlavesActive": 1, "xmitHashPolicy": "layer3+4"});
     let (call, _) = attach(&pod, &merged(bond(tuned), json!({"linksInContainer": true})));
     let data = &pod.ip("link show net1")[0]["linkinfo"]["info_data"];
