@@ -15,7 +15,7 @@ pub(super) fn run(bench: &Bench, api: &ApiServer) {
         [("upstream adds pods and Braid", theirs, ours), ("Braid adds pods and upstream", ours, theirs)]
     {
         let left = Figure::Count(leftovers(api, old, new) as f64);
-        let work = format!("Links, addresses and files left when {work} deletes them");
+        let work = format!("Links, addresses and Multus files left when {work} deletes them");
         Row::new(work, (left, None)).target(Target::AtMost(0.0)).print();
     }
 }
@@ -38,14 +38,14 @@ fn leftovers(api: &ApiServer, old: Side<'_>, new: Side<'_>) -> usize {
     pods[2].call.clone().stdin(&config).plugin(old.dir.join("multus-shim")).add();
     assert!(pods.iter().all(|pod| pod.sandbox.links() == ["eth0", "net1", "net2", "data"]), "a pod lacks a network");
     assert_eq!(held(api, &node), 12, "each pod has two addresses, each with a pool entry and a reservation");
-    // Upstream leaks the primary's address of a pod that it added itself, so the last pod is always Braid's to delete.
+    // The last pod is the new daemon's own. Upstream would leak its primary address, so Braid deletes it.
     let (handed_over, last) = pods.split_at(2);
     handed_over.iter().for_each(|pod| pod.call.clone().stdin(&config).del());
     drop(daemons);
     let braid = if old.is_braid { old } else { new };
     last[0].call.clone().stdin(&config).plugin(braid.dir.join("multus-shim")).del();
 
-    let mut left = node.host.files("/var/lib/cni");
+    let mut left = ["/var/lib/cni/multus", "/var/lib/cni/networks"].map(|dir| node.host.files(dir)).concat();
     left.retain(|file| !["lock", "last_reserved_ip.0", "standby.json"].iter().any(|kept| file.ends_with(kept)));
     left.extend(pods.iter().flat_map(|pod| pod.sandbox.links()));
     left.iter().for_each(|what| eprintln!("left behind: {what}"));

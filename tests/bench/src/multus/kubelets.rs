@@ -80,6 +80,7 @@ fn install(cluster: &Cluster, side: Side<'_>) {
         }
         let script = format!(
             "mkdir -p {account} /etc/cni/net.d/whereabouts.d; cp /etc/kubernetes/ca.crt {account}
+             printf default >{account}/namespace
              printf %s '{token}' >{account}/token; echo '{kubeconfig}' >{KUBECONFIG}
              echo '{flat_file}' >{FLAT_FILE}; echo '{daemon_config}' >{DAEMON_CONFIG}
              export NODENAME={node} MULTUS_NODE_NAME={node}
