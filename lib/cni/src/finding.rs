@@ -55,7 +55,7 @@ pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     known
         .into_iter()
         .map(|candidate| (strsim::osa_distance(&word, &letters(candidate)), candidate))
-        .filter(|(distance, _)| *distance <= tolerance)
+        .filter(|(distance, candidate)| *distance <= tolerance || candidate.strip_suffix('s') == Some(&word))
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)
 }
@@ -66,12 +66,13 @@ mod tests {
 
     #[test]
     fn slips_are_recognised_and_other_words_are_not() {
-        let known = ["master", "mode", "mtu", "range_start"];
+        let known = ["master", "mode", "mtu", "range_start", "ips"];
         for (word, expected) in [
             ("mastr", Some("master")),
             ("mtu_", Some("mtu")),
             ("mdoe", Some("mode")),
             ("rangeStart", Some("range_start")),
+            ("ip", Some("ips")),
             ("mac", None),
             ("comment", None),
         ] {
