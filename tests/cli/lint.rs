@@ -70,6 +70,7 @@ fn a_file_that_cannot_be_parsed_is_a_finding_and_the_others_are_still_checked() 
         ("{\"kind\": \"Pod\",\n \"a\" 1}", "<stdin>:2:6: error: invalid JSON"),
         ("just words", "<stdin>:1: error: this is not a Kubernetes object"),
         ("apiVersion: v1\nKind: Pod", "<stdin>:1: error: the object has no \"kind\""),
+        ("apiVersion: v1\nkind: pod\nspec: {containers: []}", "kind \"pod\" is unknown; did you mean \"Pod\"?"),
         (&"[".repeat(50_000), "error: invalid JSON: recursion limit exceeded"),
         (&bomb, "error: invalid YAML"),
     ] {

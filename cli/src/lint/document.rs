@@ -115,6 +115,7 @@ fn yaml(text: &str) -> Result<Vec<Node>, Syntax> {
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         strict_indentation: false,
         with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
         budget: serde_saphyr::budget! {
             max_documents: usize::MAX,
             max_events: usize::MAX,

@@ -64,6 +64,16 @@ fn files_in(folder: &Path, recursive: bool) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// Passing over an object whose kind is misspelt would look like approval.
+fn meant_kind(node: &Node, kind: &str) -> Option<&'static str> {
+    let by_shape = match node.text_at(&["apiVersion"]) {
+        Some(API_VERSION) if node.at(&["spec", "config"]).is_some() => Some(DEFINITION),
+        Some("v1") if node.at(&["spec", "containers"]).is_some() => Some("Pod"),
+        _ => None,
+    };
+    by_shape.or_else(|| closest(kind, [DEFINITION])).filter(|_| !kind.is_empty())
+}
+
 struct File<'a> {
     name: String,
     text: &'a str,
@@ -107,7 +117,7 @@ impl File<'_> {
             Value::Map(_) => {}
             _ => return self.note(node, "", error("this is not a Kubernetes object")),
         }
-        if let Some(items) = node.at(&["items"]).filter(|_| kind.is_empty() || kind.ends_with("List")) {
+        if let Some(items) = node.at(&["items"]).filter(|items| matches!(items.value, Value::List(_))) {
             return self.object(items, kind.strip_suffix("List"));
         }
         let namespace = node.text_at(&["metadata", "namespace"]).filter(|name| !name.is_empty());
@@ -119,8 +129,8 @@ impl File<'_> {
             self.definition(node, &object, namespace, name);
         } else if kind == "Pod" {
             self.pod(node, &object, namespace);
-        } else if closest(kind, [DEFINITION]).is_some() {
-            self.note(node, "", error(format!("kind {} is unknown; did you mean {DEFINITION:?}?", quote(kind))));
+        } else if let Some(meant) = meant_kind(node, kind) {
+            self.note(node, "", error(format!("kind {} is unknown; did you mean {meant:?}?", quote(kind))));
         } else if kind.is_empty() && ["apiVersion", "metadata", "spec"].iter().any(|key| node.at(&[key]).is_some()) {
             self.note(node, "", error("the object has no \"kind\""));
         } else if let Some(template) = TEMPLATES.iter().find_map(|path| node.at(path)).filter(|_| !kind.is_empty()) {

@@ -52,18 +52,22 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     assert_eq!(address(&pod("dual-stack-client")), "192.168.50.50");
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 
-    // Without stickiness, the pod with the higher address would come back to the lower one.
-    let mut members = ["db-0", "db-1"].map(|name| (address(&pod(name)), name));
-    members.sort();
-    let [(_, lower), (kept, higher)] = members;
-    [lower, higher].iter().for_each(|name| pod(name).delete());
-    assert_eq!(address(&pod(higher)), kept);
+    // A pod may come back to its address by luck, but then the reservation is a new one.
+    let kept = address(&pod("db-1"));
+    let reservation =
+        || lab.get(&["overlappingrangeipreservations", "-n", "kube-system", &kept])["metadata"]["uid"].take();
+    let before = reservation();
+    pod("db-1").delete();
+    assert_eq!((&address(&pod("db-1")), reservation()), (&kept, before));
 
     if has_vlan {
         pod("vlan-client").wait_running().ping("net1", "192.168.100.1");
     } else {
         pod("vlan-client").wait_for_event("FailedCreatePodSandBox");
-        lab.braid("pod vlan-client").exits(1).says("default/vlan100 yes Waiting").says("(network default/vlan100, interface net1)");
+        lab.braid("pod vlan-client")
+            .exits(1)
+            .says("default/vlan100 yes Waiting")
+            .says("(network default/vlan100, interface net1)");
         pod("vlan-client").delete();
     }
     server
