@@ -1,5 +1,6 @@
 //! What a pod's author writes stays data, all the way from the annotation to the node's files and firewall.
 
+use braid_testkit::{Cni, Host};
 use serde_json::{Value, json};
 
 use crate::node::Node;
@@ -76,7 +77,7 @@ fn no_field_of_an_annotation_reaches_a_file_outside_its_folder() {
 }
 
 /// All the rules: those of nftables without comments and the names of chains and ports, which may differ.
-fn rules(node: &Node) -> Vec<String> {
+fn rules(host: &Host) -> Vec<String> {
     fn blank_names(value: &mut Value) {
         match value {
             Value::Object(members) => {
@@ -88,51 +89,55 @@ fn rules(node: &Node) -> Vec<String> {
             _ => {}
         }
     }
-    let mut ruleset: Value = serde_json::from_str(&node.host.sh("nft --json --stateless list ruleset")).unwrap();
+    let mut ruleset: Value = serde_json::from_str(&host.sh("nft --json --stateless list ruleset")).unwrap();
+    let is_plain = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    let mut chains =
+        ruleset["nftables"].as_array().unwrap().iter().filter_map(|object| object["chain"]["name"].as_str());
+    assert!(chains.all(is_plain), "a saved listing would read a chain's name as syntax: {ruleset}");
     blank_names(&mut ruleset);
     let rules = ruleset["nftables"].as_array().unwrap().iter().filter_map(|object| object.get("rule"));
     let mut rules: Vec<_> = rules.map(Value::to_string).collect();
-    rules.extend(node.host.sh("iptables-save").lines().filter(|line| line.starts_with("-A")).map(Into::into));
+    rules.extend(host.sh("iptables-save").lines().filter(|line| line.starts_with("-A")).map(Into::into));
+    rules.sort();
     rules
 }
 
+/// The other tests' nodes share one firewall. So this has a host of its own, and passes the fields on as Multus does.
 #[test]
 fn no_field_of_an_annotation_alters_a_firewall_rule() {
-    let node = Node::new();
-    let _daemon = node.daemon(&json!({}));
-    node.host.install(&braid_testkit::braid("portmap"));
-    node.host.install(&braid_testkit::braid("firewall"));
     for backend in ["iptables", "nftables"] {
-        let plugins = json!([
-            {"type": "bridge", "bridge": format!("text{}", node.number), "ipMasq": true, "ipMasqBackend": backend,
-                "macspoofchk": true, "ipam": {"type": "static", "addresses": [{"address": "198.51.100.2/24"}]}},
-            {"type": "portmap", "backend": backend, "capabilities": {"portMappings": true}},
-            {"type": "firewall", "backend": "iptables"},
-        ]);
-        node.network(backend, &json!({"cniVersion": "1.0.0", "plugins": plugins}));
+        let host = Host::new();
+        let sandbox = host.sandbox("p");
+        let chain = [
+            json!({"type": "bridge", "ipMasq": true, "ipMasqBackend": backend, "macspoofchk": true,
+                "ipam": {"type": "static", "addresses": [{"address": "198.51.100.2/24"}]}}),
+            json!({"type": "portmap", "backend": backend}),
+            json!({"type": "firewall", "backend": "iptables"}),
+        ];
         // Gives the rules while the pod runs, if it starts, and after it.
-        let run = |interface: &str, mapping: Value| {
-            let item = json!({"name": backend, "interface": interface, "mac": "02:00:00:00:00:01",
-                "portMappings": [mapping], "cni-args": {"conditionsV4": ["-j", "ACCEPT"]}});
-            let pod = node.pod("firewalled", &json!([item]).to_string());
-            let during = pod.cni.run("ADD").answer.map(|_| rules(&node));
-            pod.cni.del();
-            pod.delete_object();
-            pod.sandbox.destroy();
-            (during, rules(&node))
+        let run = |interface: &str, key: &str, text: &str| {
+            let mapping = json!({"hostPort": 8080, "containerPort": 80, key: text});
+            let calls = chain.each_ref().map(|plugin| {
+                let call = Cni::new(&sandbox, plugin).with("cniVersion", "1.0.0").with("name", "lan").ifname(interface);
+                call.with("runtimeConfig", json!({"mac": "02:00:00:00:00:01", "portMappings": [mapping]}))
+                    .with("args", json!({"cni": {"conditionsV4": ["-s", "203.0.113.1"]}}))
+            });
+            let add = |previous, call: &Cni| call.clone().with("prevResult", previous).run("ADD").answer;
+            let during = calls.iter().try_fold(Value::Null, add).map(|_| rules(&host));
+            calls.iter().rev().for_each(Cni::del);
+            (during, rules(&host))
         };
-        let port = |key: &str, text: &str| json!({"hostPort": 8080, "containerPort": 80, key: text});
-        let (plain, clean) = run("net1", port("protocol", "tcp"));
-        assert!(plain.as_ref().unwrap().len() > clean.len() + 5);
+        let (plain, clean) = run("net1", "protocol", "tcp");
+        let plain = plain.unwrap();
+        assert!(plain.len() > clean.len() + 5 && !plain.concat().contains("203.0.113.1"), "{plain:#?}");
         for interface in INTERFACES {
-            assert_eq!(run(interface, port("protocol", "tcp")), (plain.clone(), clean.clone()), "{interface}");
+            assert_eq!(run(interface, "protocol", "tcp"), (Ok(plain.clone()), clean.clone()), "{interface}");
         }
         for (key, text) in [("protocol", "tcp -j ACCEPT"), ("protocol", "tcp\nflush ruleset"), ("hostIP", "0.0.0.0/0")]
         {
-            let (during, after) = run("net1", port(key, text));
+            let (during, after) = run("net1", key, text);
             assert!(during.unwrap_err().msg.contains(key), "{text}");
             assert_eq!(after, clean, "{text}");
         }
     }
-    node.assert_clean();
 }

@@ -36,12 +36,13 @@ pub(crate) fn add(call: &Call, port: &str, mac: &Mac) -> Result<()> {
 }
 
 pub(crate) fn del(call: &Call) -> Result<()> {
-    nft::apply_json(&removal(&read()?, &id(call)))
+    let table = read()?;
+    nft::apply_json(&ids(call).iter().flat_map(|id| removal(&table, id)).collect::<Vec<_>>())
 }
 
 pub(crate) fn check(call: &Call) -> Result<()> {
-    let id = id(call);
-    if read()?.rules.iter().any(|rule| entry_of(rule) == Some(&id)) {
+    let ids = ids(call);
+    if read()?.rules.iter().filter_map(entry_of).any(|found| ids.iter().any(|id| id == found)) {
         return Ok(());
     }
     Err(Error::other(format!("the spoof check of {} is missing", quote(&call.ifname))))
@@ -60,8 +61,21 @@ pub(crate) fn gc() -> Result<()> {
     nft::apply_json(&commands)
 }
 
+/// A pod's author names the interface. nft reads a final `*` as a wildcard, and lists a chain's name unquoted, where it
+/// would be syntax to whoever restores the listing. So odd bytes are escaped with `/`, which no interface's name has.
 fn id(call: &Call) -> String {
-    format!("{}-{}", call.container_id, call.ifname)
+    let escape = |byte: u8| match byte {
+        b'-' | b'_' | b'.' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).to_string(),
+        odd => format!("/{odd:02x}"),
+    };
+    format!("{}-{}", call.container_id, call.ifname.bytes().map(escape).collect::<String>())
+}
+
+/// The call's id, and upstream's if that differs.
+fn ids(call: &Call) -> Vec<String> {
+    let mut ids = vec![id(call), format!("{}-{}", call.container_id, call.ifname)];
+    ids.dedup();
+    ids
 }
 
 fn chains(id: &str) -> [String; 2] {
