@@ -11,7 +11,7 @@ pub(crate) const SUSPECT_CONFIG: &str = "SuspectNetworkConfig";
 /// The kubelet's reasons that are about networks.
 const KUBELET_REASONS: [&str; 3] = [SANDBOX_FAILED, "FailedKillPod", "NetworkNotReady"];
 /// Parts of the names under which the daemons, ours and upstream's, publish events.
-const DAEMONS: [&str; 5] = ["multus", "whereabouts", "dhcp", "reconciler", "pod-networks"];
+const DAEMONS: [&str; 5] = ["multus", "ip-controlloop", "ip-reconciler", "dhcp", "pod-networks"];
 
 /// A Warning event about a pod's networks.
 #[derive(Debug, Clone, Serialize)]

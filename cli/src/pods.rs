@@ -88,7 +88,10 @@ impl Pod {
     /// Whether it runs without Multus having made its sandbox. Its network-status may then be from before a reboot.
     pub(crate) fn bypassed_multus(&self) -> bool {
         let reported = self.status.iter().flat_map(|entry| &entry.ips).any(|ip| self.addresses.contains(ip));
-        self.has_sandbox() && !reported
+        // A primary that reports no address leaves nothing to compare.
+        let comparable =
+            self.status.is_empty() || self.status.iter().any(|entry| entry.default && !entry.ips.is_empty());
+        self.has_sandbox() && comparable && !reported
     }
 
     /// The interfaces of its present sandbox, or of its last if it has ended.
@@ -165,7 +168,9 @@ mod tests {
 
     #[test]
     fn the_status_of_an_earlier_sandbox_counts_for_nothing() {
-        let status = json!([{"name": "primary", "ips": ["10.42.0.4"]}, {"name": "ns/a", "ips": ["192.0.2.1"]}]);
+        let status = json!([{"name": "primary", "ips": ["10.42.0.4"], "default": true},
+            {"name": "ns/a", "ips": ["192.0.2.1"]}]);
         assert_eq!(lacking(&running("a,mesh", &status)), ["a", "mesh"]);
+        assert_eq!(lacking(&running("a", &json!([status[1]]))), [""; 0]);
     }
 }

@@ -77,7 +77,7 @@ fn of_ledger(Ledger { namespace, survey, .. }: &Ledger) -> Vec<Usage> {
         free: range.capacity() - used,
         pool: format!("{namespace}/{}", pool.name()),
         entries: entries.get(pool).copied().unwrap_or(0),
-        label: range.to_string(),
+        label: label(range),
     };
     let mut rows = BTreeMap::new();
     for definition in &survey.definitions {
@@ -96,6 +96,20 @@ fn of_ledger(Ledger { namespace, survey, .. }: &Ledger) -> Vec<Usage> {
         Some(row(pool, &range, count_used(survey, pool, &range, false))).filter(|usage| usage.used > 0)
     });
     rows.into_values().chain(undefined).collect()
+}
+
+/// The subnet with the bounds that narrow it, as briefly as is clear.
+fn label(range: &Range) -> String {
+    let (subnet, (first, last)) = (range.subnet(), range.bounds());
+    let brief = |bound: IpAddr| match bound {
+        IpAddr::V4(bound) if subnet.prefix_len() >= 24 => format!(".{}", bound.octets()[3]),
+        other => other.to_string(),
+    };
+    match Range::whole(subnet).map(|whole| whole.bounds()) {
+        Some(whole) if whole == (first, last) => subnet.to_string(),
+        Some((_, end)) if end == last => format!("{subnet} (from {})", brief(first)),
+        _ => format!("{subnet} ({} to {})", brief(first), brief(last)),
+    }
 }
 
 /// A definition's ranges, or their slices once some node has used one.

@@ -28,11 +28,11 @@ fn upstreams_records_are_shown_judged_and_released() {
     pool(&api, "", "10.9.0.0/30", &[(1, "10.9.0.1", "gone")]);
     assert_eq!(
         run("pools").exits(0).out,
-        "RANGE                                  NETWORKS       USED   FREE     USAGE\n\
-         10.1.0.0/24 (10.1.0.10 to 10.1.0.19)   default/lan    1      9        [##..................]  10%\n\
-         10.9.0.0/30                            <none>         1      1        [##########..........]  50%\n\
-         fd00::/32                              default/six    1      7.9e28   [#...................]   0%\n\
-         10.1.0.0/24                            default/blue   1      246      [#...................]   0%\n"
+        "RANGE                      NETWORKS       USED   FREE     USAGE\n\
+         10.1.0.0/24 (.10 to .19)   default/lan    1      9        [##..................]  10%\n\
+         10.9.0.0/30                <none>         1      1        [##########..........]  50%\n\
+         fd00::/32                  default/six    1      7.9e28   [#...................]   0%\n\
+         10.1.0.0/24                default/blue   1      246      [#...................]   0%\n"
     );
     for format in ["json", "yaml"] {
         run(&format!("pools -o {format}")).exits(0).says(&((1u128 << 96) - 2).to_string());
@@ -47,6 +47,10 @@ fn upstreams_records_are_shown_judged_and_released() {
 
     releasing(&api);
     daemons(&api);
+
+    network(&api, "sliced", json!({"range": "10.3.0.0/24", "node_slice_size": "/30"}));
+    pool(&api, "node1-", "10.3.0.4/30", &[]);
+    run("pools").exits(0).says("10.3.0.0/24 (.5 to .6) on node1 default/sliced 0 2");
 }
 
 fn releasing(api: &ApiServer) {

@@ -76,7 +76,7 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
 pub(super) fn are_explained(lab: &Lab) {
     lab.braid("lint -A").exits(0).says("No findings in 6 networks");
     let pools = lab.braid("pools").exits(0);
-    eprint!("{}", pools.says("(192.168.50.10 to 192.168.50.49) default/storage 2 38 [#...................] 5%").out);
+    eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 
     let node = lab.pod("default", "syslog").object().unwrap()["spec"]["nodeName"].take();
     let holders = lab.braid("who 192.168.50.95 -o json").exits(0).json()["holders"].take();

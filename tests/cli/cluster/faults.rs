@@ -87,7 +87,10 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
 }
 
 pub(super) fn a_full_range(lab: &Lab) {
-    lab.macvlan("tiny", &json!({"type": "whereabouts", "range": "10.80.0.0/24", "range_end": "10.80.0.2"}));
+    lab.macvlan(
+        "tiny",
+        &json!({"type": "whereabouts", "range": "10.80.0.0/24", "range_end": "10.80.0.2", "storage": "per-address"}),
+    );
     lab.create_pod("default", "greedy", "node1", "tiny,tiny").wait_running();
     let late = lab.create_pod("default", "late", "node1", "tiny");
     let [full, stuck] = lab.wait_for_findings([

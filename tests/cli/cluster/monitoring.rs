@@ -35,7 +35,9 @@ pub(super) fn is_as_documented(lab: &Lab) {
 
 /// The manual's tables name each family that is served, and no other.
 fn metrics(lab: &Lab) {
-    let scrape = |(_, port)| lab.on_fabric(&format!("curl -fsS http://10.10.0.11:{port}/metrics"));
+    let scrape = |(_, port)| {
+        lab.on_fabric(&format!("curl -fsS http://10.10.0.11:{port}/metrics http://10.10.0.12:{port}/metrics"))
+    };
     let served = DAEMONS.map(scrape).concat();
     let family = |line: &str| {
         let (name, kind) = line.strip_prefix("# TYPE ")?.split_once(' ')?;
