@@ -11,11 +11,13 @@ fn rules() -> Value {
 }
 
 /// For each alert: a series, its values each minute when all is well, and its values in trouble.
-const CASES: [(&str, &str, &str, &str); 7] = [
+const CASES: [(&str, &str, &str, &str); 9] = [
     ("BraidDaemonDown", r#"up{braid_component="multus"}"#, "1x80 0x3", "0x90"),
     ("BraidCallsFailing", r#"braid_dhcp_call_duration_seconds_count{outcome="failure"}"#, "0x75 1x15", "0+1x90"),
     ("BraidPodMissingNetworks", "braid_multus_bypassed_pods", "0x90", "1x90"),
-    ("BraidPoolNearlyFull", r#"braid_whereabouts_pool_used{pool="a"}"#, "90x90", "91x90"),
+    ("BraidPoolNearlyFull", r#"braid_whereabouts_pool_used{pool="a"}"#, "89x90", "90x90"),
+    ("BraidAddressLost", "braid_whereabouts_lost_addresses_total", "0 1x90", "0x70 1x20"),
+    ("BraidSweepFailing", "braid_whereabouts_sweep_failures_total", "0x75 1x15", "0+1x90"),
     ("BraidLeaseNearExpiry", "braid_dhcp_leases_near_expiry", "0x90", "2x90"),
     ("BraidLeaseLost", "braid_dhcp_leases_lost_total", "0 1x90", "0x70 1x20"),
     ("BraidVersionSkew", r#"braid_build_info{version="2"}"#, "_x60 1x30", "1x90"),

@@ -26,12 +26,26 @@ groups:
           summary: "Pods on {{ $labels.node }} run without the networks that they asked for."
           description: "`kubectl braid doctor` names them. Delete them, so that they start again with Multus."
       - alert: BraidPoolNearlyFull
-        expr: max by (pool) (braid_whereabouts_pool_used / braid_whereabouts_pool_size) > 0.9
+        # A range of one address is meant to be full.
+        expr: max by (pool) (braid_whereabouts_pool_used / (braid_whereabouts_pool_size > 1)) >= 0.9
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} is {{ $value | humanizePercentage }} full."
           description: "`kubectl braid pools` shows its use. Widen the range, or free addresses."
+      - alert: BraidAddressLost
+        expr: increase(braid_whereabouts_lost_addresses_total[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A running pod on {{ $labels.node }} had an address that is another pod's."
+          description: The pod has an event about it. Delete the pod, so that it starts again with an address of its own.
+      - alert: BraidSweepFailing
+        expr: increase(braid_whereabouts_sweep_failures_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Leaked addresses on {{ $labels.node }} are not being freed."
+          description: The Whereabouts daemon's log has the cause.
       - alert: BraidLeaseNearExpiry
         expr: braid_dhcp_leases_near_expiry > 0
         for: 5m
