@@ -10,7 +10,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 #[command(
     name = "kubectl-braid",
     bin_name = "kubectl braid",
-    version,
+    version = concat!("(Braid) ", env!("CARGO_PKG_VERSION")),
     after_help = "Exit status: 0 if all is well, 1 after a finding, a refusal or no match, 2 if the command could not run."
 )]
 pub(crate) struct Options {
