@@ -64,7 +64,7 @@ impl Allocator {
         let error = loop {
             match self.attempt(&mut adding).await {
                 Ok(addresses) => return Ok(addresses),
-                Err(error) if retries.allow(&error).await => tracing::debug!("{error}; trying again"),
+                Err(error) if retries.allow(&error, &self.store).await => tracing::debug!("{error}; trying again"),
                 Err(error) => break error,
             }
         };

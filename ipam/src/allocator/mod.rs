@@ -114,18 +114,23 @@ impl Allocator {
 /// Decides whether an operation that failed is tried again within the same call.
 struct Retries {
     started: Instant,
+    /// When the last try began.
+    tried: Instant,
     pause: Duration,
 }
 
 impl Retries {
     fn start() -> Self {
-        Self { started: Instant::now(), pause: Duration::from_millis(100) }
+        Self { started: Instant::now(), tried: Instant::now(), pause: Duration::from_millis(100) }
     }
 
     /// Pauses and says yes for a dropped connection or a busy server. An outage is for the caller to hear about.
-    async fn allow(&mut self, error: &Error) -> bool {
+    async fn allow(&mut self, error: &Error, store: &Store) -> bool {
+        let heard = store.last_heard();
+        let server_is_there = heard > self.tried && heard.elapsed() < Duration::from_secs(3);
         let limit = match error {
             Error::Api(error) if error.failure == Failure::Busy => Duration::from_secs(30),
+            Error::Api(error) if error.is_transient() && !error.answered && server_is_there => Duration::from_secs(60),
             Error::Api(error) if error.is_transient() => Duration::from_secs(1),
             _ => return false,
         };
@@ -133,7 +138,7 @@ impl Retries {
             return false;
         }
         tokio::time::sleep(self.pause.mul_f64(0.5 + fastrand::f64())).await;
-        self.pause *= 3;
+        (self.pause, self.tried) = (self.pause * 3, Instant::now());
         true
     }
 }

@@ -81,7 +81,7 @@ impl Allocator {
         loop {
             match self.release(record.clone()).await {
                 Ok(released) => return Ok(Deleted::Released(released)),
-                Err(error) if retries.allow(&error).await => {}
+                Err(error) if retries.allow(&error, &self.store).await => {}
                 Err(error @ (Error::Api(_) | Error::Contended(_))) => {
                     return self.queue(record).await.map(|()| Deleted::Queued(error.to_string()));
                 }

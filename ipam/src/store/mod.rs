@@ -213,7 +213,7 @@ impl Store {
         };
         let (mut in_turn, sent) = (std::pin::pin!(in_turn), Instant::now());
         loop {
-            let deadline = (*self.heard()).clamp(sent, sent + SLOW_SERVER) + patience;
+            let deadline = self.last_heard().clamp(sent, sent + SLOW_SERVER) + patience;
             if deadline <= Instant::now() {
                 return Err(ApiError::unanswered(action, sent.elapsed()));
             }
@@ -225,6 +225,11 @@ impl Store {
                 return answer;
             }
         }
+    }
+
+    /// When the API server last replied or sent an event.
+    pub(crate) fn last_heard(&self) -> Instant {
+        *self.heard()
     }
 
     fn heard(&self) -> MutexGuard<'_, Instant> {
