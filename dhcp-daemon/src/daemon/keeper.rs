@@ -260,8 +260,9 @@ impl Keeper {
             // No RELEASE: it would end the twin's lease.
             let (sandbox, ifname) = (twin.container_id.chars().take(13).collect::<String>(), twin.ifname);
             let message = format!(
-                "{address} is in use on {ifname} of sandbox {sandbox}, which has the same DHCP client id; \
-                 remove that sandbox, or give each attachment its own id"
+                "{} is in use on {ifname} of sandbox {sandbox}, which has the same DHCP client id; \
+                 remove that sandbox, or give each attachment its own id",
+                address.addr()
             );
             return self.fail(Error::new(Code::TRY_AGAIN, message).within(self.place()));
         }

@@ -5,9 +5,13 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
+use nix::libc;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +36,9 @@ pub struct SandboxIdentity {
     boot_id: String,
     netns: PathBuf,
     inode: u64,
+    /// Unlike the inode's number, this is never reused in a boot. Kernels before 5.14 do not tell it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cookie: Option<u64>,
     /// Device and inode of the directory that lists the namespace. A view that shows another is not the host's.
     directory: (u64, u64),
 }
@@ -46,7 +53,7 @@ impl SandboxIdentity {
             .map_err(FileError::during("inspect", &seen))?;
         let directory = host.locate(listing_directory(&netns));
         let directory = file_identity(&directory).map_err(FileError::during("inspect", &directory))?;
-        Ok(Self { boot_id: boot_id()?, netns, inode, directory })
+        Ok(Self { boot_id: boot_id()?, netns, inode, cookie: cookie(&seen), directory })
     }
 
     /// The namespace's path on the host, with links resolved.
@@ -79,11 +86,13 @@ impl SandboxIdentity {
     }
 
     /// A namespace lasts while a process is in it, even with no name. The kernel reuses inode numbers at once, so a
-    /// number that another name in the directory now has belongs to a newer sandbox.
+    /// number that another name in the directory now has, or that comes with another cookie, is a newer namespace's.
     fn outlives_its_name(&self, host: &HostRoot, directory: &Path) -> bool {
-        let is_ours = |path: &Path| namespace_inode(path).is_ok_and(|inode| inode == Some(self.inode));
+        let has_number = |path: &Path| namespace_inode(path).is_ok_and(|inode| inode == Some(self.inode));
+        let is_newer = |path: &Path| self.cookie.is_some_and(|own| cookie(path).is_some_and(|found| found != own));
+        let is_ours = |path: &Path| has_number(path) && !is_newer(path);
         let entries = |dir: &Path| file::list(dir).unwrap_or_default().into_iter();
-        !entries(directory).any(|path| is_ours(&path))
+        !entries(directory).any(|path| has_number(&path))
             && entries(&host.locate(Path::new("/proc"))).any(|process| is_ours(&process.join("ns/net")))
     }
 }
@@ -109,6 +118,28 @@ fn namespace_inode(path: &Path) -> io::Result<Option<u64>> {
     Ok((statfs(path)?.filesystem_type() == NSFS_MAGIC).then_some(inode))
 }
 
+/// `None` if the kernel is too old, or this process may not enter the namespace.
+#[allow(unsafe_code)]
+fn cookie(namespace: &Path) -> Option<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let namespace = fs::File::open(namespace).ok()?;
+    let open_inside = || setns(&namespace, CloneFlags::CLONE_NEWNET).ok().and_then(|()| UnixDatagram::unbound().ok());
+    let socket =
+        std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, open_inside).ok()?.join().ok()?)?;
+    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the descriptor is open, and the kernel writes at most `length` bytes, which is the size of `cookie`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    };
+    (status == 0).then_some(cookie)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -117,7 +148,7 @@ mod tests {
     fn recorded_in(view: &Path) -> SandboxIdentity {
         fs::create_dir(view.join("netns")).unwrap();
         let directory = file_identity(&view.join("netns")).unwrap();
-        SandboxIdentity { boot_id: boot_id().unwrap(), netns: "/netns/a".into(), inode: 1, directory }
+        SandboxIdentity { boot_id: boot_id().unwrap(), netns: "/netns/a".into(), inode: 1, cookie: None, directory }
     }
 
     #[test]
@@ -154,5 +185,18 @@ mod tests {
         let sandbox = SandboxIdentity { inode, ..recorded_in(view.path()) };
         std::os::unix::fs::symlink("/proc", view.path().join("proc")).unwrap();
         assert_eq!(sandbox.liveness(&HostRoot::at(view.path())), Liveness::Alive);
+    }
+
+    #[test]
+    fn a_process_in_a_newer_namespace_with_the_same_number_keeps_nothing_alive() {
+        let view = tempfile::tempdir().unwrap();
+        let host = HostRoot::at(view.path());
+        fs::create_dir(view.path().join("proc")).unwrap();
+        std::os::unix::fs::symlink("/proc/self", view.path().join("proc/1")).unwrap();
+        let own = SandboxIdentity::capture(&HostRoot::default(), Path::new("/proc/self/ns/net")).unwrap();
+        let sandbox = SandboxIdentity { inode: own.inode, cookie: own.cookie, ..recorded_in(view.path()) };
+        assert_eq!(sandbox.liveness(&host), Liveness::Alive);
+        let earlier = SandboxIdentity { cookie: Some(own.cookie.unwrap() + 1), ..sandbox };
+        assert_eq!(earlier.liveness(&host), Liveness::Gone);
     }
 }
