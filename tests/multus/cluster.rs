@@ -10,7 +10,15 @@ use serde_json::{Value, json};
 
 use crate::node::STATE;
 
-/// The values that the tests start from.
+/// One test, since parts that each waited for the cluster would keep the suite's other tests from their threads.
+#[test]
+fn pods_get_their_networks_in_both_modes_and_through_faults() {
+    let cluster = Cluster::exclusive(&values());
+    scenarios::in_thick_mode(&cluster);
+    stream::under_faults(&cluster);
+    scenarios::in_thin_mode(&cluster);
+}
+
 fn values() -> Value {
     json!({"rke2-whereabouts": {"enabled": true}, "dynamicNetworksController": {"enabled": true},
         "config": {"daemon_conf": {"auxiliaryCNIChainName": "last"}}})

@@ -4,7 +4,7 @@ use braid_testkit::{Daemon, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::node::{API, CONF, DEFAULT_NETWORK, Node, PRIMARY, STATUS};
+use crate::node::{API, CONF, DEFAULT_NETWORK, NETWORKS, Node, PRIMARY, STATUS};
 use crate::stand_in::wait_until_gone;
 
 #[test]
@@ -144,4 +144,23 @@ fn a_pod_that_was_started_without_multus_is_reported_and_still_deleted_clean() {
     wait_until("the served pod's events", || served.events().len() == 2);
     assert_eq!(plain.events(), [""; 0]);
     node.assert_clean();
+}
+
+#[test]
+fn a_daemon_that_is_not_told_its_node_watches_only_the_pods_of_the_hosts_name() {
+    let node = Node::new();
+    let hostname = nix::unistd::gethostname().unwrap().to_string_lossy().to_lowercase();
+    let annotations = json!({NETWORKS: "lan"});
+    let [elsewhere, here] = [("elsewhere", &node.name), ("here", &hostname)].map(|(name, on)| {
+        API.create_pod(&node.name, name, on, &annotations);
+        let pod = node.sandbox(name, "", &annotations);
+        pod.report_running("192.0.2.1");
+        pod
+    });
+    let mut command = node.daemon_command(&json!({}));
+    command.env_remove("MULTUS_NODE_NAME");
+    let _daemon = Daemon::start(command);
+    here.wait_for_event("NetworksMissing");
+    node.wait_for_metric("braid_multus_bypassed_pods 1");
+    assert_eq!(elsewhere.events(), [""; 0]);
 }

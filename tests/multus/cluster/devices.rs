@@ -4,14 +4,18 @@ use braid_testkit::Cluster;
 use serde_json::json;
 
 use super::device_plugin::DevicePlugin;
-use super::{apply_all, interfaces};
+use super::interfaces;
 
 const RESOURCE: &str = "lab.test/vf";
 const IDS: [&str; 3] = ["vf1", "vf2", "vf3"];
+const POD_RESOURCES: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 
-/// Does what an SR-IOV plugin does: moves the link that `deviceID` names into the pod, and back.
-const PLUGIN: &str = r#"#!/bin/sh
-jq '.device = .runtimeConfig.deviceID | del(.deviceID, .pciBusID, .runtimeConfig)' | /opt/cni/bin/host-device
+/// Stands in for an SR-IOV plugin: it insists on the device's description, and moves its link into the pod and back.
+const PLUGIN: &str = r#"#!/bin/sh -e
+input=$(cat)
+value() { printf %s "$input" | jq -er "$1"; }
+grep -q "$(value .pciBusID)" "$(value .runtimeConfig.CNIDeviceInfoFile)"
+value '.device = .runtimeConfig.deviceID | del(.deviceID, .pciBusID, .runtimeConfig)' | /opt/cni/bin/host-device
 "#;
 
 pub fn go_to_their_attachments(cluster: &Cluster, namespace: &str) {
@@ -31,23 +35,16 @@ pub fn go_to_their_attachments(cluster: &Cluster, namespace: &str) {
         (cluster.get(&["node", "node1"])["status"]["allocatable"][RESOURCE] == "3").then_some(())
     });
 
-    let config = json!({"cniVersion": "1.0.0", "type": "vf", "capabilities": {"deviceID": true},
+    let config = json!({"cniVersion": "1.0.0", "type": "vf", "capabilities": {"deviceID": true, "CNIDeviceInfoFile": true},
         "ipam": {"type": "host-local", "subnet": "10.1.9.0/24"}});
     let metadata =
         json!({"namespace": namespace, "name": "vf", "annotations": {"k8s.v1.cni.cncf.io/resourceName": RESOURCE}});
     cluster.apply(&json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition",
         "metadata": metadata, "spec": {"config": config.to_string()}}));
-    let pods = [("two-vfs", "vf,vf", 2), ("one-vf", "vf", 1)];
-    apply_all(
-        cluster,
-        pods.map(|(name, networks, count)| {
-            let mut pod = Cluster::pod_manifest(namespace, name, "node1", networks);
-            pod["spec"]["containers"][0]["resources"] = json!({"limits": {RESOURCE: count}});
-            pod
-        }),
-    );
-
-    for (name, _, count) in pods {
+    let start = |name: &str, count: usize| {
+        let mut manifest = Cluster::pod_manifest(namespace, name, "node1", &vec!["vf"; count].join(","));
+        manifest["spec"]["containers"][0]["resources"] = json!({"limits": {RESOURCE: count}});
+        cluster.apply(&manifest);
         let pod = cluster.pod(namespace, name);
         let allotted = pod.wait_running().exec("echo $DEVICES");
         let mut allotted: Vec<_> = allotted.split_whitespace().collect();
@@ -58,7 +55,13 @@ pub fn go_to_their_attachments(cluster: &Cluster, namespace: &str) {
             assert_eq!(pod.exec(&format!("cat /sys/class/net/net{n}/address")).trim(), mac(id));
             assert_eq!(status[n]["device-info"], info(id));
         }
-    }
+    };
+    start("two-vfs", 2);
+    // Without this socket, Multus reads the kubelet's checkpoint.
+    cluster.on_node("node1", &format!("mv {POD_RESOURCES} {POD_RESOURCES}.away"));
+    start("one-vf", 1);
+    cluster.on_node("node1", &format!("mv {POD_RESOURCES}.away {POD_RESOURCES}"));
+
     cluster.kubectl(&["delete", "pod", "-n", namespace, "two-vfs", "one-vf", "--timeout=300s"]);
     cluster.on_node("node1", &IDS.map(|id| format!("ip link delete {id}\n")).concat());
 }

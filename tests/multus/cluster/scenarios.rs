@@ -3,7 +3,7 @@
 use braid_testkit::{Cluster, ClusterPod, NODES, in_parallel};
 use serde_json::{Value, json};
 
-use super::{apply_all, delete_pods_without_trace, devices, interfaces, macvlan, values};
+use super::{apply_all, delete_pods_without_trace, devices, interfaces, macvlan};
 use crate::node::NETWORKS;
 
 const DROP_INS: [(&str, &str); 2] = [("primary", "eth0.arp_filter"), ("last", "eth0.arp_ignore")];
@@ -19,25 +19,22 @@ fn play(cluster: &Cluster, namespace: &str, version: &str, scenarios: &[fn(&Clus
     delete_pods_without_trace(cluster, namespace);
 }
 
-#[test]
-fn upstreams_scenarios_pass_in_thick_mode() {
-    let cluster = Cluster::exclusive(&values());
+pub fn in_thick_mode(cluster: &Cluster) {
     for (chain, setting) in DROP_INS {
         let plugin = json!({"type": "tuning", "sysctl": {format!("net.ipv4.conf.{setting}"): "1"}});
         cluster.on_node("node2", &format!("cd /etc/cni/net.d; mkdir {chain}; echo '{plugin}' >{chain}/10.conf"));
     }
     let scenarios = [two_nodes, static_pod, default_route, drop_ins, hot_plug, devices::go_to_their_attachments];
-    play(&cluster, "thick", "0.3.1", &scenarios);
+    play(cluster, "thick", "0.3.1", &scenarios);
     cluster.on_node("node2", "cd /etc/cni/net.d; rm -r primary last");
 }
 
-#[test]
-fn upstreams_scenarios_pass_in_thin_mode() {
+pub fn in_thin_mode(cluster: &Cluster) {
     let values = json!({"thickPlugin": {"enabled": false}, "rke2-whereabouts": {"enabled": true},
         "config": {"cni_conf": {"cniVersion": "0.4.0"}}});
-    let cluster = Cluster::exclusive(&values);
+    cluster.install(&values);
     cluster.on_node("node1", r#"grep -q '"type": "multus"' /etc/cni/net.d/00-multus.conf"#);
-    play(&cluster, "thin", "0.4.0", &[two_nodes, static_pod, default_route]);
+    play(cluster, "thin", "0.4.0", &[two_nodes, static_pod, default_route]);
 }
 
 fn fixed(address: &str) -> Value {

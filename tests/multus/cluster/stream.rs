@@ -58,9 +58,8 @@ impl Drop for Stop<'_> {
     }
 }
 
-#[test]
-fn no_pod_runs_short_of_a_network_and_nothing_leaks_through_a_kill_a_stop_an_upgrade_and_a_reboot() {
-    let cluster = &*Cluster::exclusive(&values());
+/// No pod runs short of a network, plain pods keep starting, and nothing leaks.
+pub fn under_faults(cluster: &Cluster) {
     cluster.create_namespace(NAMESPACE);
     cluster.create_network(NAMESPACE, "pooled", &macvlan(&json!({"type": "whereabouts", "range": "10.2.1.0/24"})));
     cluster.create_network(NAMESPACE, "local", &macvlan(&json!({"type": "host-local", "subnet": "10.2.2.0/24"})));
