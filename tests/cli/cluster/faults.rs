@@ -1,7 +1,7 @@
 //! Each fault that `doctor` knows.
 
 use braid_testkit::{Cluster, RELEASE};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{LABEL, Lab, address, values};
 use crate::answer::text;
@@ -36,6 +36,12 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
     let agent = lab.daemon_pod(WHEREABOUTS, "node1");
     lab.try_upgrade(&Cluster::chart(), &apart, &[]).unwrap();
     lab.wait("the agent to leave", || agent.object().is_none().then_some(()));
+    // The plugin's token was the pod's, and has ended with it.
+    let path = lab.node_path("node1", "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig");
+    let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    kubeconfig["users"][0]["user"]["token"] =
+        lab.kubectl(&["create", "token", "-nkube-system", WHEREABOUTS]).trim().into();
+    std::fs::write(path, kubeconfig.to_string()).unwrap();
     let plugin = "/opt/cni/bin/whereabouts";
     lab.on_node(
         "node1",
