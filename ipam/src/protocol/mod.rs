@@ -174,6 +174,7 @@ struct Knowledge {
 
 impl Knowledge {
     /// Both objects, or the read that comes next. The entry is read last because it outranks the reservation's marks.
+    #[allow(clippy::result_large_err, reason = "the request is no failure, and is sent at once")]
     fn complete(&self, party: &Party) -> Result<(Option<&Seen>, Option<&Holder>), Request> {
         let reservation = match party.storage {
             Storage::PoolOnly => None,
