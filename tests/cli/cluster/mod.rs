@@ -27,16 +27,17 @@ fn the_examples_run_and_doctors_remedies_cure_each_fault() {
     let _dhcp_server = examples::run(&lab);
     lab.wait_until_healthy();
     examples::are_explained(&lab);
-    monitoring::is_as_documented(&lab);
-    faults::host_local_on_two_nodes(&lab);
 
-    lab.create_pod("default", "stranded", "node2", "storage").wait_running();
-    lab.cut_node("node2");
+    let stranded = lab.create_pod("default", "stranded", "node2", "storage");
+    let on_both_nodes = |lab: &Lab| {
+        lab.at_once(&[&monitoring::is_as_documented, &faults::host_local_on_two_nodes]);
+        stranded.wait_running();
+        lab.cut_node("node2");
+    };
+    lab.at_once(&[&on_both_nodes, &faults::a_full_range, &faults::a_large_pool]);
     faults::while_the_daemons_are_away(&lab);
-    faults::a_full_range(&lab);
-    faults::a_large_pool(&lab);
-    faults::an_unreachable_node(&lab);
-    faults::version_skew(&lab);
+    lab.kubectl(&["wait", "--for=condition=Ready=Unknown", "--timeout=300s", "node/node2"]);
+    lab.at_once(&[&faults::an_unreachable_node, &faults::version_skew]);
     lab.wait_until_healthy();
 }
 
@@ -62,6 +63,11 @@ impl std::ops::Deref for Lab {
 }
 
 impl Lab {
+    /// Most of a step is waiting for a kubelet or a controller.
+    fn at_once(&self, steps: &[&(dyn Fn(&Self) + Sync)]) {
+        std::thread::scope(|scope| steps.iter().for_each(|step| _ = scope.spawn(|| step(self))));
+    }
+
     /// Runs a command line where kubectl finds the plugin.
     fn shell(&self, script: &str) -> Answer {
         let script = format!("PATH={}:$PATH; {script}", braid_dir().display());
