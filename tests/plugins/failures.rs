@@ -180,3 +180,20 @@ fn the_installer_replaces_a_running_plugin_and_honours_the_skip_list() {
     waiting.wait().unwrap();
     assert_eq!(node.host.files("/run/image/host"), ["opt/cni/bin/bridge"]);
 }
+
+/// One that waits for the xtables lock could otherwise write its rules after the DEL that was meant to remove them.
+#[test]
+fn a_firewall_program_dies_with_its_plugin() {
+    let host = braid_testkit::Host::new();
+    for name in ["iptables", "iptables-restore"] {
+        host.write(&format!("/run/stand-in/{name}"), "#!/bin/sh\necho $$ >/run/pid\nexec /bin/sleep 600\n");
+    }
+    let config = json!({"cniVersion": "1.0.0", "name": "lan", "type": "firewall", "backend": "iptables",
+        "prevResult": {"ips": [{"address": "198.51.100.2/24"}]}});
+    let mut plugin = braid_testkit::Cni::new(&host.sandbox("p"), &config).env("PATH", "/run/stand-in").spawn("ADD");
+    let id: u32 = braid_testkit::wait_for("the stand-in", || host.read("/run/pid")?.trim().parse().ok());
+    plugin.kill().unwrap();
+    plugin.wait().unwrap();
+    let state = || std::fs::read_to_string(format!("/proc/{id}/stat"));
+    braid_testkit::wait_until("the stand-in to end", || state().map_or(true, |stat| stat.contains(") Z ")));
+}

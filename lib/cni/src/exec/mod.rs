@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use braid_host::root::HostRoot;
 
+pub use self::process::confine;
 use crate::{CniResult, Code, Error, Result, Verb, Version, json, quote};
 
 /// Where plugins are, and how they run.

@@ -66,7 +66,7 @@ pub(super) fn run(
 /// Changes the child's root, and has it die with its caller: an orphaned ADD could finish after the DEL that was meant
 /// to undo it.
 #[allow(unsafe_code)]
-fn confine(command: &mut Command, root: Option<&Path>) -> io::Result<()> {
+pub fn confine(command: &mut Command, root: Option<&Path>) -> io::Result<()> {
     let root = root.map(|root| CString::new(root.as_os_str().as_encoded_bytes())).transpose()?;
     let caller = unistd::getpid();
     let prepare = move || {

@@ -27,7 +27,9 @@ pub(super) fn run(name: &str, arguments: &[&str], input: &str) -> Result<Output>
     let path = find(name).ok_or_else(absent)?;
     let mut command = Command::new(&path);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().map_err(FileError::during("run", &path))?;
+    let mut child = braid_cni::exec::confine(&mut command, None)
+        .and_then(|()| command.spawn())
+        .map_err(FileError::during("run", &path))?;
     let stdin = child.stdin.take();
     let output = std::thread::scope(|scope| {
         // A program that stops reading says why on stderr, which it may fill before we have finished writing.
