@@ -16,7 +16,7 @@ const DAEMONS: [&str; 3] =
     ["/usr/src/multus-cni/bin/multus-daemon\0", "/ip-control-loop\0", "/opt/cni/bin/dhcp\0daemon\0"];
 const PLUGINS_KILLED: usize = 6;
 /// A node whose pods are all waiting to be tried again runs no plugins.
-const LONGEST_HUNT: Duration = Duration::from_secs(8);
+const LONGEST_HUNT: Duration = Duration::from_secs(5);
 
 /// A shell on a node. It takes ids of that node's PID namespace, so it can reach no other process.
 struct Killer(Child);
@@ -36,17 +36,21 @@ impl Drop for Killer {
 impl Soak {
     /// Kills plugins a few milliseconds into their work: the shim, delegates and their IPAM plugins alike.
     pub(super) fn kill_plugins(&self, Blow { node, mut random, .. }: Blow) {
-        let (mut killer, start) = (self.killer(node), Instant::now());
-        let mut killed = Vec::new();
-        let mut plugins = self.new_plugins(node);
-        while killed.len() < PLUGINS_KILLED && start.elapsed() < LONGEST_HUNT {
-            let Some((id, process)) = plugins().filter(|_| random.u8(..3) == 0) else { continue };
-            std::thread::sleep(Duration::from_micros(random.u64(..10_000)));
-            if let Some(call) = call_of(&process) {
-                killer.kill(id);
-                killed.push(call);
+        let (mut killer, mut plugins, mut killed) = (self.killer(node), self.new_plugins(node), Vec::new());
+        self.wait(&format!("a plugin to kill on {node}"), || {
+            let start = Instant::now();
+            while killed.len() < PLUGINS_KILLED && start.elapsed() < LONGEST_HUNT {
+                let Some((id, process)) = plugins() else { continue };
+                std::thread::sleep(Duration::from_micros(random.u64(..150).pow(2)));
+                // The primary network's plugins come first, and would otherwise take most of the blows.
+                let is_wanted = |call: &String| call.starts_with("whereabouts") || random.u8(..4) == 0;
+                if let Some(call) = call_of(&process).filter(|call| !killed.contains(call)).filter(is_wanted) {
+                    killer.kill(id);
+                    killed.push(call);
+                }
             }
-        }
+            (!killed.is_empty() || self.is_over()).then_some(())
+        });
         self.say(format_args!("  killed on {node}: {}", killed.join(", ")));
     }
 
