@@ -201,7 +201,17 @@ impl Index {
             taken.extend(census.or(self.reserved.get(&own.network_name)));
         }
         let losses = self.pools.get(&own.name()).map_or(0, PoolState::recent_losses);
-        let address = fastrand::choice(range.free(&taken, spread(losses)))?;
+        let mut candidates = Vec::new();
+        let racing = census.is_some() && self.is_watched() && storage != Storage::PoolOnly;
+        if let Some(reserved) = self.reserved.get(&own.network_name).filter(|_| racing) {
+            // In a burst a census is old when it arrives, and its lowest addresses are the ones taken meanwhile.
+            let known: Vec<&AddressSet> = taken.iter().copied().chain([reserved]).collect();
+            candidates = range.free(&known, WIDEST_SPREAD);
+        }
+        if candidates.is_empty() {
+            candidates = range.free(&taken, spread(losses));
+        }
+        let address = fastrand::choice(candidates)?;
         self.state(own).picked.insert(address);
         Some(address)
     }
