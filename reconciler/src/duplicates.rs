@@ -59,7 +59,11 @@ impl Survey {
         for Unrecorded { scope, user } in unrecorded.into_values().flatten() {
             users.entry(scope.clone()).or_default().push(user.clone());
         }
-        users.retain(|_, users| users.iter().any(|user| user.pod != users[0].pod));
+        users.retain(|(network_name, address, _), users| {
+            // To this namespace, the pods of a network whose records are in another all look unrecorded.
+            let is_ours = users[0].recorded || self.covering((network_name, *address)).is_some();
+            is_ours && users.iter().any(|user| user.pod != users[0].pod)
+        });
         users
             .into_iter()
             .map(|((network_name, address, _), users)| Duplicate { address, network_name, users })

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 pub use braid_ipam::Error;
 use braid_ipam::Store;
+use tokio::sync::Semaphore;
 
 pub use self::duplicates::{Duplicate, User};
 pub use self::evidence::{Phase, Pod};
@@ -50,15 +51,14 @@ pub struct Reclaimer {
     store: Store,
     reader: listing::Reader,
     policy: Policy,
+    /// The allocator's protocol reads the whole pool, so few releases may use it at once.
+    pool_readers: Semaphore,
 }
 
 impl Reclaimer {
     /// `namespace` has the pools and reservations. Makes no request.
     pub fn new(client: kube::Client, namespace: &str, policy: Policy) -> Self {
-        Self {
-            reader: listing::Reader::new(client.clone(), policy.request_timeout),
-            store: Store::new(client, namespace),
-            policy,
-        }
+        let reader = listing::Reader::new(client.clone(), policy.request_timeout);
+        Self { store: Store::new(client, namespace), reader, policy, pool_readers: Semaphore::new(2) }
     }
 }

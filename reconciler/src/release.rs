@@ -71,6 +71,7 @@ impl Reclaimer {
             // Parking, and leaving the reservation to a pod that inherited the entry, are the allocator's protocol.
             let shared = survey.holders(network_name, *address).len() > 1;
             if let Some(marks) = Marks::of(&current).filter(|marks| shared || marks.stateful_set.is_some()) {
+                let _turn = self.pool_readers.acquire().await;
                 let disposal = if marks.is_parked() {
                     Disposal::Free
                 } else {

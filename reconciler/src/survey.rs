@@ -224,7 +224,7 @@ impl Survey {
     }
 
     /// The narrowest pool of the network that has room for the address.
-    fn covering(&self, (scope, address): (&str, IpAddr)) -> Option<Arc<PoolId>> {
+    pub(crate) fn covering(&self, (scope, address): (&str, IpAddr)) -> Option<Arc<PoolId>> {
         let pools = self.pools.iter().filter(|pool| pool.network_name == scope && pool.subnet.contains(&address));
         pools.max_by_key(|pool| pool.subnet.prefix_len()).cloned()
     }

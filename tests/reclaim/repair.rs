@@ -90,6 +90,7 @@ fn two_running_pods_with_one_address_each_get_an_event() {
     assert_mentions(&scene.reconcile(&[]), &["0 duplicated"]);
     scene.set_status("p", "10.24.0.1");
     assert_mentions(&scene.reconcile(&[]), &["10.24.0.1 is in use by more than one pod", "1 duplicated"]);
+    assert_mentions(&Scene::new().reconcile(&[]), &["0 held", "0 duplicated"]);
     let events = scene.events();
     assert_eq!(events.len(), 2);
     assert_mentions(&events[0], &["p DuplicateAddress: 10.24.0.1", "/q", "delete this pod"]);

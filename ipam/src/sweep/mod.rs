@@ -123,7 +123,7 @@ impl Sweep {
             departures.watch(&self.allocator.host);
             let own = self.own().reservations();
             let (freed, outcome) = free::sweep(&self.allocator, &own, Duration::ZERO).await;
-            freed.iter().for_each(|each| self.own().forget(&each.holder));
+            freed.iter().for_each(|each| self.own().forget(&each.holder, &each.addresses));
             for Freed { holder, pod_uid, cause, addresses } in freed {
                 if !addresses.is_empty() && cause != Cause::Queued {
                     let message = format!("released {addresses:?}: {cause}");

@@ -51,9 +51,9 @@ impl Own {
         self.by_name.values().cloned().collect()
     }
 
-    /// For a holder that has been released. The watch may be slow to say so.
-    pub(super) fn forget(&mut self, holder: &Holder) {
-        self.by_name.retain(|_, (_, marks)| marks.holder != *holder);
+    /// For addresses that have been released. The watch may be slow to say so.
+    pub(super) fn forget(&mut self, holder: &Holder, released: &[IpAddr]) {
+        self.by_name.retain(|_, (address, marks)| marks.holder != *holder || !released.contains(address));
     }
 
     pub(super) fn has_losses(&self) -> bool {
