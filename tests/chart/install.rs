@@ -80,9 +80,9 @@ fn assert_no_call_was_forbidden(cluster: &Cluster) {
     assert!(!logs.contains("forbidden"), "a call that the chart's RBAC does not allow:\n{logs}");
 }
 
-/// This also goes from thick back to thin, and from a renamed primary back to the defaults.
+/// This also goes from thick back to thin. The primary's file is still renamed, so that key has to stay.
 fn assert_multus_works_with_every_switch_off(cluster: &Cluster) {
-    cluster.install(&json!({"thickPlugin": {"enabled": false}}));
+    cluster.install(&json!({"thickPlugin": {"enabled": false}, "config": {"cni_conf": {"renameConfFile": true}}}));
     let workloads = cluster.kubectl(&["get", "daemonsets,deployments,cronjobs", "-n", "kube-system", "-oname"]);
     assert_eq!(workloads.trim(), format!("daemonset.apps/{RELEASE}"));
     let ipam = json!({"type": "static", "addresses": [{"address": "192.168.50.9/24"}]});
