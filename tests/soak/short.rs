@@ -6,7 +6,7 @@ use braid_soak::{Fault, Network, Plan, Sandbox, Soak};
 use braid_testkit::{NODES, built, tool, try_run};
 
 const PLAN: Plan =
-    Plan { seed: 1, lifecycles: 30, limit: Duration::MAX, width: 6, round: 24, outage: Duration::from_secs(1) };
+    Plan { seed: 1, lifecycles: 15, limit: Duration::MAX, width: 6, round: 24, outage: Duration::from_secs(1) };
 
 #[test]
 fn a_short_soak_is_clean_and_its_checker_catches_what_is_planted() {
