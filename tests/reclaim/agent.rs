@@ -56,7 +56,6 @@ fn an_agent_that_cannot_see_the_nodes_namespaces_frees_nothing() {
     assert_eq!(scene.reserved(), ["10.0.0.1"]);
 }
 
-/// whereabouts#546
 #[test]
 fn a_range_that_runs_dry_is_swept_even_with_no_agent() {
     for (config, disk_lost) in each_storage(ONE).into_iter().zip([true, false, false]) {

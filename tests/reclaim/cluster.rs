@@ -56,7 +56,6 @@ fn force_delete(cluster: &Cluster, pod: &ClusterPod<'_>) {
     cluster.kubectl(&["delete", "pod", "-n", &pod.namespace, &pod.name, "--force", "--wait=false"]);
 }
 
-/// whereabouts#546 and #598
 #[test]
 fn the_job_frees_a_finished_pod_and_the_agent_what_was_deleted_with_or_without_it() {
     let cluster = cluster("leaks", LOSSY, "10.60.0.0/24");
@@ -116,7 +115,6 @@ fn the_agent_frees_a_pod_that_was_lost_in_a_reboot() {
     assert_eq!(holders(&cluster, "reboot"), "");
 }
 
-/// whereabouts#75
 #[test]
 fn a_stateful_pod_waits_for_its_cut_off_predecessor_until_the_node_is_declared_dead() {
     let cluster = cluster("cut", "macvlan", "192.168.50.77-192.168.50.77/24");

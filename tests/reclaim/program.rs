@@ -89,7 +89,6 @@ fn a_write_that_fails_gives_its_code_and_the_next_pass_finishes() {
     scene.assert_empty(&[]);
 }
 
-/// whereabouts#386
 #[test]
 fn every_listing_is_paged_and_a_page_that_is_too_large_is_asked_for_in_parts() {
     let (scene, _node) = with_a_leak();

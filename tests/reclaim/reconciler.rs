@@ -55,7 +55,6 @@ fn a_deleted_pod_is_freed_only_once_its_node_is_declared_dead() {
     assert_eq!(scene.entries().len(), 6);
 }
 
-/// whereabouts#176
 #[test]
 fn of_a_pod_that_moved_the_stale_address_goes_and_the_live_one_stays() {
     let scene = Scene::new();
@@ -80,7 +79,6 @@ fn a_static_pod_is_known_by_its_mirror() {
     assert_mentions(&scene.reconcile(&[]), &["1 held, 0 released, 0 repaired, 0 waiting"]);
 }
 
-/// whereabouts#207
 #[test]
 fn an_allocation_at_any_point_of_a_pass_is_kept() {
     for moment in ["/ippools?", "/overlappingrangeipreservations?", "/api/v1/pods?", "/api/v1/nodes?"] {
@@ -121,7 +119,6 @@ fn a_node_that_is_back_in_service_by_the_second_look_keeps_its_addresses() {
     assert_eq!(scene.reserved(), ["10.0.0.1"]);
 }
 
-/// whereabouts#75
 #[test]
 fn a_dead_nodes_late_del_never_touches_the_newer_holder() {
     for config in each_storage(ONE).into_iter().take(2) {

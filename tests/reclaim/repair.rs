@@ -67,7 +67,6 @@ fn a_storage_that_has_one_record_by_design_is_not_repaired_and_pools_with_no_res
     assert_mentions(&scene.reconcile(&[]), &["3 held, 0 released, 0 repaired, 0 waiting, 0 duplicated"]);
 }
 
-/// rke2#8687
 #[test]
 fn a_one_address_range_with_upstreams_entry_and_no_reservation_serves_the_recreated_pod() {
     let scene = Scene::new();

@@ -65,7 +65,6 @@ fn a_pod_that_appears_ends_the_grace_period_even_during_the_pass_that_would_free
     assert_eq!((scene.reserved().len(), scene.entries().len(), scene.notes()), (2, 1, vec![]));
 }
 
-/// whereabouts#176 and #598, on upstream's own records
 #[test]
 fn a_namesake_keeps_only_what_its_status_allows_and_a_finished_pod_nothing() {
     let scene = Scene::new();
