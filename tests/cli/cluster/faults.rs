@@ -109,15 +109,20 @@ pub(super) fn a_full_range(lab: &Lab) {
     lab.wait_until_cured(&[&full, &stuck]);
 }
 
+/// The pods start with no pool, and the agent then fills it in batches, which costs far less than a write for each.
 pub(super) fn a_large_pool(lab: &Lab) {
-    lab.macvlan("large", &json!({"type": "whereabouts", "ipRanges": vec![json!({"range": "10.90.0.0/16"}); 63]}));
-    let pods: Vec<_> =
-        (0..8).map(|n| Cluster::pod_manifest("default", &format!("large-{n}"), "node1", "large")).collect();
+    let ranges = vec![json!({"range": "10.90.0.0/16"}); 63];
+    let store_in =
+        |storage| lab.macvlan("large", &json!({"type": "whereabouts", "ipRanges": ranges, "storage": storage}));
+    store_in("per-address");
+    let names: Vec<_> = (0..8).map(|n| format!("large-{n}")).collect();
+    let pods: Vec<_> = names.iter().map(|name| Cluster::pod_manifest("default", name, "node1", "large")).collect();
     lab.apply(&json!({"apiVersion": "v1", "kind": "List", "items": pods}));
-    lab.kubectl(&["wait", "--for=condition=Ready", "--timeout=300s", "pod", "large-0", "large-7"]);
+    names.iter().for_each(|name| _ = lab.pod("default", name).wait_running());
+    store_in("pool");
     let [large] = lab.wait_for_findings([("large-pool", "IPPool kube-system/10.90.0.0-16 has 504 entries")]);
     large.advises(r#"set "storage": "per-address""#);
-    lab.follow(&large, &[r#"s/\"ipRanges\"/\"storage\":\"per-address\",\&/"#]);
+    lab.follow(&large, &["s/pool/per-address/"]);
     lab.wait_until_cured(&[&large]);
 }
 
