@@ -25,7 +25,8 @@ fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
     let mut server = Server::dnsmasq(&lan.far, Terms { renew: 3, rebind: 5, ..QUIET }, &[]);
     let mut first = lan.daemon(&[]);
     let (pod, call) = lan.pod("web", json!({}));
-    let args = format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID={}", uid.as_str().unwrap());
+    let args =
+        format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID={}", uid.as_str().unwrap());
     let leased = address(&call.args(&args).add());
     server.lease(&leased);
     first.terminate();
@@ -53,7 +54,8 @@ fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
 
     server.process.terminate();
     let mac = pod.ip("link show net1")[0]["address"].as_str().unwrap().to_owned();
-    let mut refuser = Server::dnsmasq(&lan.far, BUSY, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
+    let mut refuser =
+        Server::dnsmasq(&lan.far, BUSY, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
     assert!(message("DHCPLeaseLost", "Warning").starts_with(&format!("{lease} was refused by the DHCP server")));
     assert!(!daemon.log().contains(ApiServer::TOKEN));
 
