@@ -14,8 +14,8 @@ use crate::protocol::Holder;
 use crate::record::{Record, Records};
 
 pub(super) const PROTOCOL: u32 = 1;
-/// An agent that has not greeted by now is stuck.
-const GREETING_TIME: Duration = Duration::from_secs(3);
+/// An agent that has not greeted by now is stuck. Giving up on one that is only busy would add to the node's load.
+const GREETING_TIME: Duration = Duration::from_secs(10);
 const ANSWER_TIME: Duration = Duration::from_secs(180);
 
 #[derive(Serialize, Deserialize)]

@@ -177,7 +177,7 @@ impl Allocator {
         let (Target { pool, range }, storage) = (choice.target, adding.record.network.storage);
         let mut tried = AddressSet::default();
         choice.chosen.iter().for_each(|&address| tried.insert(address));
-        let (mut census, mut losses) = (None, 0);
+        let (mut census, mut losses, mut arrivals) = (None, 0, self.store.index().arrivals);
         loop {
             adding.check_still_wanted()?;
             let informed = census.is_some() || self.store.index().is_watched();
@@ -189,7 +189,10 @@ impl Allocator {
                     return Ok(Some(address));
                 }
                 tried.insert(address);
-                losses += 1;
+                // While the watch brings news, a loss is a lost race, and a listing would only slow the racers down.
+                let earlier = std::mem::replace(&mut arrivals, self.store.index().arrivals);
+                let racing = arrivals != earlier && !self.store.index().has_entry(pool, address);
+                losses = if racing { 1 } else { losses + 1 };
                 if informed && losses < LOSSES_PER_CENSUS {
                     continue;
                 }

@@ -17,7 +17,7 @@ use crate::range::Range;
 const ORPHAN_MEMORY: Duration = Duration::from_secs(30);
 /// How long after losing a race we go on spreading our choices.
 const RIVALRY_MEMORY: Duration = Duration::from_secs(1);
-const WIDEST_SPREAD: usize = 256;
+const WIDEST_SPREAD: usize = 1024;
 /// etcd stores no more entries than this.
 const LARGEST_POOL: u32 = 12_000;
 
@@ -31,6 +31,8 @@ pub(crate) struct Index {
     pub(super) listing: Option<Listing>,
     /// How many reservations the watch has shown to go.
     pub(super) deletions: u64,
+    /// How many it has shown to be written.
+    pub(crate) arrivals: u64,
 }
 
 #[derive(Default)]
@@ -142,7 +144,7 @@ impl Index {
         })
     }
 
-    pub(super) fn has_entry(&self, pool: &PoolId, address: IpAddr) -> bool {
+    pub(crate) fn has_entry(&self, pool: &PoolId, address: IpAddr) -> bool {
         self.view(pool).is_some_and(|view| view.entries.contains(address))
     }
 
@@ -240,7 +242,8 @@ impl PoolState {
 fn spread(losses: u32) -> usize {
     match losses {
         0 | 1 => 1,
-        2 => WIDEST_SPREAD / 4,
+        2 => WIDEST_SPREAD / 16,
+        3 => WIDEST_SPREAD / 4,
         _ => WIDEST_SPREAD,
     }
 }

@@ -56,6 +56,7 @@ impl Store {
     fn note_applied(&self, reservation: &ObjectMeta) {
         let (mut index, now) = (self.index(), Instant::now());
         *self.heard() = now;
+        index.arrivals += 1;
         index.note_reservation(reservation.name.as_deref().unwrap_or_default(), true);
         let Some(marks) = Marks::of(reservation) else { return index.note_upstream_activity() };
         let has = |key| marks::annotation(reservation, key).is_some();
