@@ -7,5 +7,6 @@ shopt -s inherit_errexit
 # shellcheck source=scripts/cargo.sh
 . "$ROOT/scripts/cargo.sh"
 
-executables=$(cargo_build --package=braid-bench)
+# It only starts programs and waits for them, so it shares the tests' build.
+executables=$(PROFILE=dev cargo_build --workspace --examples --bin=braid-bench)
 as_root "$executables/braid-bench" --bin "$DIST/bin" "$@"

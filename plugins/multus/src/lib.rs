@@ -50,6 +50,7 @@ pub fn run(name: &str) -> ExitCode {
         "multus-daemon" => daemon::main(),
         "thin_entrypoint" => entrypoint::main(),
         "install_multus" => install::main(),
+        "node-cleanup" => braid_cleanup::run(),
         "passthru" => braid_cni::run(name, &plugin::PASSTHRU),
         settings::SHIM => braid_cni::run(name, &plugin::SHIM),
         _ => braid_cni::run(name, &plugin::THIN),

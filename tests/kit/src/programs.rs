@@ -8,12 +8,11 @@ const PLUGINS: &str = "bandwidth bond bridge dummy firewall host-device host-loc
                        portmap ptp sbr static tap tuning vlan vrf";
 
 /// Each binary that cargo builds, and the names that it answers to.
-const NAMES: [(&str, &str); 6] = [
+const NAMES: [(&str, &str); 5] = [
     ("cni-plugins", PLUGINS),
     ("dhcp", "dhcp"),
     ("multus", "multus multus-shim multus-daemon thin_entrypoint install_multus passthru"),
-    ("whereabouts", "whereabouts ip-control-loop node-slice-controller install-whereabouts"),
-    ("ip-reconciler", "ip-reconciler"),
+    ("whereabouts", "whereabouts ip-control-loop node-slice-controller install-whereabouts ip-reconciler"),
     ("kubectl-braid", "kubectl-braid"),
 ];
 

@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use braid_host::file::{self, FileError};
-use braid_host::program;
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 
@@ -33,12 +32,8 @@ struct Flags {
     idle: bool,
 }
 
-fn main() -> ExitCode {
-    let name = program::start();
-    if program::asked_for_version() {
-        println!("{}", program::version_line(&name));
-        return ExitCode::SUCCESS;
-    }
+/// Runs `node-cleanup` with the process's arguments.
+pub fn run() -> ExitCode {
     let flags = Flags::parse();
     let outcome = if flags.idle {
         idle().map_err(|error| format!("cannot wait for a signal: {error}"))
@@ -47,7 +42,7 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            eprintln!("{name}: {error}");
+            eprintln!("node-cleanup: {error}");
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
