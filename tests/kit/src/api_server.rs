@@ -260,6 +260,7 @@ mod tests {
         assert_eq!((node.files("/etc/cni"), api.host().files("/etc/cni")), (vec!["net.d/x".to_owned()], vec![]));
         let (kubectl, kubeconfig) = (tool("kubectl"), api.kubeconfig());
         node.sh(&format!("{} --kubeconfig {} get --raw /api/v1/pods", kubectl.display(), kubeconfig.display()));
-        assert_eq!(api.requests(), ["list pods"]);
+        // kubectl may also ask for the server's version, which is no resource.
+        assert_eq!(Vec::from_iter(api.requests().into_iter().filter(|request| request != "get ")), ["list pods"]);
     }
 }
