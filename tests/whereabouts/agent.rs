@@ -13,6 +13,7 @@ use crate::site::*;
 
 /// 1,000 addresses exactly.
 fn twenty_agents_fill_a_range(storage: &str) -> Site {
+    let _alone = burst();
     let (site, config) = (Site::new(), network(json!({"range": "10.0.0.1-10.0.3.232/22", "storage": storage})));
     let nodes: Vec<_> = (0..20).map(|n| site.node(&format!("n{n}"))).collect();
     let calls: Vec<_> = nodes.iter().map(|node| node.pod("shared", &config)).collect();

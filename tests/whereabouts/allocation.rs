@@ -9,6 +9,7 @@ use crate::site::*;
 
 #[test]
 fn sixty_two_simultaneous_adds_fill_a_slash_26_and_the_next_is_told_that_it_is_full() {
+    let _alone = burst();
     for with_agent in [false, true] {
         let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/26"})));
         let node = site.node("n");

@@ -1,8 +1,8 @@
 //! One installation of Whereabouts: a namespace on the suite's API server, and the nodes that use it.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use braid_testkit::{ApiServer, Cni, Daemon, Host, braid};
 use serde_json::{Value, json};
@@ -13,6 +13,12 @@ pub const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfi
 pub const FLAT_FILE: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
 pub const STATE: &str = "/var/lib/cni/whereabouts";
 pub const RESERVATIONS: &str = "overlappingrangeipreservations";
+
+/// Bursts take turns, since each has all the processors busy.
+pub fn burst() -> MutexGuard<'static, ()> {
+    static BURST: Mutex<()> = Mutex::new(());
+    BURST.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub struct Site {
     pub namespace: String,

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::pools::{Freshness, Listing};
 use crate::address_set::{AddressSet, number};
@@ -38,6 +39,8 @@ pub(crate) struct Index {
 #[derive(Default)]
 struct PoolState {
     view: Option<View>,
+    /// Whether the pool has annotations, if that is known. A JSON Patch adds the first in another way than the rest.
+    annotated: Option<bool>,
     /// Addresses that an ADD of this process is claiming.
     picked: AddressSet,
     /// Races lost in a row, and when the last was.
@@ -108,6 +111,15 @@ impl Index {
         let (pods, size) = (held.values().map(|holder| pod_key(&holder.podref)).collect(), held.len());
         let view = View { version, read_at: began, stored_range, entries, orphans, pods, size, behind_upstream: false };
         self.state(pool).view = Some(view);
+    }
+
+    pub(super) fn note_annotations(&mut self, pool: &ObjectMeta) {
+        let annotated = pool.annotations.as_ref().is_some_and(|annotations| !annotations.is_empty());
+        self.pools.entry(pool.name.clone().unwrap_or_default()).or_default().annotated = Some(annotated);
+    }
+
+    pub(super) fn is_annotated(&self, pool: &PoolId) -> Option<bool> {
+        self.pools.get(&pool.name())?.annotated
     }
 
     pub(super) fn note_entry(&mut self, pool: &PoolId, stored_range: &str, address: IpAddr, exists: bool) {

@@ -59,6 +59,7 @@ impl Store {
         let object = self.send(format!("read IPPool {name}"), self.0.pools.get_opt(&name)).await?;
         let stored =
             object.as_ref().map(|o| (o.metadata.resource_version.clone().unwrap_or_default(), o.spec.range.clone()));
+        object.iter().for_each(|object| self.index().note_annotations(&object.metadata));
         let entries = object.map(entries_of).unwrap_or_default();
         self.index().note_pool(pool, began, stored, &entries);
         Ok(entries)

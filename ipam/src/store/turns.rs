@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::{Store, WATCH_LAG};
+use super::Store;
 use crate::Error;
 use crate::marks::Marks;
 use crate::protocol::{Receipt, Storage};
@@ -16,10 +16,15 @@ use crate::protocol::{Receipt, Storage};
 /// A turn lapses after several times what a patch should take, which grows with the pool.
 const TURN: Duration = Duration::from_millis(150);
 const TURN_PER_ENTRY: Duration = Duration::from_micros(700);
+/// On a slow server a turn is also several times the last one. A turn cut short would make the server slower still.
+const SLACK: u32 = 4;
+const LONGEST_TURN: Duration = Duration::from_secs(8);
+/// How long a node waits to see its own reservation, and with it its place.
+const ARRIVAL: Duration = Duration::from_secs(2);
 /// From this size on, a patch costs several times the request by which a release joins the line.
 const WORTH_A_PLACE: u32 = 50;
 /// Leaves most of a claim's time for the write.
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -32,7 +37,10 @@ pub(super) struct Turns {
 struct Line {
     /// The first is taken to be writing, so its node's further reservations go to the back.
     places: VecDeque<Place>,
-    turn: Duration,
+    /// What the pool's size allows for a turn.
+    usual: Duration,
+    /// How long the last turn took.
+    pace: Duration,
     turn_began: Instant,
     /// The pool's resource version. The two watches run side by side, so versions tell the order and arrival does not.
     written: u64,
@@ -45,12 +53,18 @@ struct Place {
     last: u64,
 }
 
+impl Line {
+    fn turn(&self) -> Duration {
+        self.usual.max((self.pace * SLACK).min(LONGEST_TURN))
+    }
+}
+
 impl Turns {
     /// Notes a reservation whose entry is about to be added or removed. `held` counts the pool's addresses.
     pub(super) fn reserved(&mut self, pool: String, node: &str, version: u64, held: u32, now: Instant) {
         self.seen = version;
         let line = self.line(pool, now);
-        line.turn = TURN + TURN_PER_ENTRY * held;
+        line.usual = TURN + TURN_PER_ENTRY * held;
         let early = version < line.written;
         if early && line.places.is_empty() {
             return;
@@ -61,11 +75,15 @@ impl Turns {
         }
     }
 
-    /// Notes a write to the pool. Its metadata does not say whose, so it counts as that of the first in line.
-    pub(super) fn written(&mut self, pool: String, version: u64, now: Instant) {
+    /// Notes a write to the pool. One out of turn does not move the line, or two nodes would write from then on.
+    pub(super) fn written(&mut self, pool: String, node: &str, version: u64, now: Instant) {
         let line = self.line(pool, now);
+        if line.places.front().is_some_and(|first| first.node != node) {
+            line.pace = line.pace.max(line.turn() / 2);
+            return;
+        }
         line.places.pop_front();
-        (line.written, line.turn_began) = (version, now);
+        (line.written, line.pace, line.turn_began) = (version, now.saturating_duration_since(line.turn_began), now);
         if let Some(next) = line.places.front_mut().filter(|next| next.first < version && version < next.last) {
             let rest = Place { node: next.node.clone(), first: version, last: next.last };
             next.last = version;
@@ -82,15 +100,15 @@ impl Turns {
         let line = self.lines.get(pool)?;
         let covers = |place: &Place| place.node == node && (place.first..=place.last).contains(&version);
         let ahead = line.places.iter().position(covers).filter(|ahead| *ahead > 0)?;
-        Some(line.turn_began + line.turn * u32::try_from(ahead).ok()?)
+        Some(line.turn_began + line.turn() * u32::try_from(ahead).ok()?)
     }
 
     /// The pool's line, less the turns that have lapsed.
     fn line(&mut self, pool: String, now: Instant) -> &mut Line {
-        let new = || Line { places: VecDeque::new(), turn: TURN, turn_began: now, written: 0 };
+        let new = || Line { places: VecDeque::new(), usual: TURN, pace: Duration::ZERO, turn_began: now, written: 0 };
         let line = self.lines.entry(pool).or_insert_with(new);
-        while line.turn_began + line.turn <= now && line.places.pop_front().is_some() {
-            line.turn_began += line.turn;
+        while line.turn_began + line.turn() <= now && line.places.pop_front().is_some() {
+            line.turn_began += line.turn();
         }
         if line.places.is_empty() {
             line.turn_began = now;
@@ -121,7 +139,7 @@ impl Store {
     pub(super) async fn await_turn(&self, marks: &Marks, version: &str) {
         let Some(version) = version.parse::<u64>().ok().filter(|_| self.index().is_watched()) else { return };
         let (mut turns, pool, limit) = (self.0.turns.subscribe(), marks.pool.name(), Instant::now() + LONGEST_WAIT);
-        if tokio::time::timeout(WATCH_LAG, turns.wait_for(|turns| turns.seen >= version)).await.is_err() {
+        if tokio::time::timeout(ARRIVAL, turns.wait_for(|turns| turns.seen >= version)).await.is_err() {
             return;
         }
         loop {
@@ -138,12 +156,12 @@ impl Store {
 mod tests {
     use super::*;
 
-    /// Plays events, each a node's reservation or with no node a write of the pool, and gives the line.
+    /// Plays events, each a node's reservation or with no node a write by node a, and gives the line.
     fn play(events: &[(&str, u64)], now: Instant) -> Turns {
         let mut turns = Turns::default();
         for &(node, version) in events {
             match node {
-                "" => turns.written("p".into(), version, now),
+                "" => turns.written("p".into(), "a", version, now),
                 _ => turns.reserved("p".into(), node, version, 0, now),
             }
         }
@@ -160,7 +178,7 @@ mod tests {
         let mut turns = play(&[("a", 1), ("b", 2), ("a", 3), ("b", 4)], now);
         let due = |turns: &Turns| [("a", 1), ("b", 2), ("a", 3), ("b", 4)].map(|(node, at)| turns.due("p", node, at));
         assert_eq!(due(&turns), [None, Some(now + TURN), Some(now + TURN * 2), Some(now + TURN)]);
-        turns.written("p".into(), 5, now);
+        turns.written("p".into(), "a", 5, now);
         assert_eq!(due(&turns), [None, None, Some(now + TURN), None]);
     }
 
@@ -175,6 +193,14 @@ mod tests {
         ] {
             assert_eq!(order(&play(events, Instant::now())), expected, "{events:?}");
         }
+    }
+
+    #[test]
+    fn a_write_after_its_turn_has_lapsed_moves_nobody_up_and_lengthens_the_turns() {
+        let now = Instant::now();
+        let mut turns = play(&[("a", 1), ("b", 2), ("c", 3)], now);
+        turns.written("p".into(), "a", 4, now + TURN);
+        assert_eq!((order(&turns).as_str(), turns.due("p", "c", 3)), ("bc", Some(now + TURN * 3)));
     }
 
     #[test]

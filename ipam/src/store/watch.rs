@@ -75,7 +75,10 @@ impl Store {
         };
         follow(api, |event| match event {
             Event::Init => listed.clear(),
-            Event::InitApply(pool) => drop(listed.insert(pool.name_any(), pool.resource_version().unwrap_or_default())),
+            Event::InitApply(pool) => {
+                self.index().note_annotations(&pool.metadata);
+                listed.insert(pool.name_any(), pool.resource_version().unwrap_or_default());
+            }
             Event::InitDone => {
                 self.index().listing = Some(Listing(Arc::new(std::mem::take(&mut listed))));
                 // After a restore of etcd, versions start again from lower down.
@@ -86,9 +89,11 @@ impl Store {
             Event::Apply(pool) => {
                 *self.heard() = Instant::now();
                 edit(&|pools| drop(pools.insert(pool.name_any(), pool.resource_version().unwrap_or_default())));
+                self.index().note_annotations(&pool.metadata);
                 if let Some(version) = revision(&pool.metadata) {
+                    let node = marks::annotation(&pool.metadata, marks::WRITER).map_or("", String::as_str);
                     self.0.pools_seen.send_replace(version);
-                    self.0.turns.send_modify(|turns| turns.written(pool.name_any(), version, Instant::now()));
+                    self.0.turns.send_modify(|turns| turns.written(pool.name_any(), node, version, Instant::now()));
                 }
             }
             Event::Delete(pool) => {

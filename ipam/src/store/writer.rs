@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 
 use super::{PATIENCE, Store};
 use crate::Error;
+use crate::marks::WRITER;
 use crate::names::{PoolId, entry_key};
 use crate::protocol::Holder;
 
@@ -33,6 +34,7 @@ const ENTRY_OVERHEAD: usize = r#""10000":{"id":"","ifname":"","podref":""},"#.le
 pub(super) struct Writers(Mutex<HashMap<PoolId, Vec<Edit>>>);
 
 struct Edit {
+    node: Option<String>,
     address: IpAddr,
     from: Option<Holder>,
     to: Option<Holder>,
@@ -75,12 +77,25 @@ impl Store {
         from: Option<Holder>,
         to: Option<Holder>,
     ) -> Outcome {
+        self.swap_entry_as(None, pool, address, from, to).await
+    }
+
+    /// The same, in the turn of `node`.
+    pub(super) async fn swap_entry_as(
+        &self,
+        node: Option<&str>,
+        pool: &PoolId,
+        address: IpAddr,
+        from: Option<Holder>,
+        to: Option<Holder>,
+    ) -> Outcome {
         let (answer, answered) = oneshot::channel();
         let start_writer = || {
             tokio::spawn(self.clone().write_until_idle(pool.clone()));
             Vec::new()
         };
         self.0.writers.queues().entry(pool.clone()).or_insert_with(start_writer).push(Edit {
+            node: node.map(str::to_owned),
             address,
             from,
             to,
@@ -123,8 +138,10 @@ impl Store {
         }
         let keyed = batch.iter().filter_map(|edit| Some((key(edit)?, edit)));
         self.0.counters.pool_writes.inc();
+        let node = batch.iter().find_map(|edit| edit.node.clone()).filter(|node| !node.is_empty());
         let written = if stored.is_some() {
-            let (patch, options) = (patch(&range, keyed), PatchParams::default());
+            let signature = node.as_deref().zip(self.index().is_annotated(pool));
+            let (patch, options) = (patch(&range, signature, keyed), PatchParams::default());
             let call = async {
                 let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
                 self.0.pools.patch_metadata(&name, &options, &patch).await
@@ -143,10 +160,12 @@ impl Store {
                 }
             }
             refused.into_iter().rev().for_each(|position| batch.remove(position).finish(Ok(None)));
-            let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
+            let annotations = node.map(|node| [(WRITER.to_owned(), node)].into());
+            let metadata = ObjectMeta { name: Some(name.clone()), annotations, ..ObjectMeta::default() };
             let (object, options) = (IpPool { metadata, spec }, PostParams::default());
             self.send(format!("create IPPool {name}"), self.0.pools.create(&options, &object)).await?.metadata
         };
+        self.index().note_annotations(&written);
         for edit in batch.drain(..) {
             self.index().note_entry(pool, &range, edit.address, edit.to.is_some());
             self.0.counters.pool_edits.inc();
@@ -194,13 +213,30 @@ impl Store {
     }
 }
 
-fn patch<'a>(stored_range: &str, edits: impl Iterator<Item = (String, &'a Edit)>) -> Value {
+/// `signature` is the writing node, and whether the pool has annotations.
+fn patch<'a>(
+    stored_range: &str,
+    signature: Option<(&str, bool)>,
+    edits: impl Iterator<Item = (String, &'a Edit)>,
+) -> Value {
     let mut operations = vec![
         // The keys are offsets from this.
         json!({"op": "test", "path": "/spec/range", "value": stored_range}),
         // Tracking the manager of every entry doubles the server's work, and the pool's size with it.
         json!({"op": "add", "path": "/metadata/managedFields", "value": [{}]}),
     ];
+    const ANNOTATIONS: &str = "/metadata/annotations";
+    match signature {
+        Some((node, true)) => {
+            let path = format!("{ANNOTATIONS}/{}", WRITER.replace('/', "~1"));
+            operations.push(json!({"op": "add", "path": path, "value": node}));
+        }
+        Some((node, false)) => operations.extend([
+            json!({"op": "test", "path": ANNOTATIONS, "value": null}),
+            json!({"op": "add", "path": ANNOTATIONS, "value": {WRITER: node}}),
+        ]),
+        None => {}
+    }
     for (key, edit) in edits {
         let path = format!("/spec/allocations/{key}");
         operations.push(json!({"op": "test", "path": path, "value": edit.from}));
