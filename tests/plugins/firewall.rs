@@ -79,6 +79,19 @@ fn an_ipv4_pod_needs_no_ip6tables_and_a_late_del_spares_the_addresss_next_holder
 }
 
 #[test]
+fn gc_keeps_the_rules_while_a_valid_attachment_has_no_note() {
+    let node = Node::new();
+    let pod = node.pod("pod");
+    let firewall = config("firewall", json!({"prevResult": {"ips": [{"address": "10.1.0.2/24"}]}}));
+    added(Cni::new(&pod, &firewall).env("CNI_CONTAINERID", "old"));
+    // Stands in for upstream's DEL of "old" and its ADD of "new" on that address, which leave the same rules and note.
+    collect(&node.host, &firewall, &["new"]);
+    assert!(rules(&node.host).contains("10.1.0.2"));
+    collect(&node.host, &firewall, &[]);
+    assert!(!rules(&node.host).contains("10.1.0.2"));
+}
+
+#[test]
 fn a_running_firewalld_gets_the_pods_addresses() {
     let node = Node::new();
     let pod = node.pod("pod");

@@ -88,6 +88,17 @@ impl Ledger {
         Ok(self.all()?.into_iter().filter(|note| note.network == call.network && !is_valid(note)).collect())
     }
 
+    /// Whether each attachment that a GC call lists as valid has a note. One that upstream added has none.
+    pub(crate) fn knows_all_valid(self, call: &Call) -> Result<bool> {
+        let notes = self.all()?;
+        let is_noted = |valid: &AttachmentId| {
+            notes.iter().any(|note| {
+                note.network == call.network && note.container_id == valid.container_id && note.ifname == valid.ifname
+            })
+        };
+        Ok(call.valid_attachments()?.iter().all(is_noted))
+    }
+
     /// A note that cannot be understood counts as absent, which leaves upstream's names to go by.
     fn read(self, prefix: &str) -> Result<Vec<Owner>> {
         let mut notes = Vec::new();

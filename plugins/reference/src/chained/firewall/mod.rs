@@ -121,6 +121,10 @@ impl Step for Firewall {
     }
 
     fn collect(call: &Call) -> Result<()> {
+        // A pod without a note may hold a stale note's address by now. The notes stay for a later GC.
+        if !LEDGER.knows_all_valid(call)? {
+            return Ok(());
+        }
         let mut failures = Failures::default();
         for owner in LEDGER.stale(call)? {
             failures.note(remove(&owner));
