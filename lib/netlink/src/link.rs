@@ -110,7 +110,7 @@ impl Netlink {
         let mut message = link.message();
         message.attributes.push(LinkAttribute::LinkInfo(link.kind.info()));
         let operation = format!("creating {} link {:?}", link.kind.name(), link.name);
-        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
+        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL).map_err(|e| naming_module(e, &link.kind))
     }
 
     /// Creates both ends of a veth pair, each in its own namespace, in one step.
@@ -121,6 +121,7 @@ impl Netlink {
         message.attributes.push(LinkAttribute::LinkInfo(info));
         let operation = format!("creating veth pair {:?} and {:?}", link.name, peer.name);
         self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
+            .map_err(|e| naming_module(e, &LinkKind::Veth))
     }
 
     /// Applies changes in one request. The kernel orders them itself: namespace, MAC, MTU, name, alias, flags,
@@ -233,5 +234,44 @@ impl Setting<'_> {
             Self::Controller(None) => "nomaster".to_owned(),
             Self::Namespace(_) => "into another namespace".to_owned(),
         }
+    }
+}
+
+/// Adds the way out if the kernel lacks a kind of link. A driver that refuses a setting gives the same errno.
+fn naming_module(error: Error, kind: &LinkKind) -> Error {
+    match error {
+        Error::Kernel { operation, errno: Errno::EOPNOTSUPP, detail }
+            if detail.as_deref() == Some("Unknown device type") =>
+        {
+            let module = match kind {
+                LinkKind::Vlan { .. } => "8021q",
+                LinkKind::Bond(_) => "bonding",
+                other => other.name(),
+            };
+            let operation = format!("{operation}; install and load the kernel module {module} on the node");
+            Error::Kernel { operation, errno: Errno::EOPNOTSUPP, detail }
+        }
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unknown_kind_of_link_names_its_module() {
+        let message = |detail: &str, kind| {
+            let error =
+                Error::Kernel { operation: "creating".into(), errno: Errno::EOPNOTSUPP, detail: Some(detail.into()) };
+            naming_module(error, &kind).to_string()
+        };
+        let bond = LinkKind::Bond(crate::kind::Bond::default());
+        for (kind, module) in [(LinkKind::Vlan { id: 7 }, "8021q"), (bond, "bonding"), (LinkKind::Dummy, "dummy")] {
+            let expected =
+                format!("Unknown device type while creating; install and load the kernel module {module} on the node");
+            assert_eq!(message("Unknown device type", kind), expected);
+        }
+        assert_eq!(message("VLANs not supported", LinkKind::Vlan { id: 7 }), "VLANs not supported while creating");
     }
 }
