@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 pub use allocator::Allocator;
 pub use backend::Backend;
-pub use config::{Network, lint};
+pub use config::{Network, lint, unreserved_request};
 pub use error::Error;
 pub use range::Range;
 pub use store::Store;

@@ -8,7 +8,7 @@ use braid_reconciler::{Duplicate, Held, Verdict};
 use super::view::View;
 use super::{Check, Fault};
 use crate::addresses::{self, may_be_live, namespace_of, scoped};
-use crate::networks::Definition;
+use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
 
@@ -17,6 +17,9 @@ pub(super) const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 const SPANNING: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
 /// How many addresses a message spells out.
 const NAMED: usize = 5;
+/// Starting a pod again cures nothing while it asks for the address.
+const RESERVE: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
+                       or list the address in \"exclude\", before you delete a pod:";
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut duplicates: Vec<_> = view.ledgers.iter().flat_map(|ledger| ledger.survey.duplicates()).collect();
@@ -46,16 +49,34 @@ fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Du
     let (keeper, subject) = (&users.first()?.pod, scoped(*address, network_name));
     let pods = users.iter().map(|user| format!("{}/{} on {}", user.pod.namespace, user.pod.name, user.node));
     let others = users.iter().map(|user| &user.pod).filter(|pod| *pod != keeper);
+    let is_user =
+        |pod: &&Pod| users.iter().any(|user| user.pod.namespace == pod.namespace && user.pod.name == pod.name);
+    let asked_of = view.pods.iter().filter(is_user).find_map(|pod| unreserved_on(&view.definitions, pod, *address));
+    let edit = asked_of.map(|network| view.edit_network(&network));
+    let remedy = if edit.is_some() {
+        RESERVE.to_owned()
+    } else {
+        format!("Leave it to {}/{}; a pod that starts again gets another address:", keeper.namespace, keeper.name)
+    };
     users.iter().any(|user| view.covers(&user.pod.namespace)).then(|| Fault {
         check: Check::Duplicate,
         severity: Severity::Error,
         message: format!("{subject} is in use by pods {}", listed(pods, " and ")),
         subject,
-        remedy: format!(
-            "Leave it to {}/{}; a pod that starts again gets another address:",
-            keeper.namespace, keeper.name
-        ),
-        commands: others.map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect(),
+        remedy,
+        commands: edit.into_iter().chain(others.map(|pod| view.delete_pod(&pod.namespace, &pod.name))).collect(),
+    })
+}
+
+/// The network that the pod asks for `address`, and that does not reserve it.
+fn unreserved_on(definitions: &Definitions, pod: &Pod, address: IpAddr) -> Option<String> {
+    pod.asked.iter().flatten().find_map(|selection| {
+        let name = selection.qualified_name();
+        let mut configs = definitions.get(&name)?.plugins().iter().map(|plugin| plugin.config.clone().into());
+        let is_unreserved = configs.any(|config| {
+            selection.ips().chunks(1).any(|ip| braid_ipam::unreserved_request(&config, ip) == Some(address))
+        });
+        is_unreserved.then_some(name)
     })
 }
 
@@ -109,13 +130,18 @@ fn unrecorded(view: &View<'_>, disputed: &HashSet<(String, IpAddr)>) -> Vec<Faul
         let (name, scope) = (pod.qualified_name(), &network.network_name);
         let mut holders = view.ledgers.iter().flat_map(|ledger| ledger.survey.holders(scope, address));
         let is_known = holders.any(|held| held.holder.podref == name) || disputed.contains(&(scope.clone(), address));
-        (!is_known).then(|| Fault {
+        if is_known {
+            return None;
+        }
+        let edit = unreserved_on(&view.definitions, pod, address).map(|network| view.edit_network(&network));
+        let remedy = if edit.is_some() { RESERVE } else { "Start the pod again before another is given that address:" };
+        Some(Fault {
             check: Check::Unrecorded,
             severity: Severity::Error,
             subject: scoped(address, scope),
             message: format!("pod {name} uses {}, which is not recorded as its own", scoped(address, scope)),
-            remedy: "Start the pod again before another is given that address:".to_owned(),
-            commands: vec![view.delete_pod(&pod.namespace, &pod.name)],
+            remedy: remedy.to_owned(),
+            commands: edit.into_iter().chain([view.delete_pod(&pod.namespace, &pod.name)]).collect(),
         })
     };
     reported(view).filter(|(pod, ..)| view.covers(&pod.namespace)).filter_map(fault).collect()
@@ -167,5 +193,30 @@ fn unreachable(view: &View<'_>, node: &str, silence: &str, held: &[IpAddr]) -> F
             node,
             &format!("{OUT_OF_SERVICE}=nodeshutdown:NoExecute"),
         ])],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1 as core;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_network_is_blamed_only_for_a_requested_address_that_it_does_not_reserve() {
+        let networks = json!([{"name": "n", "ips": ["10.0.0.6/24", "10.0.0.7/24"]}]).to_string();
+        let pod =
+            json!({"metadata": {"namespace": "ns", "name": "p", "annotations": {braid_multus::NETWORKS: networks}}});
+        let pod = Pod::from(serde_json::from_value::<core::Pod>(pod).unwrap());
+        let blamed = |address: &str, reserve: bool| {
+            let ipam = json!({"type": "whereabouts", "range": "10.0.0.0/24", "reserve_requested_ips": reserve});
+            let definition =
+                Definition::new("ns".into(), "n".into(), json!({"type": "macvlan", "ipam": ipam}).to_string());
+            unreserved_on(&[("ns/n".to_owned(), definition)].into(), &pod, address.parse().unwrap())
+        };
+        assert_eq!(blamed("10.0.0.7", false).as_deref(), Some("ns/n"));
+        assert_eq!(blamed("10.0.0.7", true), None);
+        assert_eq!(blamed("10.0.0.1", false), None);
     }
 }

@@ -92,6 +92,15 @@ pub fn lint(config: &Value) -> Vec<Finding> {
     findings
 }
 
+/// The first of a pod's `ips` that a plugin's Whereabouts config would not reserve, yet may issue to another pod.
+/// No flat file is read.
+pub fn unreserved_request(config: &Value, ips: &[String]) -> Option<IpAddr> {
+    let keys = Keys::of(config, &mut Vec::new()).ok().filter(|keys| keys.reserve_requested_ips != Some(true))?;
+    let ranges = keys.ranges().ok()?;
+    let mut addresses = ips.iter().filter_map(|text| lenient::cidr(text).ok()).map(|net| net.addr());
+    addresses.find(|address| ranges.iter().any(|range| range.issues(*address)))
+}
+
 fn ipam_of(config: &Value) -> Option<&Value> {
     json::get(config.as_object()?, "ipam")
 }

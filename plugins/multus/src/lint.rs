@@ -37,15 +37,27 @@ pub fn lint_definition(name: &str, config: &str) -> Vec<Finding> {
     }
 }
 
-/// What a pod asks for in `selection` that `network` will not give it.
+/// What a pod asks for in `selection` that `network` will not give it, or not keep from other pods.
 pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> {
     // These two also travel in CNI_ARGS.
     let has_other_route = |key: &str| key == "ips" || key == "mac";
     let declared = |key: &String| network.plugins.iter().any(|plugin| plugin.capabilities.contains(key));
     let name = selection.qualified_name();
+    let unreserved = network
+        .plugins
+        .iter()
+        .filter(|_| !selection.ips().is_empty())
+        .find_map(|plugin| braid_ipam::unreserved_request(&Value::from(plugin.config.clone()), selection.ips()));
+    let unreserved = unreserved.map(|address| {
+        Finding::warning(format!(
+            "{name} does not reserve requested address {address}, and may give it to another pod; set \
+             \"reserve_requested_ips\": true, or list it in \"exclude\""
+        ))
+    });
     (requested_capabilities(&selection.request).into_iter())
         .filter(|(key, _)| !has_other_route(key) && !declared(key))
         .map(|(key, _)| Finding::warning(format!("{key} is ignored: no plugin of {name} has that capability")))
+        .chain(unreserved)
         .collect()
 }
 
@@ -145,6 +157,22 @@ mod tests {
         ] {
             let found = messages(&config);
             assert!(matches!(&found[..], [only] if only.ends_with(expected)), "{config}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn a_requested_address_that_the_range_may_issue_again_draws_a_warning() {
+        let found = |address: &str, reserve: bool| {
+            let config = json!({"type": "macvlan", "ipam": {"type": "whereabouts", "range": "10.0.0.0/24",
+                "exclude": ["10.0.0.8/32"], "reserve_requested_ips": reserve}});
+            let mut selection = Selection::default();
+            selection.request.ips = vec![address.to_owned()];
+            lint_selection(&selection, &parse_definition("n", &config.to_string()).unwrap())
+        };
+        let warned = found("10.0.0.7/24", false);
+        assert!(matches!(&warned[..], [only] if only.message.contains("requested address 10.0.0.7,")), "{warned:?}");
+        for (address, reserve) in [("10.0.0.7/24", true), ("10.0.0.8/24", false), ("10.0.1.7/24", false)] {
+            assert!(found(address, reserve).is_empty(), "{address}");
         }
     }
 
