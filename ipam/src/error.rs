@@ -31,7 +31,9 @@ pub enum Error {
     PoolTooLarge(String),
     #[error("IPPool {pool} has spec.range {range:?}, from which {address} has no offset; correct the pool")]
     PoolRange { pool: String, range: String, address: IpAddr },
-    #[error("node {node} has no usable slice in NodeSlicePool {pool}; check node-slice-controller's log")]
+    #[error(
+        "node {node} has no usable slice in NodeSlicePool {pool}; set the chart's whereabouts.nodeSliceController.enabled, or check that controller's log"
+    )]
     NoSlice { node: String, pool: String },
     #[error("other writers kept {0} busy for too long; the next attempt starts afresh")]
     Contended(String),

@@ -15,7 +15,10 @@ fn nodes_allocate_from_their_own_slices_within_the_bounds_and_exclusions() {
     let on_a = a.pod("p", &config);
     let early = on_a.must_fail("ADD");
     assert_eq!(early.code, 11);
-    assert_mentions(&early.msg, &["node a has no usable slice", "NodeSlicePool net"]);
+    assert_mentions(
+        &early.msg,
+        &["node a has no usable slice", "NodeSlicePool net", "whereabouts.nodeSliceController.enabled"],
+    );
     on_a.del();
 
     API.create_network(&site.namespace, "listed", &json!({"name": "net", "plugins": [{"type": "tuning"}, config]}));
