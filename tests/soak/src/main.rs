@@ -40,6 +40,14 @@ struct Options {
     keep: bool,
 }
 
+fn conclusion(seed: u64, reached: usize, wanted: usize) -> String {
+    if reached < wanted {
+        format!("Seed {seed} ran out of time at {reached} of {wanted} lifecycles, with no failure so far.")
+    } else {
+        format!("Seed {seed} is clean after {reached} of {wanted} lifecycles.")
+    }
+}
+
 fn main() -> ExitCode {
     let options = Options::parse();
     let plan = Plan {
@@ -55,7 +63,7 @@ fn main() -> ExitCode {
     println!("The cluster is up, with LAB_STATE={}", soak.cluster.folder().display());
     let failures = match soak.run() {
         Ok(report) => {
-            println!("\nSeed {} is clean.\n{report}", plan.seed);
+            println!("\n{report}\n{}", conclusion(plan.seed, report.lifecycles, plan.lifecycles));
             return ExitCode::SUCCESS;
         }
         Err(failures) => failures,
@@ -69,4 +77,15 @@ fn main() -> ExitCode {
         }
     }
     ExitCode::FAILURE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_time_cut_short_is_not_called_clean() {
+        assert_eq!(conclusion(1, 49, 50), "Seed 1 ran out of time at 49 of 50 lifecycles, with no failure so far.");
+        assert_eq!(conclusion(1, 50, 50), "Seed 1 is clean after 50 of 50 lifecycles.");
+    }
 }
