@@ -66,12 +66,6 @@ impl Marks {
         serde_json::from_str(metadata.annotations.as_ref()?.get(MARKS)?).ok()
     }
 
-    /// Stands for the holder of a pool entry of which nothing more is known, in order to release it.
-    pub fn of_entry(pool: PoolId, holder: Holder) -> Self {
-        let (pod_uid, node, network) = Default::default();
-        Self { holder, pod_uid, node, network, pool, storage: Storage::Pool, sandbox: None, stateful_set: None }
-    }
-
     /// Whether the address waits for the next pod of its StatefulSet.
     pub fn is_parked(&self) -> bool {
         self.holder.id == PARKED

@@ -41,8 +41,6 @@ impl Code {
     pub const TRY_AGAIN: Self = Self(11);
     /// STATUS: ADD would fail.
     pub const NOT_AVAILABLE: Self = Self(50);
-    /// STATUS: ADD would fail, and running pods may be affected.
-    pub const LIMITED_CONNECTIVITY: Self = Self(51);
     /// Anything else.
     pub const OTHER: Self = Self(999);
 }

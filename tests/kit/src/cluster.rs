@@ -80,13 +80,6 @@ impl Cluster {
         must(lab(&self.state).arg("import-braid").arg(built()));
     }
 
-    /// Gives both nodes an image made of `rootfs` over busybox. The name needs a host, as in `lab.test/x:1`.
-    pub fn import_image(&self, name: &str, rootfs: &Path, command: &[&str]) {
-        let archive = self.scratch().join("image.tar");
-        must(lab(&self.state).args(["build-image", name]).arg(rootfs).arg(&archive).args(command));
-        must(lab(&self.state).arg("import-image").arg(&archive));
-    }
-
     /// Installs or upgrades Braid's chart, and waits until every DaemonSet has rolled out.
     pub fn install(&self, values: &Value) {
         self.try_upgrade(&Self::chart(), values, &[]).unwrap_or_else(|error| panic!("{error}"));
@@ -195,11 +188,6 @@ impl Cluster {
     /// Undoes [`Self::cut_node`].
     pub fn join_node(&self, node: &str) {
         must(lab(&self.state).args(["join-node", node]));
-    }
-
-    /// Kills the API server.
-    pub fn stop_api_server(&self) {
-        must(lab(&self.state).arg("stop-apiserver"));
     }
 
     /// Starts the API server unless it runs, and waits until it is ready.
