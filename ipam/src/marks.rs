@@ -33,8 +33,8 @@ pub(crate) const LEFT_BY: &str = "whereabouts.braid/left-by";
 pub(crate) const CLAIMED: &str = "whereabouts.braid/claimed";
 /// The annotation that says that the pool entry is about to be released. It only gives the node a place in line.
 pub(crate) const RELEASING: &str = "whereabouts.braid/releasing";
-/// The annotation on a pool that names the last node to write it, which tells the others whose turn has ended.
-pub(crate) const WRITER: &str = "whereabouts.braid/writer";
+/// The annotation on a pool that says whose turn has ended: a node, a space, and a reservation's resource version.
+pub(crate) const TURN: &str = "whereabouts.braid/turn";
 
 pub(crate) const LABELS: [&str; 5] = [NODE, POD_UID, SANDBOX, STORAGE, STICKY];
 

@@ -41,6 +41,8 @@ struct PoolState {
     view: Option<View>,
     /// Whether the pool has annotations, if that is known. A JSON Patch adds the first in another way than the rest.
     annotated: Option<bool>,
+    /// This node, and the newest of its reservations whose turn has come.
+    turn: Option<(String, u64)>,
     /// Addresses that an ADD of this process is claiming.
     picked: AddressSet,
     /// Races lost in a row, and when the last was.
@@ -116,6 +118,16 @@ impl Index {
     pub(super) fn note_annotations(&mut self, pool: &ObjectMeta) {
         let annotated = pool.annotations.as_ref().is_some_and(|annotations| !annotations.is_empty());
         self.pools.entry(pool.name.clone().unwrap_or_default()).or_default().annotated = Some(annotated);
+    }
+
+    pub(super) fn note_turn(&mut self, pool: &PoolId, node: &str, version: u64) {
+        let turn = &mut self.state(pool).turn;
+        *turn = Some((node.to_owned(), turn.as_ref().map_or(version, |(_, earlier)| version.max(*earlier))));
+    }
+
+    /// As the pool's annotation has it.
+    pub(super) fn last_turn(&self, pool: &PoolId) -> Option<String> {
+        self.pools.get(&pool.name())?.turn.as_ref().map(|(node, version)| format!("{node} {version}"))
     }
 
     pub(super) fn is_annotated(&self, pool: &PoolId) -> Option<bool> {

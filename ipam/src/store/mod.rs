@@ -156,8 +156,7 @@ impl Store {
                 }
                 Request::ReadEntry => Reply::Entry(self.entries(&marks.pool).await?.remove(&address)),
                 Request::SwapEntry { from, to } => {
-                    pool_version =
-                        self.swap_entry_as(Some(&marks.node), &marks.pool, address, from.clone(), to.clone()).await?;
+                    pool_version = self.swap_entry(&marks.pool, address, from.clone(), to.clone()).await?;
                     if pool_version.is_some() { Reply::Done } else { Reply::Refused }
                 }
                 Request::FindOverlap => {

@@ -18,7 +18,7 @@ const TURN: Duration = Duration::from_millis(150);
 const TURN_PER_ENTRY: Duration = Duration::from_micros(700);
 /// On a slow server a turn is also several times the last one. A turn cut short would make the server slower still.
 const SLACK: u32 = 4;
-const LONGEST_TURN: Duration = Duration::from_secs(8);
+const LONGEST_TURN: Duration = Duration::from_secs(4);
 /// How long a node waits to see its own reservation, and with it its place.
 const ARRIVAL: Duration = Duration::from_secs(2);
 /// From this size on, a patch costs several times the request by which a release joins the line.
@@ -44,6 +44,8 @@ struct Line {
     turn_began: Instant,
     /// The pool's resource version. The two watches run side by side, so versions tell the order and arrival does not.
     written: u64,
+    /// The reservation that the last write was for, which may be yet to arrive.
+    served: u64,
 }
 
 /// A node's next patch, which is for its reservations from version `first` to `last`.
@@ -66,7 +68,7 @@ impl Turns {
         let line = self.line(pool, now);
         line.usual = TURN + TURN_PER_ENTRY * held;
         let early = version < line.written;
-        if early && line.places.is_empty() {
+        if version == line.served || (early && line.places.is_empty()) {
             return;
         }
         match line.places.iter_mut().skip(usize::from(!early)).find(|place| place.node == node) {
@@ -75,14 +77,18 @@ impl Turns {
         }
     }
 
-    /// Notes a write to the pool. One out of turn does not move the line, or two nodes would write from then on.
-    pub(super) fn written(&mut self, pool: String, node: &str, version: u64, now: Instant) {
+    /// Notes a write to the pool, for the node's reservation at version `served`. Only the first in line's write moves
+    /// the line on. If a late one did too, two nodes would write at once from then on.
+    pub(super) fn written(&mut self, pool: String, (node, served): (&str, u64), version: u64, now: Instant) {
         let line = self.line(pool, now);
-        if line.places.front().is_some_and(|first| first.node != node) {
+        let is_served = |place: &Place| place.node == node && place.first <= served;
+        let in_turn = line.places.front().is_none_or(is_served);
+        line.places.retain(|place| !is_served(place));
+        line.served = served;
+        if !in_turn {
             line.pace = line.pace.max(line.turn() / 2);
             return;
         }
-        line.places.pop_front();
         (line.written, line.pace, line.turn_began) = (version, now.saturating_duration_since(line.turn_began), now);
         if let Some(next) = line.places.front_mut().filter(|next| next.first < version && version < next.last) {
             let rest = Place { node: next.node.clone(), first: version, last: next.last };
@@ -105,7 +111,14 @@ impl Turns {
 
     /// The pool's line, less the turns that have lapsed.
     fn line(&mut self, pool: String, now: Instant) -> &mut Line {
-        let new = || Line { places: VecDeque::new(), usual: TURN, pace: Duration::ZERO, turn_began: now, written: 0 };
+        let new = || Line {
+            places: VecDeque::new(),
+            usual: TURN,
+            pace: Duration::ZERO,
+            turn_began: now,
+            written: 0,
+            served: 0,
+        };
         let line = self.lines.entry(pool).or_insert_with(new);
         while line.turn_began + line.turn() <= now && line.places.pop_front().is_some() {
             line.turn_began += line.turn();
@@ -137,7 +150,14 @@ impl Store {
 
     /// Waits until the entry for the reservation that was just written at `version` is next to be written.
     pub(super) async fn await_turn(&self, marks: &Marks, version: &str) {
-        let Some(version) = version.parse::<u64>().ok().filter(|_| self.index().is_watched()) else { return };
+        let Ok(version) = version.parse() else { return };
+        if self.index().is_watched() {
+            self.stand_in_line(marks, version).await;
+        }
+        self.index().note_turn(&marks.pool, &marks.node, version);
+    }
+
+    async fn stand_in_line(&self, marks: &Marks, version: u64) {
         let (mut turns, pool, limit) = (self.0.turns.subscribe(), marks.pool.name(), Instant::now() + LONGEST_WAIT);
         if tokio::time::timeout(ARRIVAL, turns.wait_for(|turns| turns.seen >= version)).await.is_err() {
             return;
@@ -161,7 +181,7 @@ mod tests {
         let mut turns = Turns::default();
         for &(node, version) in events {
             match node {
-                "" => turns.written("p".into(), "a", version, now),
+                "" => turns.written("p".into(), ("a", 1), version, now),
                 _ => turns.reserved("p".into(), node, version, 0, now),
             }
         }
@@ -178,7 +198,7 @@ mod tests {
         let mut turns = play(&[("a", 1), ("b", 2), ("a", 3), ("b", 4)], now);
         let due = |turns: &Turns| [("a", 1), ("b", 2), ("a", 3), ("b", 4)].map(|(node, at)| turns.due("p", node, at));
         assert_eq!(due(&turns), [None, Some(now + TURN), Some(now + TURN * 2), Some(now + TURN)]);
-        turns.written("p".into(), "a", 5, now);
+        turns.written("p".into(), ("a", 1), 5, now);
         assert_eq!(due(&turns), [None, None, Some(now + TURN), None]);
     }
 
@@ -199,8 +219,16 @@ mod tests {
     fn a_write_after_its_turn_has_lapsed_moves_nobody_up_and_lengthens_the_turns() {
         let now = Instant::now();
         let mut turns = play(&[("a", 1), ("b", 2), ("c", 3)], now);
-        turns.written("p".into(), "a", 4, now + TURN);
+        turns.written("p".into(), ("a", 1), 4, now + TURN);
         assert_eq!((order(&turns).as_str(), turns.due("p", "c", 3)), ("bc", Some(now + TURN * 3)));
+    }
+
+    #[test]
+    fn a_node_that_stopped_waiting_and_wrote_leaves_no_place_behind() {
+        let now = Instant::now();
+        let mut turns = play(&[("a", 1), ("b", 2), ("c", 3)], now);
+        turns.written("p".into(), ("b", 2), 4, now);
+        assert_eq!(order(&turns), "ac");
     }
 
     #[test]

@@ -91,9 +91,10 @@ impl Store {
                 edit(&|pools| drop(pools.insert(pool.name_any(), pool.resource_version().unwrap_or_default())));
                 self.index().note_annotations(&pool.metadata);
                 if let Some(version) = revision(&pool.metadata) {
-                    let node = marks::annotation(&pool.metadata, marks::WRITER).map_or("", String::as_str);
+                    let turn = marks::annotation(&pool.metadata, marks::TURN).and_then(|turn| turn.split_once(' '));
+                    let turn = turn.and_then(|(node, version)| Some((node, version.parse().ok()?))).unwrap_or_default();
                     self.0.pools_seen.send_replace(version);
-                    self.0.turns.send_modify(|turns| turns.written(pool.name_any(), node, version, Instant::now()));
+                    self.0.turns.send_modify(|turns| turns.written(pool.name_any(), turn, version, Instant::now()));
                 }
             }
             Event::Delete(pool) => {

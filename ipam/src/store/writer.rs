@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::{PATIENCE, Store};
 use crate::Error;
-use crate::marks::WRITER;
+use crate::marks::TURN;
 use crate::names::{PoolId, entry_key};
 use crate::protocol::Holder;
 
@@ -34,7 +34,6 @@ const ENTRY_OVERHEAD: usize = r#""10000":{"id":"","ifname":"","podref":""},"#.le
 pub(super) struct Writers(Mutex<HashMap<PoolId, Vec<Edit>>>);
 
 struct Edit {
-    node: Option<String>,
     address: IpAddr,
     from: Option<Holder>,
     to: Option<Holder>,
@@ -77,25 +76,12 @@ impl Store {
         from: Option<Holder>,
         to: Option<Holder>,
     ) -> Outcome {
-        self.swap_entry_as(None, pool, address, from, to).await
-    }
-
-    /// The same, in the turn of `node`.
-    pub(super) async fn swap_entry_as(
-        &self,
-        node: Option<&str>,
-        pool: &PoolId,
-        address: IpAddr,
-        from: Option<Holder>,
-        to: Option<Holder>,
-    ) -> Outcome {
         let (answer, answered) = oneshot::channel();
         let start_writer = || {
             tokio::spawn(self.clone().write_until_idle(pool.clone()));
             Vec::new()
         };
         self.0.writers.queues().entry(pool.clone()).or_insert_with(start_writer).push(Edit {
-            node: node.map(str::to_owned),
             address,
             from,
             to,
@@ -138,9 +124,9 @@ impl Store {
         }
         let keyed = batch.iter().filter_map(|edit| Some((key(edit)?, edit)));
         self.0.counters.pool_writes.inc();
-        let node = batch.iter().find_map(|edit| edit.node.clone()).filter(|node| !node.is_empty());
+        let turn = self.index().last_turn(pool);
         let written = if stored.is_some() {
-            let signature = node.as_deref().zip(self.index().is_annotated(pool));
+            let signature = turn.as_deref().zip(self.index().is_annotated(pool));
             let (patch, options) = (patch(&range, signature, keyed), PatchParams::default());
             let call = async {
                 let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
@@ -160,7 +146,7 @@ impl Store {
                 }
             }
             refused.into_iter().rev().for_each(|position| batch.remove(position).finish(Ok(None)));
-            let annotations = node.map(|node| [(WRITER.to_owned(), node)].into());
+            let annotations = turn.map(|turn| [(TURN.to_owned(), turn)].into());
             let metadata = ObjectMeta { name: Some(name.clone()), annotations, ..ObjectMeta::default() };
             let (object, options) = (IpPool { metadata, spec }, PostParams::default());
             self.send(format!("create IPPool {name}"), self.0.pools.create(&options, &object)).await?.metadata
@@ -213,7 +199,7 @@ impl Store {
     }
 }
 
-/// `signature` is the writing node, and whether the pool has annotations.
+/// `signature` is the turn that the patch ends, and whether the pool has annotations.
 fn patch<'a>(
     stored_range: &str,
     signature: Option<(&str, bool)>,
@@ -227,13 +213,13 @@ fn patch<'a>(
     ];
     const ANNOTATIONS: &str = "/metadata/annotations";
     match signature {
-        Some((node, true)) => {
-            let path = format!("{ANNOTATIONS}/{}", WRITER.replace('/', "~1"));
-            operations.push(json!({"op": "add", "path": path, "value": node}));
+        Some((turn, true)) => {
+            let path = format!("{ANNOTATIONS}/{}", TURN.replace('/', "~1"));
+            operations.push(json!({"op": "add", "path": path, "value": turn}));
         }
-        Some((node, false)) => operations.extend([
+        Some((turn, false)) => operations.extend([
             json!({"op": "test", "path": ANNOTATIONS, "value": null}),
-            json!({"op": "add", "path": ANNOTATIONS, "value": {WRITER: node}}),
+            json!({"op": "add", "path": ANNOTATIONS, "value": {TURN: turn}}),
         ]),
         None => {}
     }
