@@ -105,7 +105,7 @@ impl Row {
         let reference = self.reference.zip(excess);
         let cells = [
             self.peer.map(|peer| peer.to_string()),
-            gain.map(|gain| format!("{gain:.1}×")),
+            gain.filter(|gain| gain.is_finite()).map(|gain| format!("{gain:.1}×")),
             reference.map(|((name, figure), excess)| format!("{name}: {figure}; Braid is {excess:.2}×")),
             target,
         ];

@@ -15,15 +15,20 @@ pub(super) fn run(bench: &Bench, api: &ApiServer) {
     let (ours, theirs) = (Side { dir: &bench.bin, is_braid: true }, Side { dir: peer, is_braid: false });
     let site = Site::new(api, Storage::Pool);
     let nodes = [(ours, "served"), (theirs, "theirs"), (ours, "alone"), (theirs, "theirs-too")];
-    let nodes = nodes.map(|(side, name)| site.node(side, name));
-    let _agent = nodes[0].agent();
+    let lots = [1, 2].map(|lot| nodes.map(|(side, name)| site.node(side, &format!("{name}-{lot}"))));
     let count = bench.scale(40);
-    let allocate = |&pod: &usize| add(&nodes[pod % nodes.len()].pod(pod)).0;
-    let release = |&pod: &usize| drop(timed(&nodes[(pod + 1) % nodes.len()].pod(pod), "DEL"));
+    let call = |pod: usize, shift: usize| lots[pod / count][(pod + shift) % nodes.len()].pod(pod);
+    let allocate = |&pod: &usize| add(&call(pod, 0)).0;
+    let release = |&pod: &usize| drop(timed(&call(pod, 1), "DEL"));
     let (first, second) = (Vec::from_iter(0..count), Vec::from_iter(count..2 * count));
     let duplicates = |addresses: Vec<String>| count - BTreeSet::from_iter(addresses).len();
 
+    // A lot's agent stops before upstream frees its pods, as in a rollback. It would claim their addresses again,
+    // since their namespace lives on.
+    let agent = lots[0][0].agent();
     let mut faults = duplicates(in_parallel(&first, AT_ONCE, allocate));
+    drop(agent);
+    let agent = lots[1][0].agent();
     assert_eq!(site.records(), (count, count), "every address has both records");
     // The second lot race for the addresses that the first is giving up.
     let addresses = std::thread::scope(|scope| {
@@ -32,6 +37,7 @@ pub(super) fn run(bench: &Bench, api: &ApiServer) {
     });
     faults += duplicates(addresses);
     assert_eq!(site.records(), (count, count), "the second lot's records are whole, and the first lot's are gone");
+    drop(agent);
     in_parallel(&second, AT_ONCE, release);
     let (reservations, entries) = site.records();
 
