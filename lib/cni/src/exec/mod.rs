@@ -1,5 +1,6 @@
 //! Finding and running one plugin executable.
 
+mod child;
 mod process;
 
 use std::ffi::OsString;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use braid_host::root::HostRoot;
 
-pub use self::process::confine;
+pub use self::child::confine;
 use crate::{CniResult, Code, Error, Result, Verb, Version, json, quote};
 
 /// Where plugins are, and how they run.
@@ -77,7 +78,7 @@ impl Executor {
             ("CNI_ARGS", invocation.args),
         ]);
         let kind = quote(kind);
-        let ended = process::run(command, self.chroot.as_deref(), invocation.config, self.timeout);
+        let ended = process::run(&command, self.chroot.as_deref(), invocation.config, self.timeout);
         let ended = ended.map_err(|error| match error {
             process::RunError::TimedOut(limit) => {
                 Error::new(Code::TRY_AGAIN, format!("plugin {kind} did not finish {} in {limit:?}", invocation.verb))

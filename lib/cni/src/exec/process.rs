@@ -1,20 +1,20 @@
 //! A child process with piped input and output, and a deadline.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::{self, Pid};
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::WaitPidFlag;
+use nix::unistd::Pid;
 
+use super::child;
 use crate::json::MAX_INPUT;
 
 const MAX_STDERR: usize = 16 << 10;
@@ -37,55 +37,31 @@ pub(super) enum RunError {
 }
 
 pub(super) fn run(
-    mut command: Command,
+    command: &Command,
     root: Option<&Path>,
     input: &[u8],
     timeout: Option<Duration>,
 ) -> Result<Ended, RunError> {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // Only the caller with the deadline starts a group, so that its kill reaches the plugins that this one runs.
-    if timeout.is_some() {
-        command.process_group(0);
-    }
-    confine(&mut command, root)?;
-    let mut child = spawn(&mut command)?;
+    let (child, pipes) = spawn(command, root, timeout.is_some())?;
     let deadline = Deadline { start: Instant::now(), timeout };
-    let ended = converse(&mut child, input, deadline)
-        .and_then(|[stdout, stderr]| Ok(Ended { status: wait(&mut child, deadline)?, stdout, stderr }));
+    let ended = converse(pipes, input, deadline)
+        .and_then(|[stdout, stderr]| Ok(Ended { status: wait(child, deadline)?, stdout, stderr }));
     if ended.is_err() {
         // The child is not reaped yet, so its id cannot have been reused. Either kill may find nothing left.
         if timeout.is_some() {
-            let _ = killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL);
+            let _ = killpg(child, Signal::SIGKILL);
         }
-        let _ = child.kill();
-        child.wait()?;
+        let _ = kill(child, Signal::SIGKILL);
+        child::reap(child, WaitPidFlag::empty())?;
     }
     ended
 }
 
-/// Changes the child's root, and has it die with its caller: an orphaned ADD could finish after the DEL that was meant
-/// to undo it.
-#[allow(unsafe_code)]
-pub fn confine(command: &mut Command, root: Option<&Path>) -> io::Result<()> {
-    let root = root.map(|root| CString::new(root.as_os_str().as_encoded_bytes())).transpose()?;
-    let caller = unistd::getpid();
-    let prepare = move || {
-        if let Some(root) = &root {
-            unistd::chroot(root.as_c_str())?;
-            unistd::chdir(c"/")?;
-        }
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-        if unistd::getppid() == caller { Ok(()) } else { Err(Errno::ESRCH.into()) }
-    };
-    // SAFETY: between fork and exec the closure only makes system calls; it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(prepare) };
-    Ok(())
-}
-
-fn spawn(command: &mut Command) -> io::Result<Child> {
+fn spawn(command: &Command, root: Option<&Path>, own_group: bool) -> io::Result<(Pid, [OwnedFd; 3])> {
     let start = Instant::now();
     loop {
-        match command.spawn() {
+        match child::start(command, root, own_group) {
             Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && start.elapsed() < BUSY_PATIENCE => {
                 std::thread::sleep(Duration::from_millis(50));
             }
@@ -115,8 +91,8 @@ struct Capture {
 }
 
 impl Capture {
-    fn new(pipe: Option<impl Into<OwnedFd>>, limit: usize) -> io::Result<Self> {
-        Ok(Self { pipe: pipe.map(nonblocking).transpose()?, kept: Vec::new(), limit })
+    fn new(pipe: OwnedFd, limit: usize) -> io::Result<Self> {
+        Ok(Self { pipe: Some(nonblocking(pipe)?), kept: Vec::new(), limit })
     }
 
     fn read_some(&mut self) -> io::Result<()> {
@@ -132,11 +108,11 @@ impl Capture {
 }
 
 /// Feeds the child and reads it until it closes both outputs.
-fn converse(child: &mut Child, mut input: &[u8], deadline: Deadline) -> Result<[Vec<u8>; 2], RunError> {
-    let mut stdin = child.stdin.take().map(nonblocking).transpose()?;
+fn converse(pipes: [OwnedFd; 3], mut input: &[u8], deadline: Deadline) -> Result<[Vec<u8>; 2], RunError> {
+    let [stdin, stdout, stderr] = pipes;
+    let mut stdin = Some(nonblocking(stdin)?);
     // One byte over the limit lets the parser say that the output is too large.
-    let mut outputs =
-        [Capture::new(child.stdout.take(), MAX_INPUT + 1)?, Capture::new(child.stderr.take(), MAX_STDERR)?];
+    let mut outputs = [Capture::new(stdout, MAX_INPUT + 1)?, Capture::new(stderr, MAX_STDERR)?];
     loop {
         match stdin.as_mut().map(|pipe| pipe.write(input)) {
             Some(Ok(count)) if count < input.len() => input = &input[count..],
@@ -160,20 +136,19 @@ fn converse(child: &mut Child, mut input: &[u8], deadline: Deadline) -> Result<[
 }
 
 /// A child that has closed its outputs is nearly always exiting, so a short poll is enough.
-fn wait(child: &mut Child, deadline: Deadline) -> Result<ExitStatus, RunError> {
+fn wait(child: Pid, deadline: Deadline) -> Result<ExitStatus, RunError> {
     let mut pause = Duration::from_micros(20);
-    while deadline.remaining()?.is_some() {
-        if let Some(status) = child.try_wait()? {
+    loop {
+        let flags = if deadline.remaining()?.is_some() { WaitPidFlag::WNOHANG } else { WaitPidFlag::empty() };
+        if let Some(status) = child::reap(child, flags)? {
             return Ok(status);
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(10));
     }
-    Ok(child.wait()?)
 }
 
-fn nonblocking(pipe: impl Into<OwnedFd>) -> io::Result<File> {
-    let pipe = pipe.into();
+fn nonblocking(pipe: OwnedFd) -> io::Result<File> {
     fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(pipe.into())
 }
@@ -187,9 +162,9 @@ mod tests {
     use super::*;
 
     fn shell(script: &str, input: &[u8], timeout: Duration) -> Result<Ended, RunError> {
-        let mut command = Command::new("sh");
+        let mut command = Command::new("/bin/sh");
         command.args(["-c", script]);
-        run(command, None, input, Some(timeout))
+        run(&command, None, input, Some(timeout))
     }
 
     #[test]
@@ -202,6 +177,53 @@ mod tests {
     #[test]
     fn a_child_that_ignores_its_input_still_gives_its_status() {
         assert_eq!(shell("exit 3", &vec![0; 1 << 20], Duration::from_secs(60)).unwrap().status.code(), Some(3));
+    }
+
+    #[test]
+    fn a_child_starts_with_only_its_three_pipes_and_with_sigpipe_and_no_signal_held_back() {
+        let script = "ls /proc/$$/fd; exec grep -E '^Sig(Blk|Ign)' /proc/self/status";
+        let mut usual = Command::new("/bin/sh");
+        let usual = usual.args(["-c", script]).output().unwrap().stdout;
+        let ours = shell(script, b"", Duration::from_secs(60)).unwrap().stdout;
+        // glibc's own two signals are left out, since posix_spawn may leave them ignored.
+        let facts = |text: Vec<u8>| -> Vec<_> {
+            let mask = |word: &str| u64::from_str_radix(word, 16).ok().map(|bits| bits & 0x7fff_ffff);
+            String::from_utf8(text).unwrap().split_whitespace().filter_map(mask).collect()
+        };
+        let ours = facts(ours);
+        assert!(ours.starts_with(&[0, 1, 2]), "{ours:?}");
+        assert_eq!(ours, facts(usual));
+    }
+
+    #[test]
+    fn a_variable_replaces_the_inherited_one_and_the_rest_are_inherited() {
+        let mut command = Command::new("/usr/bin/env");
+        command.env("PATH", "/elsewhere");
+        let listed = String::from_utf8(run(&command, None, b"", None).unwrap().stdout).unwrap();
+        assert_eq!(listed.lines().filter(|line| line.starts_with("PATH=")).collect::<Vec<_>>(), ["PATH=/elsewhere"]);
+        let (name, value) = std::env::vars().find(|(name, _)| name != "PATH").unwrap();
+        assert!(listed.contains(&format!("{name}={value}\n")), "{name}");
+    }
+
+    #[test]
+    fn a_child_that_cannot_start_gives_the_cause() {
+        let cause = |command: &Command, root: Option<&str>| match run(command, root.map(Path::new), b"", None) {
+            Err(RunError::Io(error)) => error.kind(),
+            _ => unreachable!("it started"),
+        };
+        assert_eq!(cause(&Command::new("/no/such/plugin"), None), ErrorKind::NotFound);
+        assert_eq!(cause(&Command::new("/dev/null"), None), ErrorKind::PermissionDenied);
+        assert_eq!(cause(&Command::new("/bin/sh"), Some("/dev/null")), ErrorKind::NotADirectory);
+        assert_eq!(cause(Command::new("/bin/sh").env("CNI_ARGS", "a\0b"), None), ErrorKind::InvalidInput);
+    }
+
+    #[test]
+    fn a_child_dies_with_the_thread_that_started_it() {
+        let mut command = Command::new("/bin/sleep");
+        command.arg("600");
+        let (child, _pipes) = std::thread::spawn(move || spawn(&command, None, false)).join().unwrap().unwrap();
+        let status = wait(child, Deadline { start: Instant::now(), timeout: Some(Duration::from_secs(60)) }).unwrap();
+        assert_eq!(std::os::unix::process::ExitStatusExt::signal(&status), Some(Signal::SIGKILL as i32));
     }
 
     #[test]
