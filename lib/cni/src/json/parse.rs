@@ -83,6 +83,8 @@ impl<'de> Visitor<'de> for Builder {
         while let Some(item) = items.next_element_seed(self)? {
             list.push(item);
         }
+        // A list of one would otherwise have room for four.
+        list.shrink_to_fit();
         Ok(list.into())
     }
 
