@@ -1,14 +1,17 @@
 //! The directory of reservations, in upstream's format and under upstream's lock, so that both can share it.
 
 use std::collections::BTreeMap;
-use std::fs::DirBuilder;
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File};
 use std::net::IpAddr;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use braid_cni::{AttachmentId, Result};
 use braid_host::file::{self, FileError};
 use braid_host::lock::Lock;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
 
 const LARGEST_FILE: usize = 1 << 20;
 
@@ -47,12 +50,15 @@ impl Store {
     fn load(directory: &Path) -> Result<Self> {
         let _lock = Lock::acquire(&directory.join("lock"))?;
         let mut held = BTreeMap::new();
-        for path in file::list(directory)? {
-            let Some(address) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) else { continue };
-            let Some(content) = file::read(&path, LARGEST_FILE)? else { continue };
+        let unlisted = || FileError::during("list", directory);
+        let folder = File::open(directory).map_err(unlisted())?;
+        for entry in fs::read_dir(directory).map_err(unlisted())? {
+            let name = entry.map_err(unlisted())?.file_name();
+            let Some(address) = name.to_str().and_then(|name| name.parse().ok()) else { continue };
+            let Some(content) = read_record(directory, &folder, &name)? else { continue };
             // Writers hold the lock, so an empty file is not being written: a crash or a power cut left it.
             if content.is_empty() {
-                file::remove(&path)?;
+                file::remove(&directory.join(name))?;
                 continue;
             }
             let content = String::from_utf8_lossy(&content);
@@ -74,8 +80,7 @@ impl Store {
         // a hint, so a torn one does no harm.
         let (path, text) = (self.cursor(set), address.to_string());
         let write = || {
-            use std::os::unix::fs::{FileExt, OpenOptionsExt};
-            let file = std::fs::File::options().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+            let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
             file.write_all_at(text.as_bytes(), 0)?;
             file.set_len(text.len() as u64)
         };
@@ -88,5 +93,32 @@ impl Store {
 
     fn cursor(&self, set: usize) -> PathBuf {
         self.directory.join(format!("last_reserved_ip.{set}"))
+    }
+}
+
+/// Every call reads every record while other calls wait, so one of the usual length costs only an open and a read.
+fn read_record(directory: &Path, opened: &File, name: &OsStr) -> Result<Option<Vec<u8>>, FileError> {
+    let mut start = [0; 256];
+    let record = openat(opened, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty());
+    match record.and_then(|record| nix::unistd::read(record, &mut start)) {
+        Ok(length) if length < start.len() => Ok(Some(start[..length].to_vec())),
+        _ => file::read(&directory.join(name), LARGEST_FILE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_holder_is_read_whole_whatever_the_length_of_its_id() {
+        let directory = tempfile::tempdir().unwrap();
+        let address = IpAddr::from([10, 0, 0, 2]);
+        for length in [64, 249, 250, 251, 5000] {
+            let id = AttachmentId { container_id: "c".repeat(length), ifname: "net1".into() };
+            Store::create(directory.path()).unwrap().reserve(0, address, &id).unwrap();
+            let holder = Holder { container_id: id.container_id, ifname: Some(id.ifname) };
+            assert_eq!(Store::create(directory.path()).unwrap().held, [(address, holder)].into());
+        }
     }
 }
