@@ -1,5 +1,6 @@
 //! The benchmark: Braid beside upstream's executables and beside the floors, all in one run.
 
+mod call;
 mod dhcp;
 mod multus;
 mod plugins;
@@ -8,10 +9,11 @@ mod report;
 mod whereabouts;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Parser;
 
-use crate::report::Row;
+use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
 
@@ -38,6 +40,9 @@ struct Bench {
     /// Run only these sections
     #[arg(value_parser = SECTIONS.map(|(name, _)| name))]
     sections: Vec<String>,
+    /// How many of the failed calls came while only upstream was being measured.
+    #[arg(skip)]
+    peer_failures: AtomicUsize,
 }
 
 /// Whose executables a measurement runs.
@@ -51,7 +56,10 @@ impl Bench {
     /// Takes one measurement with Braid and then, if there is a peer, with upstream.
     fn both<T>(&self, mut measure: impl FnMut(Side<'_>) -> T) -> (T, Option<T>) {
         let ours = measure(Side { dir: &self.bin, is_braid: true });
-        (ours, self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false })))
+        let failed_before = call::failed();
+        let peer = self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false }));
+        self.peer_failures.fetch_add(call::failed() - failed_before, Ordering::Relaxed);
+        (ours, peer)
     }
 
     /// `full`, or a tenth of it in a quick run.
@@ -72,4 +80,9 @@ fn main() {
             run(&bench);
         }
     }
+    let theirs = bench.peer_failures.into_inner();
+    let failures = (Figure::Count((call::failed() - theirs) as f64), bench.peer.map(|_| Figure::Count(theirs as f64)));
+    Row::new("Whereabouts and Multus calls that failed and were repeated", failures)
+        .target(Target::AtMost(0.0))
+        .print();
 }

@@ -15,8 +15,8 @@ use serde_json::json;
 
 use self::node::{Node, Pod};
 use self::stack::Ipam;
+use crate::call::timed;
 use crate::report::{Figure, Row, Target};
-use crate::whereabouts::timed;
 use crate::{Bench, Side};
 
 pub fn run(bench: &Bench) {
@@ -89,8 +89,8 @@ fn overhead(bench: &Bench, api: &ApiServer) {
 struct Burst {
     idle: Figure,
     peak: Figure,
-    add: Figure,
-    del: Figure,
+    add: Duration,
+    del: Duration,
 }
 
 impl Burst {
@@ -102,7 +102,7 @@ impl Burst {
         let all = |verb| {
             let started = Instant::now();
             in_parallel(&pods, count, |pod| timed(&pod.call, verb));
-            Figure::from(started.elapsed())
+            started.elapsed()
         };
         let ((add, del), peak) = memory::peak_with_children(&daemon, || (all("ADD"), all("DEL")));
         Self { idle, peak: Figure::Mib(peak), add, del }
@@ -111,18 +111,21 @@ impl Burst {
 
 fn bursts(bench: &Bench, api: &ApiServer) {
     let count = bench.scale(250);
-    let tenth = Burst::of(api, Side { dir: &bench.bin, is_braid: true }, count.div_ceil(10));
+    // A small burst is over so soon that one of them says little.
+    let tenths = [(); 5].map(|()| Burst::of(api, Side { dir: &bench.bin, is_braid: true }, count.div_ceil(10)));
     let (ours, peer) = bench.both(|side| Burst::of(api, side, count));
     let row = |work: &str, figure: fn(&Burst) -> Figure| Row::new(work, (figure(&ours), peer.as_ref().map(figure)));
     row("The Multus daemon's memory, idle", |burst| burst.idle).target(Target::AtMost(12.0)).print();
     row(&format!("… at its peak, with its children, as {count} pods come and go at once"), |burst| burst.peak)
-        .reference("a tenth as many", tenth.peak)
+        .reference("a tenth as many", tenths[0].peak)
         .target(Target::AtMost(50.0))
         .print();
-    for (work, figure) in
-        [("… their ADDs", (|burst| burst.add) as fn(&Burst) -> Figure), ("… their DELs", |burst| burst.del)]
-    {
-        row(work, figure).reference("a tenth as many", figure(&tenth)).target(Target::WithinReference(10.0)).print();
+    let times = [("… their ADDs", (|burst| burst.add) as fn(&Burst) -> Duration), ("… their DELs", |burst| burst.del)];
+    for (work, time) in times {
+        Row::new(work, (time(&ours), peer.as_ref().map(|peer| time(peer).into())))
+            .reference("a tenth as many", Figure::median(tenths.iter().map(time)))
+            .target(Target::WithinReference(10.0))
+            .print();
     }
 }
 

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use braid_testkit::{ApiServer, Daemon, in_parallel};
 
+pub(crate) use self::site::start_agent;
 use self::site::{Node, Site, Storage, add};
-pub(crate) use self::site::{start_agent, timed};
+use crate::call::timed;
 use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 

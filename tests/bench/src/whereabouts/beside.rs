@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use braid_testkit::{ApiServer, in_parallel};
 
-use super::site::{Site, Storage, add, timed};
+use super::site::{Site, Storage, add};
+use crate::call::timed;
 use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 

@@ -11,6 +11,7 @@ use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use crate::Side;
+use crate::call::timed;
 
 const RANGE: &str = "10.0.0.0/14";
 const POOL: &str = "10.0.0.0-14";
@@ -158,18 +159,4 @@ pub(super) fn add(call: &Cni) -> (String, Duration) {
     let (result, took) = timed(call, "ADD");
     let address = result["ips"][0]["address"].as_str().and_then(|text| text.split_once('/')).expect("an address");
     (address.0.to_owned(), took)
-}
-
-/// Under contention upstream's call can run out of time. It is then repeated, as the kubelet would, and all tries count.
-pub(crate) fn timed(call: &Cni, verb: &str) -> (Value, Duration) {
-    let mut took = Duration::ZERO;
-    for _ in 0..5 {
-        let outcome = call.run(verb);
-        took += outcome.took;
-        match outcome.answer {
-            Ok(result) => return (result, took),
-            Err(error) => eprintln!("{verb} failed, and is repeated: {}", error.msg),
-        }
-    }
-    panic!("{verb} failed five times")
 }
