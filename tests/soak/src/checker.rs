@@ -49,7 +49,7 @@ impl Checker {
     fn unleased(&self, sandboxes: &[Sandbox]) -> Vec<String> {
         let (mut server, mut broken) = (self.server(), Vec::new());
         for (sandbox, name, address) in holdings(sandboxes).filter(|(.., address)| Network::Dhcp.contains(*address)) {
-            let is_leased = server.leases.witness(address, &sandbox.interfaces[name].mac, Instant::now());
+            let is_leased = server.leases.witness(address, &sandbox.interfaces[name].mac, sandbox.node, Instant::now());
             if !is_leased && sandbox.still_runs() {
                 broken.push(format!("{address} is on {name} of {sandbox}, to which the DHCP server has not leased it"));
             }

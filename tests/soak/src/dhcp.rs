@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use braid_testkit::{Cluster, FabricProcess, tool};
+
+use crate::Fault;
 
 /// How much earlier or later than it happened the soak may learn of a thing, on a busy machine.
 const BLUR: Duration = Duration::from_secs(5);
@@ -22,12 +25,20 @@ pub(crate) struct Server {
 #[derive(Default)]
 pub(crate) struct Leases {
     held: BTreeMap<IpAddr, Lease>,
-    /// The start and end of each fault that can take a client away before it has said goodbye.
-    losses: Vec<(Instant, Instant)>,
+    losses: Vec<Loss>,
+}
+
+/// A fault that can take a node's clients away before they have said goodbye.
+pub(crate) struct Loss {
+    pub(crate) fault: Fault,
+    pub(crate) node: &'static str,
+    pub(crate) time: Range<Instant>,
 }
 
 struct Lease {
     mac: String,
+    /// Unknown until it has been seen on an interface.
+    node: Option<&'static str>,
     /// When it was last acknowledged, or seen on an interface.
     last_sign: Instant,
 }
@@ -61,29 +72,37 @@ impl Leases {
         let [event, address, mac, remark @ ..] = &words[..] else { return };
         let Ok(address) = address.parse() else { return };
         if event.starts_with("DHCPACK(") {
-            self.held.insert(address, Lease { mac: (*mac).to_owned(), last_sign: now });
+            let node = self.held.get(&address).filter(|lease| lease.mac == *mac).and_then(|lease| lease.node);
+            self.held.insert(address, Lease { mac: (*mac).to_owned(), node, last_sign: now });
         } else if event.starts_with("DHCPRELEASE(") && remark.is_empty() {
             self.held.remove(&address);
         }
     }
 
     /// Notes that an interface has the address, and says whether the server has leased it to that interface.
-    pub(crate) fn witness(&mut self, address: IpAddr, mac: &str, now: Instant) -> bool {
+    pub(crate) fn witness(&mut self, address: IpAddr, mac: &str, node: &'static str, now: Instant) -> bool {
         let lease = self.held.get_mut(&address).filter(|lease| lease.mac == mac);
-        lease.map(|lease| lease.last_sign = now).is_some()
+        lease.map(|lease| (lease.node, lease.last_sign) = (Some(node), now)).is_some()
     }
 
-    pub(crate) fn note_loss(&mut self, start: Instant, end: Instant) {
-        self.losses.push((start, end));
+    pub(crate) fn note(&mut self, loss: Loss) {
+        self.losses.push(loss);
     }
 
-    /// The leases that should have been released, and the number that a fault left to expire.
-    pub(crate) fn unreleased(&self) -> (Vec<IpAddr>, usize) {
-        let is_lost = |lease: &Lease| {
-            self.losses.iter().any(|(start, end)| (*start - BLUR..*end + BLUR).contains(&lease.last_sign))
-        };
-        let leaked: Vec<_> = self.held.iter().filter(|(_, lease)| !is_lost(lease)).map(|(at, _)| *at).collect();
-        let lost = self.held.len() - leaked.len();
+    /// The leases that should have been released, and the number that each kind of fault left to expire.
+    pub(crate) fn unreleased(&self) -> (Vec<IpAddr>, BTreeMap<Fault, usize>) {
+        let (mut leaked, mut lost) = (Vec::new(), BTreeMap::new());
+        for (address, lease) in &self.held {
+            let explains = |Loss { node, time, .. }: &&Loss| {
+                lease.node.is_none_or(|home| home == *node)
+                    && (time.start - BLUR..time.end + BLUR).contains(&lease.last_sign)
+            };
+            // Of two faults close together, the heavier is blamed.
+            match self.losses.iter().filter(explains).map(|loss| loss.fault).max() {
+                Some(fault) => *lost.entry(fault).or_default() += 1,
+                None => leaked.push(*address),
+            }
+        }
         (leaked, lost)
     }
 }
@@ -93,7 +112,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lease_is_excused_only_if_its_last_sign_of_life_was_during_a_loss() {
+    fn a_lease_is_excused_only_if_its_last_sign_of_life_was_during_a_loss_on_its_node() {
         let (start, mut leases) = (Instant::now(), Leases::default());
         let at = |seconds| start + Duration::from_secs(seconds);
         let address = |last: u8| IpAddr::from([10, 50, 1, last]);
@@ -101,13 +120,18 @@ mod tests {
             let line = format!("Jan  1 00:00:00 dnsmasq-dhcp[9]: {event}(br) {} 02:aa {remark}\n", address(last));
             leases.follow(&line, at(seconds));
         };
-        (1..=4).for_each(|last| log(0, "DHCPACK", last, ""));
+        (1..=5).for_each(|last| log(0, "DHCPACK", last, ""));
         log(1, "DHCPRELEASE", 1, "");
         log(1, "DHCPRELEASE", 2, "unknown lease");
         log(200, "DHCPACK", 4, "");
-        assert!(leases.witness(address(3), "02:aa", at(100)) && leases.witness(address(2), "02:aa", at(50)));
-        assert!(!leases.witness(address(2), "02:bb", at(100)) && !leases.witness(address(1), "02:aa", at(100)));
-        leases.note_loss(at(100), at(110));
-        assert_eq!(leases.unreleased(), (vec![address(2), address(4)], 1));
+        let mut witness = |last, mac, node, seconds| leases.witness(address(last), mac, node, at(seconds));
+        assert!(
+            witness(2, "02:aa", "struck", 50)
+                && witness(3, "02:aa", "struck", 100)
+                && witness(5, "02:aa", "other", 100)
+        );
+        assert!(!witness(2, "02:bb", "struck", 100) && !witness(1, "02:aa", "struck", 100));
+        leases.note(Loss { fault: Fault::RebootNode, node: "struck", time: at(100)..at(110) });
+        assert_eq!(leases.unreleased(), (vec![address(2), address(4), address(5)], [(Fault::RebootNode, 1)].into()));
     }
 }

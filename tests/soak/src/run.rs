@@ -28,20 +28,25 @@ pub struct Report {
     pub faults: BTreeMap<Fault, usize>,
     pub scans: usize,
     /// Leases whose client a power cut or a kill took away. Only the server's clock can end those.
-    pub leases_left_to_expire: usize,
+    pub leases_left_to_expire: BTreeMap<Fault, usize>,
 }
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { lifecycles, forced, cut_short, faults, scans, leases_left_to_expire } = self;
-        let faults: Vec<_> = faults.iter().map(|(fault, times)| format!("{fault:?} {times}")).collect();
+        let list = |counts: &BTreeMap<Fault, usize>| {
+            counts.iter().map(|(fault, count)| format!("{fault:?} {count}")).collect::<Vec<_>>().join(", ")
+        };
         writeln!(
             f,
             "Lifecycles: {lifecycles}, of which {forced} ended by force; {cut_short} more pods were cut short"
         )?;
-        writeln!(f, "Faults:     {}", faults.join(", "))?;
+        writeln!(f, "Faults:     {}", list(faults))?;
         writeln!(f, "Scans:      {scans}, with no duplicate address and no missing network")?;
-        write!(f, "Left over:  nothing but {leases_left_to_expire} DHCP leases that faults left to expire")
+        match list(leases_left_to_expire).as_str() {
+            "" => write!(f, "Left over:  nothing"),
+            leases => write!(f, "Left over:  nothing but DHCP leases that faults left to expire: {leases}"),
+        }
     }
 }
 

@@ -77,8 +77,8 @@ impl Soak {
         let is_local = Fault::LANES[0].iter().any(|(each, _)| *each == fault);
         self.say(format_args!("{fault:?}{}", if is_local { format!(" on {}", blow.node) } else { String::new() }));
         match fault {
-            Fault::KillPlugins => self.losing_leases(|| self.kill_plugins(blow)),
-            Fault::KillDaemons => self.losing_leases(|| self.kill_daemons(blow)),
+            Fault::KillPlugins => self.losing_leases(fault, blow.node, || self.kill_plugins(blow)),
+            Fault::KillDaemons => self.losing_leases(fault, blow.node, || self.kill_daemons(blow)),
             Fault::FillDisk => self.fill_disk(&blow),
             Fault::CutNode => self.cut_node(&blow),
             Fault::RebootNode => self.reboot_node(blow),

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Blow;
+use super::{Blow, Fault};
+use crate::dhcp::Loss;
 use crate::site::STATE_DISK;
 use crate::{Network, Soak, kernel, lock};
 
@@ -104,7 +105,7 @@ impl Soak {
         let taint = |taints: Value| {
             self.request("PATCH", &format!("/api/v1/nodes/{}", blow.node), &json!({"spec": {"taints": taints}}));
         };
-        self.losing_leases(|| self.cluster.stop_node(blow.node));
+        self.losing_leases(Fault::RebootNode, blow.node, || self.cluster.stop_node(blow.node));
         if blow.random.bool() {
             taint(json!([{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]));
             self.replace_resident(&blow);
@@ -118,10 +119,10 @@ impl Soak {
     }
 
     /// Runs a fault after which a DHCP client may be gone with no way to release its lease.
-    pub(super) fn losing_leases(&self, fault: impl FnOnce()) {
+    pub(super) fn losing_leases(&self, fault: Fault, node: &'static str, deal: impl FnOnce()) {
         let start = Instant::now();
-        fault();
-        self.checker.server().leases.note_loss(start, Instant::now());
+        deal();
+        self.checker.server().leases.note(Loss { fault, node, time: start..Instant::now() });
     }
 
     /// Does what an operator does about a lost node: deletes a pod of it by force, so that it starts on the other node.
