@@ -36,6 +36,18 @@ fn without_the_daemon_only_a_plain_pod_starts_and_its_status_comes_later() {
 }
 
 #[test]
+fn a_status_that_the_api_server_refuses_does_not_hold_up_the_others() {
+    let node = Node::new();
+    node.daemon(&json!({})).kill();
+    // Its annotations leave no room for a status, and its sandbox's name sorts first.
+    let (full, next) = (node.annotated_pod("a", &json!({"padding": "x".repeat((256 << 10) - 20)})), node.pod("b", ""));
+    full.cni.add();
+    next.cni.add();
+    let _daemon = node.daemon(&json!({}));
+    assert_eq!((next.outline().as_str(), full.status_text()), ("primary@eth0", None));
+}
+
+#[test]
 fn the_shim_never_acts_alone_for_a_pod_that_the_config_gives_more_than_the_primary() {
     let node = Node::new();
     node.network("everyone", &node.macvlan(1));

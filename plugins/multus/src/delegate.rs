@@ -124,6 +124,11 @@ impl Delegate {
         &self.attachment.ifname
     }
 
+    /// Whether it needs the name `ifname` for itself.
+    pub(crate) fn holds(&self, ifname: &str) -> bool {
+        self.origin != Origin::Auxiliary && self.ifname() == ifname
+    }
+
     pub(crate) fn pod(&self) -> Option<PodId> {
         PodId::from_args(&self.attachment.args)
     }

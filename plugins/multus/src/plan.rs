@@ -148,13 +148,6 @@ fn numbered(position: usize) -> String {
     format!("net{position}")
 }
 
-impl Delegate {
-    /// Whether it needs the name `ifname` for itself.
-    pub(crate) fn holds(&self, ifname: &str) -> bool {
-        self.origin != Origin::Auxiliary && self.ifname() == ifname
-    }
-}
-
 /// What turns a running pod's attachments into those that its annotation lists.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Changes {

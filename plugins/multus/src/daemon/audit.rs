@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use braid_cluster::EventKind;
-use braid_cni::Result;
+use braid_cni::{Failures, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::Notify;
@@ -72,7 +72,7 @@ impl Auditor {
         }
     }
 
-    /// Writes the statuses that calls have left for later.
+    /// Writes the statuses that calls have left for later. One that is refused does not hold up the others.
     pub(super) fn catch_up(&self) -> Result<()> {
         let settings = self.daemon.settings();
         let engine = self.daemon.engine(&settings);
@@ -80,13 +80,14 @@ impl Auditor {
         if !owed.is_empty() {
             self.sandboxes().refresh(&engine)?;
         }
+        let mut failures = Failures::default();
         for container_id in owed {
             let Some(owner) = self.sandboxes().owner(&engine, &container_id) else { continue };
             if let Some(pod) = self.daemon.api.pods.all().iter().find(|pod| pod.answers_to(&owner)) {
-                engine.catch_up_status(&container_id, pod)?;
+                failures.note(engine.catch_up_status(&container_id, pod));
             }
         }
-        Ok(())
+        failures.finish()
     }
 
     /// Gives the pod's UID and, unless it must be examined again, whether it was started without Multus.
