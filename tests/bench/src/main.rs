@@ -56,10 +56,15 @@ impl Bench {
     /// Takes one measurement with Braid and then, if there is a peer, with upstream.
     fn both<T>(&self, mut measure: impl FnMut(Side<'_>) -> T) -> (T, Option<T>) {
         let ours = measure(Side { dir: &self.bin, is_braid: true });
+        (ours, self.upstream(measure))
+    }
+
+    /// Takes one measurement with upstream, if there is a peer.
+    fn upstream<T>(&self, measure: impl FnOnce(Side<'_>) -> T) -> Option<T> {
         let failed_before = call::failed();
-        let peer = self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false }));
+        let figure = self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false }));
         self.peer_failures.fetch_add(call::failed() - failed_before, Ordering::Relaxed);
-        (ours, peer)
+        figure
     }
 
     /// `full`, or a tenth of it in a quick run.

@@ -119,8 +119,7 @@ fn bursts(bench: &Bench, api: &ApiServer) {
         [(1, 0, [10.0, 10.0]), (1, many, [20.0, 20.0]), (fleet, 0, [3.0, 10.0]), (fleet, many, [3.0, 10.0])]
     {
         // Upstream takes long enough for one run to be steady.
-        let peer = bench.peer.as_deref().map(|dir| Side { dir, is_braid: false });
-        let peer = peer.map(|side| Burst::of(bench, api, side, Storage::Pool, nodes, held));
+        let peer = bench.upstream(|side| Burst::of(bench, api, side, Storage::Pool, nodes, held));
         for ((storage, name), target) in
             [(Storage::Pool, "pool"), (Storage::PerAddress, "per-address")].into_iter().zip(targets)
         {
