@@ -6,10 +6,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+const MULTUS: [&str; 2] = ["multus", "multus-shim"];
+
 /// What a survey found.
 #[derive(Default)]
 pub(crate) struct Node {
     pub configs: Vec<Config>,
+    /// The files `FOLDER/NAME/*.conf`, whose plugins a runtime adds to the network called NAME.
+    pub drop_ins: Vec<Config>,
     pub credentials: Vec<PathBuf>,
     /// Only Braid's.
     pub executables: Vec<PathBuf>,
@@ -19,17 +23,35 @@ pub(crate) struct Node {
 pub(crate) struct Config {
     path: PathBuf,
     plugins: BTreeSet<String>,
+    /// The network's name.
+    name: Option<String>,
+    /// The primary's file as the Multus daemon sees it, in a configuration that the daemon wrote.
+    cluster_network: Option<PathBuf>,
 }
 
 impl Config {
     pub(crate) fn parse(path: PathBuf, text: &[u8]) -> Option<Self> {
-        let mut plugins = BTreeSet::new();
-        collect_types(&serde_json::from_slice(text).ok()?, &mut plugins);
-        (!plugins.is_empty()).then_some(Self { path, plugins })
+        let (config, mut plugins) = (serde_json::from_slice(text).ok()?, BTreeSet::new());
+        collect_types(&config, &mut plugins);
+        let name = config["name"].as_str().map(Into::into);
+        let cluster_network = config["clusterNetwork"].as_str().map(Into::into);
+        (!plugins.is_empty()).then_some(Self { path, plugins, name, cluster_network })
     }
 
     fn is_multus(&self) -> bool {
-        self.plugins.contains("multus") || self.plugins.contains("multus-shim")
+        MULTUS.iter().any(|name| self.plugins.contains(*name))
+    }
+
+    /// Whether this Multus configuration has `other` as its primary. The daemon names the file, and thin mode copies it.
+    fn delegates_to(&self, other: &Self) -> bool {
+        match &self.cluster_network {
+            Some(path) => path.file_name() == other.path.file_name(),
+            None => self.plugins.iter().filter(|name| !MULTUS.contains(&name.as_str())).eq(&other.plugins),
+        }
+    }
+
+    fn has_drop_in(&self, file: &Self) -> bool {
+        self.name.as_ref().is_some_and(|name| file.path.parent() == Some(&self.path.with_file_name(name)))
     }
 }
 
@@ -76,9 +98,8 @@ impl fmt::Display for Step {
 pub(crate) fn steps(node: &Node) -> Vec<Step> {
     let (ours, others): (Vec<_>, Vec<_>) = node.configs.iter().partition(|config| config.is_multus());
     let mut steps = Vec::new();
-    let mut primaries: Vec<_> = others.iter().filter(|config| is_loaded(&config.path)).collect();
-    let renamed = others.iter().find_map(|config| Some((config, former_name(&config.path)?)));
-    if let (true, Some((config, to))) = (primaries.is_empty(), renamed) {
+    let (mut primaries, aside): (Vec<_>, Vec<_>) = others.into_iter().partition(|config| is_loaded(&config.path));
+    if let Some((config, to)) = renamed_primary(&ours, &primaries, &aside) {
         steps.push(Step::Restore { from: config.path.clone(), to });
         primaries.push(config);
     }
@@ -87,8 +108,10 @@ pub(crate) fn steps(node: &Node) -> Vec<Step> {
     steps.extend(ours.iter().filter(|config| in_use(&config.path)).map(|config| Step::Remove(config.path.clone())));
     steps.extend(node.credentials.iter().cloned().map(Step::RemoveCredential));
 
+    let drop_ins = node.drop_ins.iter().filter(|file| primaries.iter().any(|config| config.has_drop_in(file)));
+    let named = primaries.iter().copied().chain(drop_ins).flat_map(|config| &config.plugins);
+    let mut needed: BTreeSet<_> = named.map(String::as_str).collect();
     // containerd runs loopback for every pod, and flannel runs two plugins that its configuration need not name.
-    let mut needed: BTreeSet<_> = primaries.iter().flat_map(|config| &config.plugins).map(String::as_str).collect();
     needed.insert("loopback");
     if needed.contains("flannel") {
         needed.extend(["bridge", "host-local"]);
@@ -98,6 +121,18 @@ pub(crate) fn steps(node: &Node) -> Vec<Step> {
         if name.is_some_and(|name| needed.contains(name)) { Step::Keep(path) } else { Step::Remove(path) }
     }));
     steps
+}
+
+/// The file that `renameConfFile` moved aside, and its former name. Beside a loaded file, which may be a leftover of
+/// another CNI, only the Multus configuration tells it from a user's backup.
+fn renamed_primary<'a>(ours: &[&Config], loaded: &[&Config], aside: &[&'a Config]) -> Option<(&'a Config, PathBuf)> {
+    let is_in_use = |config: &Config| ours.iter().any(|multus| multus.delegates_to(config));
+    if loaded.iter().any(|config| is_in_use(config)) {
+        return None;
+    }
+    let renamed = aside.iter().filter_map(|config| Some((*config, former_name(&config.path)?)));
+    let mut renamed = renamed.filter(|(_, former)| loaded.iter().all(|config| config.path != *former));
+    renamed.clone().find(|(config, _)| is_in_use(config)).or_else(|| renamed.next().filter(|_| loaded.is_empty()))
 }
 
 /// Whether a runtime reads a file of this name.
@@ -123,8 +158,8 @@ mod tests {
     fn plan(configs: &[(&str, &str)], executables: &[&str]) -> Vec<String> {
         let node = Node {
             configs: configs.iter().filter_map(|(name, text)| Config::parse(name.into(), text.as_bytes())).collect(),
-            credentials: Vec::new(),
             executables: executables.iter().map(PathBuf::from).collect(),
+            ..Node::default()
         };
         steps(&node).iter().map(|step| step.to_string().replace(", which the primary CNI needs", "")).collect()
     }
@@ -163,6 +198,23 @@ mod tests {
                 "remove ptp"
             ]
         );
+    }
+
+    #[test]
+    fn beside_another_cnis_leftover_the_file_that_multus_used_comes_back() {
+        let thick = r#"{"type": "multus-shim", "clusterNetwork": "/host/etc/cni/net.d/10-canal.conflist.old"}"#;
+        let thin = format!(r#"{{"type": "multus", "delegates": [{CALICO}]}}"#);
+        let (backup, leftover) =
+            (("05-ptp.conf.old", r#"{"type": "ptp"}"#), ("87-podman.conf", r#"{"type": "bridge"}"#));
+        for multus in [thick, &thin] {
+            let (multus, renamed) = (("00-multus.conf", multus), ("10-canal.conflist.old", CALICO));
+            assert_eq!(
+                plan(&[multus, backup, renamed, leftover], &["portmap"]),
+                ["rename 10-canal.conflist.old to 10-canal.conflist", "remove 00-multus.conf", "keep portmap"]
+            );
+            // The primary has written its file again since Multus stopped.
+            assert_eq!(plan(&[multus, ("10-canal.conflist", CALICO), renamed], &[]), ["remove 00-multus.conf"]);
+        }
     }
 
     #[test]

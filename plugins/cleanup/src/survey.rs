@@ -24,12 +24,15 @@ const CREDENTIALS: [&str; 4] = [
 pub(crate) fn node(conf_dirs: &[PathBuf], bin_dirs: &[PathBuf]) -> Result<Node, FileError> {
     let mut node = Node::default();
     for dir in conf_dirs {
-        for path in file::list(dir)?.into_iter().filter(|path| path.is_file()) {
-            let text = match file::read(&path, LARGEST_CONFIG) {
-                Err(error) if error.kind() == ErrorKind::FileTooLarge => None,
-                read => read?,
-            };
-            node.configs.extend(text.and_then(|text| Config::parse(path, &text)));
+        for path in file::list(dir)? {
+            if !path.is_dir() {
+                node.configs.extend(config(path)?);
+                continue;
+            }
+            for path in file::list(&path)?.into_iter().filter(|path| path.extension().is_some_and(|end| end == "conf"))
+            {
+                node.drop_ins.extend(config(path)?);
+            }
         }
         node.credentials.extend(CREDENTIALS.iter().map(|name| dir.join(name)).filter(|path| path.exists()));
     }
@@ -41,6 +44,16 @@ pub(crate) fn node(conf_dirs: &[PathBuf], bin_dirs: &[PathBuf]) -> Result<Node, 
         }
     }
     Ok(node)
+}
+
+fn config(path: PathBuf) -> Result<Option<Config>, FileError> {
+    if !path.is_file() {
+        return Ok(None);
+    }
+    match file::read(&path, LARGEST_CONFIG) {
+        Err(error) if error.kind() == ErrorKind::FileTooLarge => Ok(None),
+        read => Ok(read?.and_then(|text| Config::parse(path, &text))),
+    }
 }
 
 /// Braid installs only regular files, so a link is somebody else's.
@@ -65,6 +78,7 @@ fn contains_mark(mut source: impl Read, chunk: u64) -> io::Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::{Step, steps};
 
     #[test]
     fn the_mark_is_found_wherever_the_reads_split_it() {
@@ -73,6 +87,20 @@ mod tests {
             assert!(contains_mark(line.as_bytes(), chunk).unwrap(), "{chunk}");
             assert!(!contains_mark(&b"CNI bridge plugin (Go) v1.3.0"[..], chunk).unwrap(), "{chunk}");
         }
+    }
+
+    #[test]
+    fn the_plugins_of_the_primarys_drop_ins_stay() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = |name: &str| dir.path().join(name);
+        fs::write(path("10-a.conflist"), r#"{"name": "primary", "plugins": [{"type": "calico"}]}"#).unwrap();
+        for (network, plugin) in [("primary", "tuning"), ("other", "sbr")] {
+            fs::create_dir(path(network)).unwrap();
+            fs::write(path(network).join("1.conf"), format!(r#"{{"type": "{plugin}"}}"#)).unwrap();
+            fs::write(path(plugin), MARK).unwrap();
+        }
+        let dirs = [dir.path().to_owned()];
+        assert_eq!(steps(&node(&dirs, &dirs).unwrap()), [Step::Remove(path("sbr")), Step::Keep(path("tuning"))]);
     }
 
     #[test]
