@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use braid_testkit::{braid, project};
+use braid_testkit::{braid, items, project};
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, items};
+use crate::answer::Answer;
 
 const MISTAKES: &str = include_str!("fixtures/mistakes.yaml");
 

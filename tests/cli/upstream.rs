@@ -1,10 +1,10 @@
 //! A cluster that still runs upstream. The API server is real, and the objects stand in for what upstream and the
 //! kubelets write, in the shapes that they write it.
 
-use braid_testkit::ApiServer;
+use braid_testkit::{ApiServer, items, text};
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, items, text};
+use crate::answer::Answer;
 
 const RECORDS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-public";
 const MULTUS_IMAGE: &str = "rancher/hardened-multus-cni:v4.2.1-build20250607";

@@ -1,10 +1,9 @@
 //! Each manifest in examples/ does what its comment says, and the plugin explains the result.
 
-use braid_testkit::{BUSYBOX, FabricProcess, project, tool};
+use braid_testkit::{BUSYBOX, FabricProcess, items, project, text, tool};
 use serde_json::json;
 
 use super::{Lab, address};
-use crate::answer::{items, text};
 
 const EXAMPLES: [&str; 6] =
     ["dhcp", "dual-stack", "fixed-address", "macvlan-whereabouts", "sticky-statefulset", "vlan"];

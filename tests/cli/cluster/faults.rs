@@ -1,10 +1,9 @@
 //! Each fault that `doctor` knows.
 
-use braid_testkit::{Cluster, RELEASE};
+use braid_testkit::{Cluster, RELEASE, text};
 use serde_json::{Value, json};
 
 use super::{LABEL, Lab, address, values};
-use crate::answer::text;
 
 const WHEREABOUTS: &str = "rke2-multus-rke2-whereabouts";
 
@@ -140,16 +139,7 @@ pub(super) fn an_unreachable_node(lab: &Lab) {
     lab.wait_until_cured(&[&held, &silent]);
     let mut passes = 0..;
     lab.wait("the reconciler to free what the node's pods held", || {
-        let job = format!("job/pass-{}", passes.next()?);
-        lab.kubectl(&[
-            "create",
-            "job",
-            "-n",
-            "kube-system",
-            &job[4..],
-            &format!("--from=cronjob/{WHEREABOUTS}-reconciler"),
-        ]);
-        lab.kubectl(&["wait", "-n", "kube-system", "--for=condition=Complete", "--timeout=300s", &job]);
+        lab.reconcile(&format!("pass-{}", passes.next()?));
         (!lab.findings().iter().any(|each| each.0["check"] == "leak")).then_some(())
     });
     assert!(!lab.braid(&format!("who {stranded}")).out.contains("default/stranded"));

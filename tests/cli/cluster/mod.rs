@@ -7,10 +7,10 @@ mod examples;
 mod faults;
 mod monitoring;
 
-use braid_testkit::{Cluster, ClusterPod, NODES, braid_dir};
+use braid_testkit::{Cluster, ClusterPod, NODES, braid_dir, items, text};
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, items, text};
+use crate::answer::Answer;
 
 /// The daemons run only on nodes with this label.
 const LABEL: &str = "extra-networks";

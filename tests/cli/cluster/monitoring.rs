@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use braid_testkit::project;
+use braid_testkit::{project, text};
 use serde_json::{Value, json};
 
 use super::Lab;
-use crate::answer::text;
 
 const DAEMONS: [(&str, u16); 3] =
     [("rke2-multus", 9631), ("rke2-multus-rke2-whereabouts", 9632), ("rke2-multus-dhcp", 9633)];

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Daemon, Host, project, tool, try_run, wait_until};
+use crate::{Daemon, Host, project, text, tool, try_run, wait_until};
 
 const PROXY: &str = "http://127.0.0.1:8001";
 const ETCD: &str = "http://127.0.0.1:2379";
@@ -128,7 +128,6 @@ impl ApiServer {
     /// Every request made so far with [`Self::TOKEN`], as `verb resource`.
     pub fn requests(&self) -> Vec<String> {
         let log = std::fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         events.map(|event| format!("{} {}", text(&event["verb"]), text(&event["objectRef"]["resource"]))).collect()
     }

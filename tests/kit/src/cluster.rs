@@ -113,6 +113,19 @@ impl Cluster {
         });
     }
 
+    /// Runs the reconciler's CronJob once, as the Job `name`, which must succeed. Gives its log.
+    pub fn reconcile(&self, name: &str) -> String {
+        let from = format!("--from=cronjob/{RELEASE}-rke2-whereabouts-reconciler");
+        self.kubectl(&["create", "job", "-n", "kube-system", name, &from]);
+        let succeeded = self.wait("the reconciler's Job to end", || {
+            let status = self.get(&["job", "-n", "kube-system", name])["status"].take();
+            (status["succeeded"] == 1 || status["failed"] == 1).then(|| status["succeeded"] == 1)
+        });
+        let log = self.kubectl(&["logs", "-n", "kube-system", &format!("job/{name}")]);
+        assert!(succeeded, "{log}");
+        log
+    }
+
     /// Runs helm in `kube-system`.
     pub fn helm(&self, args: &[&str]) -> String {
         must(self.fabric_command(&["helm", "--namespace=kube-system"]).args(args))

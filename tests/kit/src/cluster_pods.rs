@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
+use crate::json::{items, text};
 
 /// An image on every node that has busybox and sleeps until it is stopped.
 pub const BUSYBOX: &str = "lab.test/busybox:1";
@@ -126,11 +127,10 @@ impl ClusterPod<'_> {
         let selector = format!("--field-selector=involvedObject.name={}", self.name);
         let events = self.cluster.get(&["events", "-n", &self.namespace, &selector]);
         let line = |event: &Value| {
-            let [kind, reason, message] =
-                ["type", "reason", "message"].map(|key| event[key].as_str().unwrap_or_default());
+            let [kind, reason, message] = ["type", "reason", "message"].map(|key| text(&event[key]));
             format!("{kind} {reason}: {message}")
         };
-        events["items"].as_array().into_iter().flatten().map(line).collect()
+        items(&events["items"]).map(line).collect()
     }
 
     /// Waits for an event that contains `text`, and returns it.

@@ -6,6 +6,7 @@ mod cluster_pods;
 mod cluster_shared;
 mod cni;
 mod host;
+mod json;
 mod process;
 mod programs;
 
@@ -15,5 +16,6 @@ pub use cluster_pods::{BUSYBOX, ClusterPod};
 pub use cluster_shared::SharedCluster;
 pub use cni::{Cni, CniError, Outcome, in_parallel};
 pub use host::{Host, Sandbox};
+pub use json::{items, text};
 pub use process::{Daemon, try_run, wait_for, wait_until};
 pub use programs::{braid, braid_dir, built, go_plugins_dir, project, tool, unpacked};

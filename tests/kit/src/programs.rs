@@ -4,17 +4,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-const PLUGINS: &str = "bandwidth bond bridge dummy firewall host-device host-local install-cnis ipvlan loopback macvlan \
-                       portmap ptp sbr static tap tuning vlan vrf";
-
-/// Each binary that cargo builds, and the names that it answers to.
-const NAMES: [(&str, &str); 5] = [
-    ("cni-plugins", PLUGINS),
-    ("dhcp", "dhcp"),
-    ("multus", "multus multus-shim multus-daemon thin_entrypoint install_multus passthru"),
-    ("whereabouts", "whereabouts ip-control-loop node-slice-controller install-whereabouts ip-reconciler"),
-    ("kubectl-braid", "kubectl-braid"),
-];
+/// Each line is an image, a binary that cargo builds, and the paths that it has there.
+const IMAGE_CONTENTS: &str = include_str!("../../../images/contents");
 
 /// The checkout's root.
 pub fn project() -> &'static Path {
@@ -33,16 +24,24 @@ pub fn braid_dir() -> &'static Path {
     DIR.get_or_init(|| {
         let dir = built().join("by-name");
         std::fs::create_dir_all(&dir).expect("a folder for the links");
-        for (binary, names) in NAMES {
-            for name in names.split_whitespace() {
-                match std::os::unix::fs::symlink(Path::new("..").join(binary), dir.join(name)) {
-                    Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("cannot link {name}: {error}"),
-                    _ => {}
-                }
+        for (binary, name) in names() {
+            match std::os::unix::fs::symlink(Path::new("..").join(binary), dir.join(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("cannot link {name}: {error}"),
+                _ => {}
             }
         }
         dir
     })
+}
+
+/// Each binary, with each name that it answers to.
+fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let in_images = IMAGE_CONTENTS.lines().filter(|line| !line.starts_with('#')).flat_map(|line| {
+        let mut words = line.split_whitespace().skip(1);
+        let binary = words.next().unwrap_or_default();
+        words.filter_map(move |path| Some((binary, path.rsplit_once('/')?.1)))
+    });
+    in_images.chain([("kubectl-braid", "kubectl-braid")])
 }
 
 /// One of Braid's executables, by the name that users know.
