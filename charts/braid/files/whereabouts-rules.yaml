@@ -1,20 +1,19 @@
 # What each Whereabouts program may do: in the whole cluster, and in the namespace of the pools.
 agent:
   cluster:
-    - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
-    - {apiGroups: [""], resources: [nodes], verbs: [get]}
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list, watch]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
-    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, list]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
 # Added to the agent's while upstream's pods share its account.
 upstream:
   cluster:
-    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [pods, nodes], verbs: [get, list, watch]}
     - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch, update]}
     - apiGroups: [whereabouts.cni.cncf.io]
       resources: [ippools, overlappingrangeipreservations, nodeslicepools]
@@ -33,7 +32,6 @@ reconciler:
 controller:
   cluster:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-    - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, create, update]}
