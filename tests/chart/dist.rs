@@ -3,11 +3,12 @@
 use std::path::Path;
 use std::process::Command;
 
+use braid_testkit::{items, text};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::project::{self, VERSION, items, shell, text, try_shell};
-use crate::render::{Rendered, everything, render};
+use crate::project::{self, VERSION, shell, try_shell};
+use crate::render::{Rendered, each_mode, everything, render};
 
 const IMAGES: [&str; 3] = ["cni-plugins", "multus", "whereabouts"];
 
@@ -61,8 +62,7 @@ fn two_builds_give_the_same_bytes() {
 #[test]
 fn each_image_has_labels_an_sbom_no_shell_and_every_command_that_the_chart_runs_in_it() {
     let dist = small_dist("");
-    let modes = [json!({}), json!({"thickPlugin": {"enabled": false}}), json!({"nodeCleanup": true})];
-    let rendered = modes.map(|mode| render(&everything(&mode)));
+    let rendered = each_mode(&json!({}));
     let mut checked = 0;
     for image in IMAGES {
         let archive = dist.path().join(format!("images/{image}.tar"));

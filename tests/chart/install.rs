@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use braid_testkit::{Cluster, NODES, RELEASE};
+use braid_testkit::{Cluster, NODES, RELEASE, items, text};
 use serde_json::{Value, json};
 
-use crate::project::{self, items, text, values};
+use crate::project::{self, values};
 use crate::render::{Rendered, everything, render};
 use crate::workload::{self, Pair};
 
@@ -58,16 +58,6 @@ fn the_cluster_tests_leave_out_no_key_and_no_flag() {
     }
 }
 
-fn run_reconciler(cluster: &Cluster) {
-    let from = "--from=cronjob/rke2-multus-rke2-whereabouts-reconciler";
-    cluster.kubectl(&["create", "job", "-n", "kube-system", "pass", from]);
-    let status = cluster.wait("the reconciler's Job to end", || {
-        let status = cluster.get(&["job", "-n", "kube-system", "pass"])["status"].take();
-        (status["succeeded"] == 1 || status["failed"] == 1).then_some(status)
-    });
-    assert_eq!(status["succeeded"], 1);
-}
-
 fn assert_namespaces_are_isolated(cluster: &Cluster, name: &str) {
     let pod = cluster.create_pod("default", name, "node1", "private/macvlan");
     pod.wait_for_event("namespace isolation");
@@ -111,7 +101,7 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
     for node in NODES {
         cluster.daemon_pod(RELEASE, node).wait_running();
     }
-    run_reconciler(&cluster);
+    cluster.reconcile("pass");
     for node in NODES {
         cluster.on_node(node, &format!("mv /root/{PRIMARY} /etc/cni/net.d/"));
     }

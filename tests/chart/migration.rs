@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use braid_testkit::{Cluster, NODES, RELEASE};
+use braid_testkit::{Cluster, NODES, RELEASE, items};
 use serde_json::{Value, json};
 
-use crate::project::{self, VERSION, items};
+use crate::project::{self, VERSION};
 use crate::render::everything;
 use crate::workload::{self, Pair};
 

@@ -1,9 +1,9 @@
 //! The alert rules, as the chart renders them.
 
-use braid_testkit::Cluster;
+use braid_testkit::{Cluster, items, text};
 use serde_json::{Value, json};
 
-use crate::project::{self, items, shell, text};
+use crate::project::{self, shell};
 use crate::render::render;
 
 fn rules() -> Value {

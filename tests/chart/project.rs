@@ -45,11 +45,3 @@ pub fn merge(under: &mut Value, over: &Value) {
         _ => *under = over.clone(),
     }
 }
-
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}

@@ -1,8 +1,9 @@
 //! What the chart renders, with no cluster.
 
+use braid_testkit::{items, text};
 use serde_json::{Value, json};
 
-use crate::project::{self, VERSION, items, text, values};
+use crate::project::{self, VERSION, values};
 
 pub struct Rendered(Vec<Value>);
 
@@ -49,7 +50,7 @@ pub fn everything(more: &Value) -> Value {
     all
 }
 
-fn each_mode(more: &Value) -> [Rendered; 3] {
+pub fn each_mode(more: &Value) -> [Rendered; 3] {
     [json!({}), json!({"thickPlugin": {"enabled": false}}), json!({"nodeCleanup": true})].map(|mut mode| {
         project::merge(&mut mode, more);
         render(&everything(&mode))
@@ -174,6 +175,21 @@ fn wrong_values_are_refused_by_name() {
 }
 
 #[test]
+fn a_switch_left_blank_is_off_and_a_path_left_blank_stays_within_the_daemons_mounts() {
+    let switches = |off: Value| {
+        render(
+            &json!({"thickPlugin": {"enabled": off}, "manifests": {"dhcpDaemonSet": off}, "whereabouts": {"enabled": off}}),
+        )
+    };
+    assert_eq!(switches(json!(null)).0, switches(json!(false)).0);
+    for blank in [json!(null), json!("")] {
+        let paths = json!({"chrootDir": blank, "socketDir": blank, "cniConfigDir": blank});
+        let config = render(&json!({"config": {"daemon_conf": paths}})).daemon_config();
+        assert_eq!(config, render(&json!({})).daemon_config());
+    }
+}
+
+#[test]
 fn upstreams_values_that_have_no_use_here_are_accepted() {
     let unused = json!({
         "replicaCount": 1, "manifests": {"customResourceDefinition": true}, "image": {"tag": "v4.3.0-build20260819"},
@@ -212,6 +228,19 @@ fn the_dhcp_daemon_may_only_create_events_and_starts_without_an_account_if_the_c
     let rendered = render(&everything(&json!({"manifests": {"serviceAccount": false}})));
     assert!(rendered.find("ClusterRoleBinding", name).is_none() && pod(&rendered)["serviceAccountName"].is_null());
     assert_eq!(pod(&rendered)["automountServiceAccountToken"], false);
+}
+
+#[test]
+fn the_token_that_lies_on_every_node_lists_pods_and_reads_nodes_only_for_upstreams_sake() {
+    for upstream in [true, false] {
+        let rendered = render(&everything(&json!({"whereabouts": {"upstreamNodes": upstream}})));
+        let rules = &rendered.find("ClusterRole", WHEREABOUTS).unwrap()["rules"];
+        for (verb, resource) in [("list", "pods"), ("watch", "pods"), ("get", "nodes")] {
+            let has = |list: &Value, word: &str| items(list).any(|item| item == word);
+            let may = items(rules).any(|rule| has(&rule["verbs"], verb) && has(&rule["resources"], resource));
+            assert_eq!(may, upstream, "{verb} {resource}");
+        }
+    }
 }
 
 #[test]

@@ -2,10 +2,8 @@
 
 use std::net::IpAddr;
 
-use braid_testkit::{Cluster, ClusterPod, NODES};
+use braid_testkit::{Cluster, ClusterPod, NODES, items, text};
 use serde_json::json;
-
-use crate::project::{items, text};
 
 /// Creates `macvlan`, a network on Whereabouts.
 pub fn create_network(cluster: &Cluster, namespace: &str) {

@@ -48,7 +48,10 @@
 {{- $_ := set $daemon "confDir" (regexReplaceAll "^/host/" . "/") }}
 {{- end }}
 {{- range $key, $value := .Values.config.daemon_conf }}
+{{- /* A blank value unsets its key, but the daemon's own defaults for these lie outside the pod's mounts. */}}
+{{- if or $value (not (has $key (list "chrootDir" "socketDir" "cniConfigDir"))) }}
 {{- $_ := set $daemon $key $value }}
+{{- end }}
 {{- end }}
 {{- toJson $daemon }}
 {{- end }}
