@@ -1,6 +1,6 @@
 #!/bin/bash
 # Installs what scripts/tools lists and PATH lacks: with apt, then with micromamba, then from the makers' releases.
-# Only apt runs as root. The rest goes under \${XDG_CACHE_HOME:-~/.cache}/braid.
+# Only apt runs as root. The rest goes under ${XDG_CACHE_HOME:-~/.cache}/braid.
 #
 #   setup.sh JOB|TOOL...    the jobs are build, demo, push and test
 set -euo pipefail
