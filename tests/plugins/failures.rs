@@ -69,6 +69,20 @@ fn a_refused_interface_leaves_no_link_address_rule_or_file() {
 }
 
 #[test]
+fn a_host_device_comes_back_from_a_failed_add_with_the_nodes_routes() {
+    let node = Node::new();
+    let pod = node.pod("pod");
+    // The pod's links take the index that the device has on the node.
+    pod.sh("for n in 1 2 3 4; do ip link add br$n type bridge; done");
+    node.host.sh("ip route add default via 192.168.50.1; ip route add fd16::/16 via fd50::1 metric 7
+        ip route add 198.51.100.1 dev eth1; ip route add 10.8.0.0/16 via 198.51.100.1 table 9");
+    let before = Snapshot::of_links(&pod);
+    let network = config("host-device", json!({"device": "eth1", "ipam": unreachable_route()}));
+    assert_fails(&Cni::new(&pod, &network), "ADD", "Nexthop");
+    Snapshot::of_links(&pod).assert_same(&before, "after the failed ADD");
+}
+
+#[test]
 fn a_refused_chained_plugin_leaves_the_attachment_as_it_was() {
     let node = Node::new();
     let pod = node.pod("pod");

@@ -3,21 +3,36 @@
 //! As upstream does, the link's alias records its name on the node. It travels with the link, and is set by the
 //! same request that moves it.
 
-use braid_cni::{Error, Result, Undo, quote};
-use braid_netlink::{Link, Namespace, Setting};
+use braid_cni::{Error, Failures, Result, Undo, quote};
+use braid_netlink::{Link, Namespace, Route, Setting};
+use nix::libc::RTPROT_KERNEL;
 
 use super::addressing::unless_present;
 use crate::pod::Pod;
 
-/// Moves `link` into the pod as `name`. `undo` gets what a move loses: the link's state, alias and addresses.
+/// Marks a route that came from a router advertisement.
+const RTPROT_RA: u8 = 9;
+
+/// Moves `link` into the pod as `name`. `undo` gets what a move loses: the link's state, alias, addresses and routes.
 pub(super) fn lend<'a>(pod: &'a Pod, link: &Link, name: &str, undo: &mut Undo<'a>) -> Result<()> {
     let addresses = pod.host.addresses(link)?;
+    // Only the undoing needs the routes, so tables that will not hold still do not keep the pod from starting.
+    let mut routes = if link.up { pod.host.all_routes().unwrap_or_default() } else { Vec::new() };
+    // The kernel makes and learns its own routes again. A gateway must be reachable before a route can use it.
+    routes.retain(|route| route.link == link.index && ![RTPROT_KERNEL, RTPROT_RA].contains(&route.protocol));
+    routes.sort_by_key(|route| route.gateway.is_some());
     let before = link.clone();
     undo.push(move || -> Result<()> {
         let link = pod.host.link(&before.name)?;
         pod.host.set(&link, &[Setting::Alias(&before.alias), Setting::Up(before.up)])?;
         let mut global = addresses.iter().filter(|address| address.global);
-        global.try_for_each(|address| unless_present(pod.host.add_address(&link, address.net)))
+        global.try_for_each(|address| unless_present(pod.host.add_address(&link, address.net)))?;
+        // The link has a new index if the pod was using its old one.
+        let mut failures = Failures::default();
+        for route in routes {
+            failures.note(unless_present(pod.host.add_route(&Route { link: link.index, ..route })));
+        }
+        failures.finish()
     });
     Ok(pod.host.set(link, &[Setting::Namespace(&pod.namespace), Setting::Name(name), Setting::Alias(&link.name)])?)
 }
