@@ -85,15 +85,17 @@ impl SandboxIdentity {
         }
     }
 
-    /// A namespace lasts while a process is in it, even with no name. The kernel reuses inode numbers at once, so a
-    /// number that another name in the directory now has, or that comes with another cookie, is a newer namespace's.
+    /// A namespace lasts while it has a second name, or a process is in it. The kernel reuses inode numbers at once, so
+    /// only the cookie tells it from a newer one. Without that, another name's number is taken for a newer one's.
     fn outlives_its_name(&self, host: &HostRoot, directory: &Path) -> bool {
         let has_number = |path: &Path| namespace_inode(path).is_ok_and(|inode| inode == Some(self.inode));
         let is_newer = |path: &Path| self.cookie.is_some_and(|own| cookie(path).is_some_and(|found| found != own));
         let is_ours = |path: &Path| has_number(path) && !is_newer(path);
         let entries = |dir: &Path| file::list(dir).unwrap_or_default().into_iter();
-        !entries(directory).any(|path| has_number(&path))
-            && entries(&host.locate(Path::new("/proc"))).any(|process| is_ours(&process.join("ns/net")))
+        match entries(directory).find(|path| has_number(path)) {
+            Some(name) => self.cookie.is_some_and(|own| cookie(&name) == Some(own)),
+            None => entries(&host.locate(Path::new("/proc"))).any(|process| is_ours(&process.join("ns/net"))),
+        }
     }
 }
 
@@ -185,6 +187,19 @@ mod tests {
         let sandbox = SandboxIdentity { inode, ..recorded_in(view.path()) };
         std::os::unix::fs::symlink("/proc", view.path().join("proc")).unwrap();
         assert_eq!(sandbox.liveness(&HostRoot::at(view.path())), Liveness::Alive);
+    }
+
+    #[test]
+    fn a_second_name_keeps_a_namespace_alive_unless_it_is_a_newer_ones() {
+        let view = tempfile::tempdir().unwrap();
+        let host = HostRoot::at(view.path());
+        let own = SandboxIdentity::capture(&HostRoot::default(), Path::new("/proc/self/ns/net")).unwrap();
+        let sandbox = SandboxIdentity { inode: own.inode, cookie: own.cookie, ..recorded_in(view.path()) };
+        std::os::unix::fs::symlink("/proc/self/ns/net", view.path().join("netns/b")).unwrap();
+        assert_eq!(sandbox.liveness(&host), Liveness::Alive);
+        for cookie in [Some(own.cookie.unwrap() + 1), None] {
+            assert_eq!(SandboxIdentity { cookie, ..sandbox.clone() }.liveness(&host), Liveness::Gone);
+        }
     }
 
     #[test]
