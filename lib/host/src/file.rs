@@ -65,7 +65,8 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
             paths.push(entry.path());
         }
     }
-    paths.sort();
+    // Comparing paths would take each apart again.
+    paths.sort_unstable_by(|one, other| one.as_os_str().cmp(other.as_os_str()));
     Ok(paths)
 }
 
@@ -124,26 +125,27 @@ fn replace(
 ) -> Result<(), FileError> {
     let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     create_private_dir(dir)?;
-    let nameless = create_nameless(dir);
-    let aside = if nameless.is_some() { staging_name(path) } else { dir.join(unique_hidden_name()) };
-    let write = || {
-        let (mut file, handle) = match nameless {
-            Some((file, handle)) => (file, Some(handle)),
-            None => (OpenOptions::new().write(true).create_new(true).mode(0o600).open(&aside)?, None),
-        };
+    let complete = |mut file: File| {
         fill(&mut file)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        if durable {
-            file.sync_all()?;
-        }
-        drop(file); // an executable that is open for writing cannot be run
-        handle.map_or_else(|| fs::rename(&aside, path), |handle| give_name(&handle, &aside, path))?;
-        if durable { File::open(dir)?.sync_all() } else { Ok(()) }
+        // The file is closed before it is named: an executable that is open for writing cannot be run.
+        if durable { file.sync_all() } else { Ok(()) }
     };
-    write().map_err(|error| {
-        let _ = fs::remove_file(&aside); // the write's error is the one to report
-        FileError::during("write", path)(error)
-    })
+    let named = match create_nameless(dir) {
+        Some((file, handle)) => complete(file).and_then(|()| give_name(&handle, &staging_name(path), path)),
+        None => {
+            let aside = dir.join(unique_hidden_name());
+            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&aside);
+            file.and_then(complete).and_then(|()| fs::rename(&aside, path)).inspect_err(|_| discard(&aside))
+        }
+    };
+    let synced = named.and_then(|()| if durable { File::open(dir)?.sync_all() } else { Ok(()) });
+    synced.map_err(FileError::during("write", path))
+}
+
+/// After a failed write, whose error is the one to report.
+fn discard(aside: &Path) {
+    let _ = fs::remove_file(aside);
 }
 
 /// Where the file system allows, a file has no name until it is whole, so that a kill during the slow part leaves
@@ -162,7 +164,13 @@ fn give_name(handle: &File, staged: &Path, path: &Path) -> io::Result<()> {
             linked?;
         }
         match fs::rename(staged, path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                // Another writer would take the loss of its file to mean that its write had been finished.
+                if linked.is_ok() {
+                    discard(staged);
+                }
+                return Err(error);
+            }
             _ if linked.is_ok() => return Ok(()),
             _ => {}
         }
@@ -225,6 +233,16 @@ mod tests {
         fs::write(staging_name(&path), "killed").unwrap();
         remove(&path).unwrap();
         assert_eq!(count(), 0);
+    }
+
+    #[test]
+    fn a_failed_write_spares_what_another_writer_has_staged() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("shared");
+        fs::write(staging_name(&path), "another's").unwrap();
+        let error = replace(&path, 0o600, false, |_| Err(ErrorKind::StorageFull.into())).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::StorageFull);
+        assert_eq!(fs::read(staging_name(&path)).unwrap(), b"another's");
     }
 
     #[test]
