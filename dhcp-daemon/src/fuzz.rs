@@ -10,6 +10,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::client::frame;
 use crate::client::reply::Reply;
+use crate::client::request::{self, Kind};
 use crate::config::Config;
 use crate::rpc::{Client, Request};
 use crate::store::{Key, Store};
@@ -20,19 +21,26 @@ fn config() -> Value {
     json!({"cniVersion": "1.0.0", "name": "lan", "ipam": {"type": "dhcp", "priority": 5, "suppress": ["gateway"],
         "sendHostname": true, "clientID": "pod-name", "useDNS": true,
         "request": [{"option": "routers", "skipDefault": true}, {"option": "121"}],
-        "provide": [{"option": "user-class", "value": "a"}, {"option": "60", "fromArg": "K8S_POD_NAME", "type": 1}]}})
+        "provide": [{"option": "user-class", "value": "a"}, {"option": "60", "fromArg": "K8S_POD_NAME"},
+            {"option": "53", "value": "a"}, {"option": "255", "value": "a"}]}})
 }
 
 #[test]
 fn a_config_that_is_accepted_makes_options_that_fit_a_packet() {
     let key = Key { container_id: "c".into(), network: "lan".into(), ifname: "net1".into() };
     let args = Args::parse(&format!("K8S_POD_NAMESPACE=shop;K8S_POD_NAME={}", "a.".repeat(126))).unwrap();
+    assert_eq!(crate::lint(&config()), []);
     check(json(vec![config()]), |config| {
         let profile = Config::parse(&config, &mut Vec::new()).and_then(|config| config.profile(&key, &args));
         let Ok(profile) = profile else { return false };
         assert!(profile.options.values().chain([&profile.client_id]).all(|value| (1..=255).contains(&value.len())));
-        // Padding, the end mark and the message type are the client's own.
-        assert!(profile.options.keys().all(|code| ![0, 53, 255].contains(code)));
+        let discover = request::Request { kind: Kind::Discover { wanted: None }, xid: 1, secs: 0 };
+        let payload = discover.encode(&profile, MAC, false).unwrap();
+        assert!(payload.len() <= 1472);
+        // The message type and the client id stand, whatever else the config provides.
+        let message = dhcproto::v4::borrowed::Message::new(&payload).unwrap();
+        let sent = |code: u8| message.opts().find(|option| u8::from(option.code()) == code).unwrap().data().to_vec();
+        assert_eq!((sent(53), sent(61)), (vec![1], profile.client_id));
         true
     });
 }

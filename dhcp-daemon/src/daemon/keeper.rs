@@ -283,7 +283,7 @@ impl Keeper {
         let (code, way_out) = match failure {
             Failure::NoOffer { .. } => (
                 Code::TRY_AGAIN,
-                format!("{mac} in {limit:?}; check that a server or relay with a free address is on that link",),
+                format!("{mac} in {limit:?}; check that a server or relay with a free address is on that link"),
             ),
             Failure::NoAck { .. } | Failure::Refused { .. } => (Code::TRY_AGAIN, "; see the server's log".to_owned()),
             Failure::NoMask { .. } => (Code::OTHER, "; add \"subnet-mask\" to ipam.request".to_owned()),
