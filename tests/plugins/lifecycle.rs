@@ -157,7 +157,7 @@ fn del_frees_everything_wherever_an_add_or_a_del_was_killed() {
             std::thread::sleep(whole.min(Duration::from_millis(300)) * step / 12);
             child.kill().unwrap();
             child.wait().unwrap();
-            // A program that it had started finishes on its own, and until then may still change something.
+            // A program that it had started dies a moment later, and until then may still change something.
             braid_testkit::wait_until("a DEL to leave nothing", || {
                 call.del();
                 pod.links().is_empty()
