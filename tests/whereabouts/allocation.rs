@@ -159,6 +159,19 @@ fn two_ranges_of_one_pool_give_two_addresses_and_the_same_two_again() {
 }
 
 #[test]
+fn a_del_does_not_bring_back_a_pool_that_was_deleted() {
+    let site = Site::new();
+    let node = site.node("n");
+    // The first release finds the pool gone, so the second starts out knowing that.
+    let call = node.pod("p", &network(json!({"range": "10.0.0.0/24", "ipRanges": [{"range": "10.0.0.0/24"}]})));
+    call.add();
+    API.must("DELETE", &site.path("ippools"), None);
+    call.del();
+    assert!(API.list(&site.path("ippools")).is_empty());
+    site.assert_empty(&[&node]);
+}
+
+#[test]
 fn a_failure_in_a_later_range_undoes_the_earlier_ones() {
     let site = Site::new();
     let node = site.node("n");

@@ -3,7 +3,7 @@
 //! Each edit is guarded by a `test` of its own entry and not by the pool's version, so other nodes' writes to other
 //! entries do not void it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -119,6 +119,13 @@ impl Store {
             let address = edit.address;
             edit.finish(Err(Error::PoolRange { pool: name.clone(), range: range.clone(), address }));
         }
+        if stored.is_none() {
+            // A pool that does not exist has no entry to change, and is not made for the sake of a release.
+            let mut added = HashSet::new();
+            let is_first = |edit: &mut Edit| edit.from.is_none() && edit.to.is_some() && added.insert(edit.address);
+            let kept = batch.extract_if(.., is_first).collect();
+            std::mem::replace(batch, kept).into_iter().for_each(|edit| edit.finish(Ok(None)));
+        }
         if batch.is_empty() {
             return Ok(());
         }
@@ -135,20 +142,7 @@ impl Store {
             let patience = PATIENCE + PATIENCE_PER_ENTRY * self.index().likely_size(pool);
             self.send_within(patience, format!("update IPPool {name}"), call).await?.metadata
         } else {
-            let mut spec = PoolSpec { range: range.clone(), ..PoolSpec::default() };
-            let mut refused = Vec::new();
-            for (position, (key, edit)) in keyed.enumerate() {
-                match edit.to.clone().filter(|_| edit.from.is_none() && !spec.allocations.contains_key(&key)) {
-                    Some(Holder { id, podref, ifname }) => {
-                        drop(spec.allocations.insert(key, PoolEntry { id, podref, ifname }))
-                    }
-                    None => refused.push(position),
-                }
-            }
-            refused.into_iter().rev().for_each(|position| batch.remove(position).finish(Ok(None)));
-            let annotations = turn.map(|turn| [(TURN.to_owned(), turn)].into());
-            let metadata = ObjectMeta { name: Some(name.clone()), annotations, ..ObjectMeta::default() };
-            let (object, options) = (IpPool { metadata, spec }, PostParams::default());
+            let (object, options) = (new_pool(&name, &range, turn, keyed), PostParams::default());
             self.send(format!("create IPPool {name}"), self.0.pools.create(&options, &object)).await?.metadata
         };
         self.index().note_annotations(&written);
@@ -196,6 +190,22 @@ impl Store {
             batch.push(edit);
         }
         Ok(())
+    }
+}
+
+fn new_pool<'a>(
+    name: &str,
+    range: &str,
+    turn: Option<String>,
+    edits: impl Iterator<Item = (String, &'a Edit)>,
+) -> IpPool {
+    let entries = edits.filter_map(|(key, edit)| {
+        edit.to.clone().map(|Holder { id, podref, ifname }| (key, PoolEntry { id, podref, ifname }))
+    });
+    let annotations = turn.map(|turn| [(TURN.to_owned(), turn)].into());
+    IpPool {
+        metadata: ObjectMeta { name: Some(name.to_owned()), annotations, ..ObjectMeta::default() },
+        spec: PoolSpec { range: range.to_owned(), allocations: entries.collect() },
     }
 }
 
