@@ -1,4 +1,6 @@
-//! What this process believes to be taken. It only steers the choice of an address: the guarded writes decide.
+//! What this process believes to be taken. It steers the choice of an address, and the guarded writes decide.
+//!
+//! Only the look for an entry that no guard covers relies on it, and that asks for [`Freshness::Exact`].
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -162,9 +164,9 @@ impl Index {
     pub(super) fn is_fresh(&self, pool: &PoolId, version: &str, freshness: Freshness, asked: Instant) -> bool {
         self.view(pool).is_some_and(|view| {
             let outdated = view.behind_upstream || (!view.orphans.is_empty() && view.read_at.elapsed() > ORPHAN_MEMORY);
-            view.version.as_deref() == Some(version)
-                || view.read_at >= asked
-                || (freshness == Freshness::Hint && !outdated && view.stored_range.is_some())
+            let recent = view.read_at >= asked || (freshness == Freshness::Hint && !outdated);
+            // That the pool does not exist may have been taken from an older listing than the caller's, with no read.
+            view.version.as_deref() == Some(version) || (recent && view.stored_range.is_some())
         })
     }
 
@@ -276,4 +278,19 @@ fn pod_key(podref: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
     podref.hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_that_has_no_pool_never_does_for_a_caller_whose_listing_has_it() {
+        let pool = PoolId { network_name: String::new(), slice_of: None, subnet: "10.0.0.0/24".parse().unwrap() };
+        let (mut index, asked) = (Index::default(), Instant::now());
+        for (stored, fresh) in [(None, false), (Some(("8".into(), "10.0.0.0/24".into())), true)] {
+            index.note_pool(&pool, asked, stored, &BTreeMap::new());
+            assert_eq!(index.is_fresh(&pool, "7", Freshness::Exact, asked), fresh);
+        }
+    }
 }
