@@ -25,10 +25,18 @@ pub enum Error {
     FullOf { range: String, holder: Occupant },
     #[error("the requested address is taken: {0}")]
     Requested(Occupant),
+    #[error(
+        "requested address {address} is not in node {node}'s slice of range {range}; ask for one that is, or use another node"
+    )]
+    OutsideSlice { address: IpAddr, node: String, range: String },
     #[error("the pod's sticky address is not free yet: {0}")]
     Predecessor(Occupant),
     #[error("IPPool {0} is as large as the API server can store; set \"storage\": \"per-address\"")]
     PoolTooLarge(String),
+    #[error(
+        "IPPool {pool} would need {held} entries, past the limit of {limit}; free addresses, or keep \"storage\": \"per-address\""
+    )]
+    TooManyToFill { pool: String, held: u128, limit: u128 },
     #[error("IPPool {pool} has spec.range {range:?}, from which {address} has no offset; correct the pool")]
     PoolRange { pool: String, range: String, address: IpAddr },
     #[error(

@@ -78,6 +78,11 @@ pub fn is_object_name(text: &str) -> bool {
     text.len() <= 253 && text.split('.').all(label)
 }
 
+/// A pod's namespace and name, if they are ones that a pod can have, and so are safe in a URL.
+pub(crate) fn pod_name(podref: &str) -> Option<(&str, &str)> {
+    podref.split_once('/').filter(|(namespace, name)| is_object_name(namespace) && is_object_name(name))
+}
+
 fn prefixed(prefix: &str, text: &str) -> String {
     match prefix {
         // Upstream's name for a leading `::` is not valid, so no object of its making can have it.

@@ -82,6 +82,11 @@ impl Record {
         self.holdings.push(Holding { pool: pool.clone(), address, receipt });
     }
 
+    /// Whether its ADD has finished and no DEL has come.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.complete && !self.queued
+    }
+
     pub(crate) fn forget(&mut self, pool: &PoolId, address: IpAddr) {
         self.holdings.retain(|holding| (&holding.pool, holding.address) != (pool, address));
     }

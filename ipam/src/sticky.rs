@@ -7,6 +7,7 @@ use kube::Api;
 use serde::{Deserialize, Serialize};
 
 use crate::marks::Marks;
+use crate::names::pod_name;
 use crate::protocol::Disposal;
 use crate::{Error, Store};
 
@@ -45,9 +46,7 @@ impl Store {
     }
 
     pub(crate) async fn stateful_set_of(&self, podref: &str) -> Result<Option<StatefulSet>, Error> {
-        let names =
-            podref.split_once('/').filter(|names| [names.0, names.1].into_iter().all(crate::names::is_object_name));
-        let Some((namespace, name)) = names else { return Ok(None) };
+        let Some((namespace, name)) = pod_name(podref) else { return Ok(None) };
         let pods = Api::<Pod>::namespaced(self.client(), namespace);
         let pod = self.send(format!("read pod {podref}"), pods.get_metadata_opt(name)).await?;
         let mut owners = pod.and_then(|pod| pod.metadata.owner_references).unwrap_or_default().into_iter();

@@ -1,4 +1,4 @@
-//! `node_slice_size` and its controller. Nodes belong to the whole cluster, so one test has them all.
+//! `node_slice_size` and its controller. Nodes belong to the whole cluster, so one test has all their objects.
 
 use braid_testkit::{Daemon, braid, wait_for};
 use serde_json::json;
@@ -59,4 +59,24 @@ fn nodes_allocate_from_their_own_slices_within_the_bounds_and_exclusions() {
     wait_for_slices("net", &["", "c", "b", "d"]);
     wait_for_slices("six", &["c", "b", "d"]);
     assert!(controller.terminate().success());
+}
+
+#[test]
+fn a_requested_address_must_be_in_the_nodes_own_slice() {
+    for mut config in each_storage("10.0.0.0/22") {
+        (config["ipam"]["node_slice_size"], config["ipam"]["reserve_requested_ips"]) = ("/24".into(), true.into());
+        let site = Site::new();
+        let node = site.node("n");
+        let slices = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": "NodeSlicePool",
+            "metadata": {"name": "net"}, "spec": {"range": "10.0.0.0/22", "sliceSize": "/24"},
+            "status": {"allocations": [{"nodeName": "n", "sliceRange": "10.0.1.0/24"}]}});
+        API.must("POST", &site.path("nodeslicepools"), Some(&slices));
+        let call = node.pod("p", &config);
+        let asking = |address: &str| call.clone().with("runtimeConfig", json!({"ips": [address]}));
+        for address in ["10.0.2.5", "10.0.0.5"] {
+            assert_mentions(&asking(address).must_fail("ADD").msg, &[address, "is not in node n's slice", "10.0.1.1"]);
+            site.assert_empty(&[&node]);
+        }
+        assert_eq!(add(&asking("10.0.1.5")), "10.0.1.5/22");
+    }
 }

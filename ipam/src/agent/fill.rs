@@ -92,18 +92,19 @@ impl Fill {
     }
 
     async fn pass(&self) -> Result<(), Error> {
-        let Allocator { records, backend, node, store, .. } = &*self.allocator;
-        let mut due: Vec<_> =
-            records.all()?.into_iter().flatten().filter(|r| lacks_entries(r) && r.backend.is(backend)).collect();
+        let Allocator { node, store, .. } = &*self.allocator;
+        let mut due = self.allocator.own_records(lacks_entries)?;
         if !due.is_empty() {
             let wanted = self.wanted_storage();
             due.retain(|record| record.network.pools(node).iter().any(|pool| wanted.get(pool) == Some(&Storage::Pool)));
         }
         self.unfilled.set(due.len().try_into().unwrap_or(i64::MAX));
         let fill = async |record: Record| {
-            let too_large = |pool: &&PoolId| store.index().reserved_in(&pool.network_name, pool.subnet) > CEILING;
-            if let Some(pool) = record.holdings.iter().map(|holding| &holding.pool).find(too_large) {
-                return Err(Error::PoolTooLarge(pool.name()));
+            for pool in record.holdings.iter().map(|holding| &holding.pool) {
+                let held = store.index().reserved_in(&pool.network_name, pool.subnet);
+                if held > CEILING {
+                    return Err(Error::TooManyToFill { pool: pool.name(), held, limit: CEILING });
+                }
             }
             self.fill(&record).await.inspect(|()| _ = self.unfilled.dec())
         };
@@ -155,5 +156,5 @@ impl Fill {
 }
 
 fn lacks_entries(record: &Record) -> bool {
-    record.network.storage == Storage::PerAddress && record.complete && !record.queued
+    record.network.storage == Storage::PerAddress && record.is_settled()
 }

@@ -12,7 +12,7 @@ use crate::names::PoolId;
 use crate::protocol::{Claim, Claimed, Disposal, PARKED, Storage};
 use crate::record::Record;
 use crate::store::{Freshness, Listing};
-use crate::sweep::{self, Occasion};
+use crate::sweep;
 
 /// How many addresses may turn out to be taken before the reservations are listed afresh.
 const LOSSES_PER_CENSUS: usize = 8;
@@ -54,7 +54,7 @@ impl Allocator {
         }
         match self.obtain(adding, &choice, &pools).await {
             Err(Error::Full { .. } | Error::FullOf { .. } | Error::Requested(_) | Error::Predecessor(_))
-                if sweep::run(self, Occasion::RangeIsDry).await > 0 =>
+                if sweep::make_room(self).await > 0 =>
             {
                 self.obtain(adding, &choice, &pools).await
             }
@@ -68,6 +68,11 @@ impl Allocator {
             return Ok(address);
         }
         if let Some(address) = choice.wanted {
+            // The request was checked against the whole range. This node's pool stands only for its slice.
+            let range = &choice.target.range;
+            if !range.issues(address) {
+                return Err(Error::OutsideSlice { address, node: self.node.clone(), range: range.to_string() });
+            }
             if self.take(record, pool, address, Claim::after_reading(None)).await? {
                 return Ok(address);
             }

@@ -18,7 +18,7 @@ use kube::Api;
 pub(crate) use self::release::Deleted;
 use crate::names::PoolId;
 use crate::protocol::Storage;
-use crate::record::Records;
+use crate::record::{Record, Records};
 use crate::{Backend, Error, Network, Range, Store};
 
 /// Longer than any operation that could hold a sandbox's lock.
@@ -65,6 +65,12 @@ impl Allocator {
             .iter()
             .map(|(pool, (range, storage))| (pool.name(), range.capacity(), index.used(pool, range, *storage)))
             .collect()
+    }
+
+    /// Those of the readable records of its backend that are `wanted`.
+    pub(crate) fn own_records(&self, wanted: impl Fn(&Record) -> bool) -> Result<Vec<Record>, Error> {
+        let readable = self.records.all()?.into_iter().flatten();
+        Ok(readable.filter(|record| wanted(record) && record.backend.is(&self.backend)).collect())
     }
 
     /// Separate processes cannot merge their writes, and are quicker in a row than racing. Safety does not rest on it.

@@ -65,9 +65,7 @@ impl Allocator {
     /// Finishes the releases that were queued, up to the first failure, and returns how many addresses that freed.
     pub(crate) async fn release_queued(&self) -> Result<usize, Error> {
         let mut freed = 0;
-        for seen in
-            self.records.all()?.into_iter().flatten().filter(|record| record.queued && record.backend.is(&self.backend))
-        {
+        for seen in self.own_records(|record| record.queued)? {
             let Ok(_lock) = self.records.lock(&seen.holder.id, Duration::ZERO).await else { continue };
             if let Some(record) = self.records.find(&seen.holder, &seen.network.name)?.filter(|record| record.queued) {
                 freed += self.release(record).await?.len();

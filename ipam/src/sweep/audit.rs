@@ -24,11 +24,6 @@ use crate::{Allocator, Error, absence};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Whether the record's ADD has finished and no DEL has come.
-pub(super) fn is_settled(record: &Record) -> bool {
-    record.complete && !record.queued
-}
-
 /// What the API server has of one holding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Found {
@@ -101,7 +96,7 @@ impl Sweep {
         let Allocator { records, store, node, host, .. } = &*self.allocator;
         let _lock = records.lock(&seen.holder.id, LOCK_PATIENCE).await?;
         let is_it = |holding: &Holding| holding.pool == *pool && holding.address == address;
-        let current = records.find(&seen.holder, &seen.network.name)?.filter(is_settled);
+        let current = records.find(&seen.holder, &seen.network.name)?.filter(Record::is_settled);
         let Some(mut record) = current.filter(|record| record.holdings.iter().any(is_it)) else {
             return Ok(());
         };

@@ -24,6 +24,7 @@ use tokio::sync::Notify;
 
 use self::free::{Cause, Freed};
 use self::own::Own;
+use crate::names::pod_name;
 use crate::protocol::Storage;
 use crate::record::Record;
 use crate::store::ReservationEvent;
@@ -39,18 +40,13 @@ const UNWATCHED_AUDIT_PERIOD: Duration = Duration::from_secs(60);
 /// A watch on a cut cable stays silent for minutes. So after this long with no request, one is made to find out.
 const QUIET: Duration = Duration::from_secs(30);
 
-/// Why a sweep runs outside the agent's own schedule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occasion {
-    /// An ADD, in the agent or in the plugin, has found no address. It holds its own sandbox's lock.
-    RangeIsDry,
-}
-
 /// Addresses that a sweep has released, by cause.
 pub(crate) type Reclaimed = Family<[(&'static str, &'static str); 1], Counter>;
 
-/// Sweeps once, and returns how many addresses have come free.
-pub(crate) async fn run(allocator: &Allocator, occasion: Occasion) -> usize {
+/// Sweeps once for an ADD that has found no address, and returns how many have come free.
+///
+/// The ADD may be the agent's or the plugin's, and holds its own sandbox's lock.
+pub(crate) async fn make_room(allocator: &Allocator) -> usize {
     let sweep = async {
         let own = own::list(allocator).await?;
         // The agent may be freeing the very address that is needed, so its turn is waited for.
@@ -59,7 +55,7 @@ pub(crate) async fn run(allocator: &Allocator, occasion: Occasion) -> usize {
         if count == 0 { outcome.map(|()| 0) } else { Ok(count) }
     };
     sweep.await.unwrap_or_else(|error: Error| {
-        tracing::warn!(?occasion, "{error}; the sweep freed nothing");
+        tracing::warn!("{error}; the sweep freed nothing");
         0
     })
 }
@@ -183,7 +179,7 @@ impl Sweep {
         let (records, losses) = (&self.allocator.records, self.own().take_losses());
         for (address, marks) in losses {
             let counts_on_it = || {
-                let record = records.find(&marks.holder, &marks.network).ok().flatten().filter(audit::is_settled);
+                let record = records.find(&marks.holder, &marks.network).ok().flatten().filter(Record::is_settled);
                 record.is_some_and(|record| record.holdings.iter().any(|holding| holding.address == address))
             };
             // A DEL deletes the reservation before the record, and holds the lock until both are gone.
@@ -199,8 +195,7 @@ impl Sweep {
 
     /// The records of finished ADDs that have had no DEL.
     fn live_records(&self) -> Result<Vec<Record>, Error> {
-        let Allocator { records, backend, .. } = &*self.allocator;
-        Ok(records.all()?.into_iter().flatten().filter(|r| audit::is_settled(r) && r.backend.is(backend)).collect())
+        self.allocator.own_records(Record::is_settled)
     }
 
     /// Logs the first of a run of failures. Anything may happen to the records while the API server is out of reach.
@@ -218,7 +213,7 @@ impl Sweep {
     }
 
     async fn publish(&self, podref: &str, uid: &str, kind: EventKind, reason: &str, message: &str) {
-        if let Some((namespace, name)) = rivals::pod_name(podref) {
+        if let Some((namespace, name)) = pod_name(podref) {
             let pod = PodRef { namespace: namespace.to_owned(), name: name.to_owned(), uid: uid.to_owned() };
             self.events.publish(&pod, kind, reason, message).await;
         }

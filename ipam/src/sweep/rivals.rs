@@ -9,7 +9,7 @@ use kube::Api;
 use super::Sweep;
 use crate::Error;
 use crate::marks::Marks;
-use crate::names::{PoolId, is_object_name};
+use crate::names::{PoolId, pod_name};
 use crate::protocol::{Holder, PARKED, Storage};
 use crate::record::Record;
 
@@ -28,10 +28,6 @@ pub(super) struct Rival {
     pub(super) holder: Holder,
     /// Empty in upstream's records.
     pub(super) pod_uid: String,
-}
-
-pub(super) fn pod_name(podref: &str) -> Option<(&str, &str)> {
-    podref.split_once('/').filter(|(namespace, name)| is_object_name(namespace) && is_object_name(name))
 }
 
 impl Sweep {
