@@ -1,4 +1,4 @@
-//! A relay in front of the real API server, which counts requests and can lose one, or its reply.
+//! A relay in front of the real API server, which counts requests and can lose one or its reply, or answer it.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -26,6 +26,7 @@ struct State {
     planned: Option<(usize, Loss)>,
     struck: bool,
     down: bool,
+    answer: Option<(String, String)>,
 }
 
 pub struct Relay {
@@ -57,6 +58,11 @@ impl Relay {
         *self.state.lock().unwrap() = State { planned: Some((earlier, loss)), ..State::default() };
     }
 
+    /// Gives `body` to each request whose first line has `text`, in place of the server.
+    pub fn answer(&self, text: &str, body: String) {
+        self.state.lock().unwrap().answer = Some((text.to_owned(), body));
+    }
+
     pub fn has_struck(&self) -> bool {
         self.state.lock().unwrap().struck
     }
@@ -78,11 +84,15 @@ fn connect(client: TcpStream, state: &Arc<Mutex<State>>) {
         shared.lock().unwrap().struck = true;
         (!hanging_up.load(Ordering::SeqCst)).then_some(false)
     });
-    let (state, mut passing) = (Arc::clone(state), true);
+    let (state, mut passing, mut caller) = (Arc::clone(state), true, client.try_clone().unwrap());
     pump(client, server, move |chunk| {
         let line = String::from_utf8_lossy(chunk).lines().next().unwrap_or_default().to_owned();
         let mut state = state.lock().unwrap();
         if line.ends_with(" HTTP/1.1") && !line.contains("watch=true") {
+            if let Some((_, body)) = state.answer.as_ref().filter(|(text, _)| line.contains(text)) {
+                let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                return caller.write_all(reply.as_bytes()).is_ok().then_some(false);
+            }
             let position = state.requests.len();
             match state.planned.take_if(|(earlier, _)| *earlier == position) {
                 Some((_, Loss::Request)) => (passing, state.struck) = (false, true),

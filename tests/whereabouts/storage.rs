@@ -3,6 +3,7 @@
 use braid_testkit::{Cni, wait_until};
 use serde_json::{Value, json};
 
+use crate::relay::Relay;
 use crate::site::*;
 
 fn labelled_per_address(site: &Site) -> usize {
@@ -48,6 +49,32 @@ fn the_flat_file_switches_a_network_that_does_not_say() {
     set("pool");
     let _agent = node.agent();
     wait_until("the entry to be filled in", || site.entries().len() == 1);
+}
+
+/// Ten thousand real reservations would take minutes, so the relay adds their names to the agent's first listing.
+#[test]
+fn a_pool_is_filled_in_up_to_its_ceiling_and_not_past_it() {
+    let site = Site::new();
+    let node = site.node("n");
+    let config = |storage: &str| network(json!({"range": "10.0.0.0/16", "network_name": "vast", "storage": storage}));
+    node.pod("p", &config("per-address")).add();
+    API.create_network(&site.namespace, "net", &config("pool"));
+    let relay = Relay::in_front_of(&node);
+    let agent_that_sees = |held: u32| {
+        let mut listing = API.must("GET", &site.path(RESERVATIONS), None);
+        let other = |n| json!({"metadata": {"name": format!("vast-10.0.{}.{}", n / 256, n % 256)}});
+        listing["items"].as_array_mut().unwrap().extend((2..=held).map(other));
+        relay.answer(&format!("{RESERVATIONS}?&limit="), listing.to_string());
+        node.agent()
+    };
+
+    let refusal = agent_that_sees(10_001).wait_for_log("pool entries cannot be filled in");
+    assert_mentions(&refusal, &["IPPool vast-10.0.0.0-16 would need 10001 entries", "per-address"]);
+    assert_eq!((site.entries().len(), labelled_per_address(&site)), (0, 1));
+
+    let _agent = agent_that_sees(10_000);
+    wait_until("the entry to be filled in", || labelled_per_address(&site) == 0);
+    assert_eq!(site.entries()["vast-10.0.0.0-16/1"], "p");
 }
 
 #[test]
