@@ -1,6 +1,6 @@
 //! The verbs when something is missing, repeated or late.
 
-use braid_testkit::{Cni, in_parallel, wait_until};
+use braid_testkit::{Cni, braid, in_parallel, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -89,6 +89,21 @@ fn with_the_daemon_dead_del_releases_the_lease_itself() {
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     daemon.kill();
+    call.del();
+    server.wait_for_release(&leased);
+    assert_eq!((lan.records(), pod.links()), (vec![], vec![]));
+}
+
+#[test]
+fn a_del_whose_dhcp_plugin_is_killed_keeps_the_link_so_that_the_next_can_release() {
+    let lan = Lan::new();
+    let (server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (pod, call) = lan.pod("web", json!({}));
+    let leased = address(&call.add());
+    // A stand-in for the plugin.
+    lan.host.write("/run/doomed/dhcp", "#!/bin/sh\nkill -KILL $$\n");
+    let error = call.clone().env("CNI_PATH", "/run/doomed").plugin(braid("macvlan")).must_fail("DEL");
+    assert!(error.msg.contains("SIGKILL"), "{error:?}");
     call.del();
     server.wait_for_release(&leased);
     assert_eq!((lan.records(), pod.links()), (vec![], vec![]));

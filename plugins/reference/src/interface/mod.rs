@@ -19,7 +19,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 
 use braid_cni::ipam::Ipam;
-use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result, Undo, json, quote};
+use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result, Undo, Verb, json, quote};
 use braid_netlink::{Link, LinkKind};
 
 pub(crate) use self::addressing::{settle, unless_present};
@@ -199,11 +199,14 @@ fn attach(driver: &impl Driver, pod: &Pod, on_node: Vec<Interface>, addresses: C
 ///
 /// An address may be issued again as soon as it is released, so the link goes first, and if it will not go the
 /// address stays held. DHCP is the exception: its RELEASE travels over the link, and its plugin takes the address
-/// off the link before sending it.
+/// off the link before sending it. If that fails, a DEL keeps the link for the next try, and a failed ADD does not.
 fn tear_down<D: Driver>(call: &Call, pod: Option<&Pod>, ipam: Option<&Ipam>) -> Result<()> {
     let mut failures = Failures::default();
     if let Some(dhcp) = ipam.filter(|ipam| ipam.kind() == "dhcp") {
-        failures.note(dhcp.del());
+        let released = failures.note(dhcp.del());
+        if released.is_none() && call.verb == Verb::Del {
+            return failures.finish();
+        }
     }
     let removed = failures.note(pod.map_or_else(|| veth::remove_by_node_end(call), D::remove));
     if removed.is_some() {
