@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use braid_cluster::MIRROR;
 use braid_cni::Version;
 use braid_multus::{NETWORK_STATUS, NETWORKS, Selection, StatusEntry};
 use jiff::Timestamp;
@@ -12,7 +13,6 @@ use crate::networks::{Definition, Definitions};
 
 /// The field selector of pods that may have a sandbox.
 pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
-const MIRROR: &str = "kubernetes.io/config.mirror";
 
 #[derive(Debug, Clone)]
 pub(crate) struct Pod {

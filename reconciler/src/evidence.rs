@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use braid_cluster::MIRROR;
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -9,8 +10,6 @@ use crate::Held;
 use crate::listing::{Meta, Object};
 
 const STATUS: [&str; 2] = ["k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status"];
-/// On a mirror pod, the UID by which the runtime knows the static pod.
-const MIRROR: &str = "kubernetes.io/config.mirror";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// A pod, trimmed.
@@ -51,6 +50,13 @@ pub(crate) enum Node {
     OutOfService,
 }
 
+/// Of the nodes that are unreachable and not out of service, the one that was last heard from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Silent {
+    pub(crate) since: Timestamp,
+    pub(crate) node: String,
+}
+
 /// The objects that bear on one holder. `None` means that there is no such object.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Evidence<'a> {
@@ -58,6 +64,8 @@ pub(crate) struct Evidence<'a> {
     pub(crate) pod: Option<&'a Pod>,
     /// The node that [`node_of`] names.
     pub(crate) node: Option<Node>,
+    /// It matters only for a record that names no node.
+    pub(crate) silent: Option<&'a Silent>,
     /// For a parked address, whether its StatefulSet would make the pod again.
     pub(crate) wanted: bool,
 }
@@ -170,6 +178,11 @@ impl PodObject {
 }
 
 impl NodeObject {
+    pub(crate) fn silent(&self) -> Option<Silent> {
+        let Node::UnreachableSince(since) = self.trim() else { return None };
+        Some(Silent { since, node: self.metadata.name.clone() })
+    }
+
     pub(crate) fn trim(&self) -> Node {
         if self.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE) {
             return Node::OutOfService;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::evidence::{Evidence, Node, node_of};
+use crate::evidence::{Evidence, Node, Silent, node_of};
 use crate::{Held, Phase, Policy};
 
 /// How long a record that names no node must be without its pod. Upstream's ADD can take two minutes.
@@ -20,7 +20,8 @@ pub enum Verdict {
     Terminating,
     /// Kept: the pod is gone, and only its node can tell whether the sandbox is.
     AwaitingNode { node: String },
-    /// Kept: the pod is gone or being deleted, on a node that is silent and has not been declared dead.
+    /// Kept: the pod is gone or being deleted, on a node that is silent and has not been declared dead. For an entry
+    /// with no reservation, any such node may be the pod's.
     NodeUnreachable { node: String, since: Timestamp },
     /// Kept: a sticky address waits for the StatefulSet's next pod.
     Parked,
@@ -55,6 +56,7 @@ impl Verdict {
 
     pub(crate) fn of(held: &Held, evidence: Evidence<'_>, policy: &Policy, now: Timestamp) -> Self {
         let has_lasted = |since, span| Duration::try_from(now.duration_since(since)).is_ok_and(|passed| passed >= span);
+        let timed_out = |since| policy.unreachable_node_timeout.is_some_and(|timeout| has_lasted(since, timeout));
         if held.is_parked() && held.owner().is_some() {
             return if evidence.wanted { Self::Parked } else { Self::Unwanted };
         }
@@ -68,19 +70,20 @@ impl Verdict {
             _ => {}
         }
         let Some(node) = node_of(held, pod).map(str::to_owned) else {
-            return match held.absent_since {
+            // An agent vouches for the entries of its sandboxes, which it cannot do while it is cut off.
+            let silent = evidence.silent.filter(|silent| held.reservation.is_none() && !timed_out(silent.since));
+            return match (silent.cloned(), held.absent_since) {
                 _ if pod.is_some() => Self::Terminating,
-                Some(since) if has_lasted(since, GRACE) => Self::Abandoned,
-                since => Self::Absent { since },
+                (Some(Silent { node, since }), _) => Self::NodeUnreachable { node, since },
+                (None, Some(since)) if has_lasted(since, GRACE) => Self::Abandoned,
+                (None, since) => Self::Absent { since },
             };
         };
         let death = match evidence.node {
             None => Death::Deleted,
             Some(Node::OutOfService) => Death::OutOfService,
-            Some(Node::UnreachableSince(since)) => match policy.unreachable_node_timeout {
-                Some(timeout) if has_lasted(since, timeout) => Death::TimedOut,
-                _ => return Self::NodeUnreachable { node, since },
-            },
+            Some(Node::UnreachableSince(since)) if timed_out(since) => Death::TimedOut,
+            Some(Node::UnreachableSince(since)) => return Self::NodeUnreachable { node, since },
             Some(Node::Reporting) if pod.is_some() => return Self::Terminating,
             Some(Node::Reporting) => return Self::AwaitingNode { node },
         };
@@ -149,7 +152,7 @@ mod tests {
 
     fn judge(held: &Held, pod: Option<&Pod>, node: Option<Node>) -> Verdict {
         let policy = Policy { unreachable_node_timeout: Some(Duration::from_secs(600)), ..Policy::default() };
-        Verdict::of(held, Evidence { pod, node, wanted: false }, &policy, NOW)
+        Verdict::of(held, Evidence { pod, node, silent: None, wanted: false }, &policy, NOW)
     }
 
     #[test]
@@ -173,7 +176,8 @@ mod tests {
 
     #[test]
     fn with_no_timeout_a_node_is_never_dead_of_silence() {
-        let evidence = Evidence { pod: None, node: Some(Node::UnreachableSince(ago(999_999))), wanted: false };
+        let evidence =
+            Evidence { pod: None, node: Some(Node::UnreachableSince(ago(999_999))), silent: None, wanted: false };
         let verdict = Verdict::of(&ours("u"), evidence, &Policy::default(), NOW);
         assert_eq!(verdict, Verdict::NodeUnreachable { node: "a".into(), since: ago(999_999) });
     }
@@ -195,6 +199,20 @@ mod tests {
         {
             assert_eq!(judge(&Held { absent_since: since, ..upstreams() }, None, None).may_go(), may_go, "{since:?}");
         }
+    }
+
+    #[test]
+    fn a_silent_node_holds_back_an_entry_with_no_reservation_until_its_timeout() {
+        let policy = Policy { unreachable_node_timeout: Some(Duration::from_secs(600)), ..Policy::default() };
+        let entry = Held { absent_since: Some(ago(999)), ..upstreams() };
+        let unmarked = ours("u").reservation.map(|reserved| Reserved { owner: None, ..reserved });
+        let verdict = |held: &Held, seconds| {
+            let silent = Silent { node: "b".into(), since: ago(seconds) };
+            Verdict::of(held, Evidence { pod: None, node: None, silent: Some(&silent), wanted: false }, &policy, NOW)
+        };
+        assert_eq!(verdict(&entry, 599), Verdict::NodeUnreachable { node: "b".into(), since: ago(599) });
+        assert_eq!(verdict(&entry, 600), Verdict::Abandoned);
+        assert_eq!(verdict(&Held { reservation: unmarked, ..entry }, 599), Verdict::Abandoned);
     }
 
     #[test]
@@ -220,8 +238,9 @@ mod tests {
     fn parked_and_anonymous_records_need_no_pod() {
         let mut parked = ours("");
         parked.holder.id = PARKED.into();
-        let verdict =
-            |wanted| Verdict::of(&parked, Evidence { pod: None, node: None, wanted }, &Policy::default(), NOW);
+        let verdict = |wanted| {
+            Verdict::of(&parked, Evidence { pod: None, node: None, silent: None, wanted }, &Policy::default(), NOW)
+        };
         assert_eq!([verdict(true), verdict(false)], [Verdict::Parked, Verdict::Unwanted]);
         for podref in ["", "/"] {
             let mut held = Held { absent_since: Some(ago(999)), ..upstreams() };

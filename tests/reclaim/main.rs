@@ -10,6 +10,7 @@ mod reconciler;
 mod relay;
 mod repair;
 mod scene;
+mod silence;
 #[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
 #[path = "../whereabouts/site.rs"]
 mod site;

@@ -4,12 +4,8 @@ use serde_json::{Value, json};
 
 use crate::gate::pass_with;
 use crate::scene::*;
+use crate::silence::Silence;
 use crate::site::*;
-
-fn set_unreachable(node: &Node, since: &str) {
-    let ready = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": since});
-    API.must("PATCH", &format!("{}/status", node_path(node)), Some(&json!({"status": {"conditions": [ready]}})));
-}
 
 #[test]
 fn a_finished_pod_is_freed_and_a_live_one_kept_in_every_storage_network_and_family() {
@@ -41,7 +37,7 @@ fn a_deleted_pod_is_freed_only_once_its_node_is_declared_dead() {
     }
     let holders = || (1..=12).filter_map(|n| scene.reserved_for(&format!("10.0.0.{n}"))).collect::<Vec<_>>().join(" ");
     let [_, cut_off, deleted, out_of_service] = &nodes;
-    set_unreachable(cut_off, "2020-01-01T00:00:00Z");
+    let _silence = Silence::of(cut_off);
     assert_mentions(&scene.reconcile(&[]), &["12 held, 0 released", "unreachable since 2020-01-01T00:00:00Z"]);
 
     API.must("DELETE", &node_path(deleted), None);

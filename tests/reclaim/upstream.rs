@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 
 use crate::gate::pass_with;
 use crate::scene::*;
+use crate::silence::Silence;
 use crate::site::*;
 
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
 #[test]
 fn a_record_with_no_pod_goes_after_the_grace_period_whole_or_in_part() {
-    let scene = Scene::new();
+    let (scene, _none) = (Scene::new(), Silence::none());
     let node = scene.node("a");
     scene.pod_object("pending", &node);
     let entries = json!({"1": scene.entry("a", "gone"), "2": scene.entry("b", "entry-only"),
@@ -101,7 +102,7 @@ fn a_pod_that_inherited_an_address_from_upstream_keeps_it_when_the_marked_node_d
 
 #[test]
 fn the_agent_vouches_for_an_entry_whose_pod_is_gone_and_whose_sandbox_runs() {
-    let scene = Scene::new();
+    let (scene, _none) = (Scene::new(), Silence::none());
     let (node, [.., config]) = (scene.node("a"), each_storage(RANGE));
     scene.running("p", &node, &config).force_delete();
     scene.reconcile(&[]);
@@ -110,6 +111,29 @@ fn the_agent_vouches_for_an_entry_whose_pod_is_gone_and_whose_sandbox_runs() {
     let _agent = node.agent();
     wait_until("the note to go", || scene.notes().is_empty());
     assert_mentions(&scene.reconcile(&[]), &["1 held, 0 released"]);
+}
+
+#[test]
+fn an_entry_with_no_reservation_is_kept_while_a_node_cannot_vouch_for_it() {
+    let scene = Scene::new();
+    let (node, [.., config]) = (scene.node("a"), each_storage(RANGE));
+    scene.running("p", &node, &config).force_delete();
+    let pass = || {
+        let _none = Silence::none();
+        scene.reconcile(&[])
+    };
+    pass();
+    scene.date_notes(LONG_AGO);
+    let silence = Silence::of(&node);
+    assert_mentions(&scene.reconcile(&[]), &["1 held, 0 released", &format!("may still run on node {}", node.name)]);
+    drop(silence);
+    // Once the node is back, its agent has a whole grace period.
+    assert_mentions(&pass(), &["1 held, 0 released"]);
+
+    scene.date_notes(LONG_AGO);
+    let _silence = Silence::of(&node);
+    taint_out_of_service(&node);
+    assert_mentions(&scene.reconcile(&[]), &["1 held, 1 released"]);
 }
 
 /// A running pod as upstream's Multus leaves it on the node: an interface, and libcni's cached result.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use braid_cluster::EventKind;
+use braid_cluster::{EventKind, MIRROR};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 
@@ -12,9 +12,6 @@ use crate::marks::Marks;
 use crate::names::{PoolId, pod_name};
 use crate::protocol::{Holder, PARKED, Storage};
 use crate::record::Record;
-
-/// On a mirror pod, the UID by which the runtime knows the static pod.
-const MIRROR: &str = "kubernetes.io/config.mirror";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum PodState {

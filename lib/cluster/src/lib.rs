@@ -13,3 +13,6 @@ pub use events::{EventKind, Events, PodRef};
 pub use kubeconfig::{HostKubeconfig, KubeconfigError};
 pub use paging::for_each;
 pub use resources::*;
+
+/// The annotation on a mirror pod that holds the UID by which the runtime knows the static pod.
+pub const MIRROR: &str = "kubernetes.io/config.mirror";
