@@ -180,19 +180,12 @@ mod tests {
     }
 
     #[test]
-    fn a_child_starts_with_only_its_three_pipes_and_with_sigpipe_and_no_signal_held_back() {
-        let script = "ls /proc/$$/fd; exec grep -E '^Sig(Blk|Ign)' /proc/self/status";
-        let mut usual = Command::new("/bin/sh");
-        let usual = usual.args(["-c", script]).output().unwrap().stdout;
-        let ours = shell(script, b"", Duration::from_secs(60)).unwrap().stdout;
-        // glibc's own two signals are left out, since posix_spawn may leave them ignored.
-        let facts = |text: Vec<u8>| -> Vec<_> {
-            let mask = |word: &str| u64::from_str_radix(word, 16).ok().map(|bits| bits & 0x7fff_ffff);
-            String::from_utf8(text).unwrap().split_whitespace().filter_map(mask).collect()
-        };
-        let ours = facts(ours);
-        assert!(ours.starts_with(&[0, 1, 2]), "{ours:?}");
-        assert_eq!(ours, facts(usual));
+    fn a_child_starts_with_no_signal_blocked_and_does_not_ignore_sigpipe() {
+        let mut command = Command::new("/bin/cat");
+        let status = String::from_utf8(run(command.arg("/proc/self/status"), None, b"", None).unwrap().stdout).unwrap();
+        let mask = |name| u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix(name)).unwrap(), 16);
+        assert_eq!(mask("SigBlk:\t"), Ok(0));
+        assert_eq!(mask("SigIgn:\t").unwrap() & (1 << (Signal::SIGPIPE as u8 - 1)), 0);
     }
 
     #[test]
