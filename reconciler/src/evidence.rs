@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use braid_cluster::MIRROR;
+use braid_cluster::{MIRROR, OUT_OF_SERVICE};
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -10,7 +10,6 @@ use crate::Held;
 use crate::listing::{Meta, Object};
 
 const STATUS: [&str; 2] = ["k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status"];
-const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// A pod, trimmed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -40,18 +40,6 @@ fn holders(cluster: &Cluster, namespace: &str) -> String {
     names.join(" ")
 }
 
-/// Runs the CronJob's Job, which must complete, and gives its log.
-fn reconcile(cluster: &Cluster, name: &str) -> String {
-    cluster.kubectl(&["create", "job", "-n", "kube-system", name, &format!("--from=cronjob/{AGENT}-reconciler")]);
-    let succeeded = cluster.wait("the Job to end", || {
-        let status = cluster.get(&["job", "-n", "kube-system", name])["status"].take();
-        (status["succeeded"] == 1 || status["failed"] == 1).then(|| status["succeeded"] == 1)
-    });
-    let log = cluster.kubectl(&["logs", "-n", "kube-system", &format!("job/{name}")]);
-    assert!(succeeded, "{log}");
-    log
-}
-
 fn force_delete(cluster: &Cluster, pod: &ClusterPod<'_>) {
     cluster.kubectl(&["delete", "pod", "-n", &pod.namespace, &pod.name, "--force", "--wait=false"]);
 }
@@ -83,7 +71,7 @@ fn the_job_frees_a_finished_pod_and_the_agent_what_was_deleted_with_or_without_i
     deleted.delete();
     assert_eq!(holders(&cluster, "leaks"), "deleted job slow unmarked");
     assert_mentions(
-        &reconcile(&cluster, "finished"),
+        &cluster.reconcile("finished"),
         &["its pod has finished", "its sandbox may still run", "1 released"],
     );
     assert_eq!(holders(&cluster, "leaks"), "deleted slow unmarked");
@@ -136,13 +124,13 @@ fn a_stateful_pod_waits_for_its_cut_off_predecessor_until_the_node_is_declared_d
     force_delete(&cluster, &pod);
     let event = pod.wait_for_event("192.168.50.77 is held by pod cut/db-0 on node node2");
     assert_mentions(&event, &["delete it", "out-of-service", "kubectl braid release"]);
-    assert_mentions(&reconcile(&cluster, "cut-off"), &["keeping 192.168.50.77", "0 released"]);
+    assert_mentions(&cluster.reconcile("cut-off"), &["keeping 192.168.50.77", "0 released"]);
     assert_eq!(reservations(&cluster, "cut"), first);
     cluster.on_fabric("busybox ping -c1 -W20 192.168.50.77");
 
     // Not NoExecute, which would also evict the other tests' pods.
     cluster.kubectl(&["taint", "node", "node2", "node.kubernetes.io/out-of-service=nodeshutdown:NoSchedule"]);
-    assert_mentions(&reconcile(&cluster, "dead"), &["released 192.168.50.77", "node2 is out of service"]);
+    assert_mentions(&cluster.reconcile("dead"), &["released 192.168.50.77", "node2 is out of service"]);
     assert_eq!(pod.wait_running().addresses("net1")[0].to_string(), "192.168.50.77/24");
     let second = reservations(&cluster, "cut");
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
+use braid_cluster::OUT_OF_SERVICE;
 use braid_reconciler::{Duplicate, Held, Verdict};
 
 use super::view::View;
@@ -12,7 +13,6 @@ use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
 
-pub(super) const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// Plugins that put the pods of all nodes on one link. A bridge may be each node's own.
 const SPANNING: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
 /// How many addresses a message spells out.

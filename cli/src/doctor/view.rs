@@ -91,7 +91,7 @@ fn node(node: core::Node) -> Option<(String, Node)> {
     let silence = conditions.find(|condition| condition.type_ == "Ready" && condition.status == "Unknown");
     let trimmed = Node {
         unreachable_since: silence.and_then(|condition| condition.last_transition_time).map(|time| time.0),
-        out_of_service: taints.iter().any(|taint| taint.key == super::addresses::OUT_OF_SERVICE),
+        out_of_service: taints.iter().any(|taint| taint.key == braid_cluster::OUT_OF_SERVICE),
         // A node is not ready for want of its network's daemon, among other things.
         takes_pods: taints.iter().all(|t| t.effect == "PreferNoSchedule" || t.key == "node.kubernetes.io/not-ready"),
     };

@@ -16,3 +16,5 @@ pub use resources::*;
 
 /// The annotation on a mirror pod that holds the UID by which the runtime knows the static pod.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
+/// The taint by which an operator declares a node dead.
+pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
