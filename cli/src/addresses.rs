@@ -71,7 +71,7 @@ pub(crate) fn state(verdict: &Verdict) -> &'static str {
         Verdict::InUse => "InUse",
         Verdict::Terminating => "Terminating",
         Verdict::AwaitingNode { .. } => "AwaitingNode",
-        Verdict::NodeUnreachable { .. } => "NodeUnreachable",
+        Verdict::NodeUnreachable { .. } | Verdict::Unvouched { .. } => "NodeUnreachable",
         Verdict::Parked => "Sticky",
         Verdict::Anonymous => "Unknown",
         _ => "Leaked",

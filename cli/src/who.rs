@@ -74,7 +74,9 @@ fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
         format!("OverlappingRangeIPReservation {namespace}/{name}")
     });
     let sequel = match verdict {
-        Verdict::NodeUnreachable { .. } | Verdict::AwaitingNode { .. } => "; see `kubectl braid doctor`",
+        Verdict::NodeUnreachable { .. } | Verdict::Unvouched { .. } | Verdict::AwaitingNode { .. } => {
+            "; see `kubectl braid doctor`"
+        }
         _ if verdict.may_go() => "; the reconciler's next pass frees it, or `kubectl braid release` does now",
         _ => "",
     };

@@ -49,11 +49,28 @@ pub(crate) enum Node {
     OutOfService,
 }
 
-/// Of the nodes that are unreachable and not out of service, the one that was last heard from.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Silent {
-    pub(crate) since: Timestamp,
-    pub(crate) node: String,
+/// Whether every node has been able to vouch for its sandboxes. Nodes that are out of service do not count.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Attendance {
+    /// Of the unreachable nodes, the one that was last heard from, and when.
+    pub(crate) silent: Option<(Timestamp, String)>,
+    /// The last time that a node may have ended a silence.
+    pub(crate) last_return: Option<Timestamp>,
+}
+
+impl Attendance {
+    pub(crate) fn note(&mut self, node: &NodeObject) {
+        match node.trim() {
+            Node::UnreachableSince(since) => {
+                self.silent = self.silent.take().max(Some((since, node.metadata.name.clone())));
+            }
+            Node::Reporting => {
+                let ready = node.status.conditions.iter().find(|condition| condition.r#type == "Ready");
+                self.last_return = self.last_return.max(ready.and_then(|ready| ready.last_transition_time));
+            }
+            Node::OutOfService => {}
+        }
+    }
 }
 
 /// The objects that bear on one holder. `None` means that there is no such object.
@@ -64,7 +81,7 @@ pub(crate) struct Evidence<'a> {
     /// The node that [`node_of`] names.
     pub(crate) node: Option<Node>,
     /// It matters only for a record that names no node.
-    pub(crate) silent: Option<&'a Silent>,
+    pub(crate) attendance: &'a Attendance,
     /// For a parked address, whether its StatefulSet would make the pod again.
     pub(crate) wanted: bool,
 }
@@ -177,11 +194,6 @@ impl PodObject {
 }
 
 impl NodeObject {
-    pub(crate) fn silent(&self) -> Option<Silent> {
-        let Node::UnreachableSince(since) = self.trim() else { return None };
-        Some(Silent { since, node: self.metadata.name.clone() })
-    }
-
     pub(crate) fn trim(&self) -> Node {
         if self.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE) {
             return Node::OutOfService;

@@ -116,7 +116,13 @@ impl Pass<'_> {
         if verdict.may_go() {
             return self.release(held, &verdict).await;
         }
-        if matches!(verdict, Verdict::AwaitingNode { .. } | Verdict::NodeUnreachable { .. } | Verdict::Absent { .. }) {
+        if matches!(
+            verdict,
+            Verdict::AwaitingNode { .. }
+                | Verdict::NodeUnreachable { .. }
+                | Verdict::Unvouched { .. }
+                | Verdict::Absent { .. }
+        ) {
             say(held, "keeping", &verdict);
             self.tally.borrow_mut().waiting += 1;
         }

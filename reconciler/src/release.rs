@@ -5,7 +5,7 @@ use braid_ipam::protocol::{Disposal, Released};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 
-use crate::evidence::{self, Evidence, NodeObject, PodObject, Silent, node_of};
+use crate::evidence::{self, Attendance, Evidence, NodeObject, PodObject, node_of};
 use crate::pass::{During, Failed, Stage};
 use crate::{Error, Held, Pod, Reclaimer, Survey, Verdict};
 
@@ -35,23 +35,23 @@ pub enum Outcome {
 impl Reclaimer {
     /// Judges one holder by fresh reads of its pod, node and StatefulSet.
     pub async fn verdict(&self, held: &Held) -> Result<Verdict, Error> {
-        let mut silent = None;
+        let mut attendance = Attendance::default();
         if held.reservation.is_none() {
-            self.reader.each::<core::Node, NodeObject>(None, |node| silent = silent.take().max(node.silent())).await?;
+            self.reader.each::<core::Node, NodeObject>(None, |node| attendance.note(&node)).await?;
         }
-        self.verdict_beside(held, silent.as_ref()).await
+        self.verdict_beside(held, &attendance).await
     }
 
     /// A pass does not list the nodes again for each holder. One that has fallen silent since the survey had the whole
     /// grace period to vouch for its sandboxes.
-    async fn verdict_beside(&self, held: &Held, silent: Option<&Silent>) -> Result<Verdict, Error> {
+    async fn verdict_beside(&self, held: &Held, attendance: &Attendance) -> Result<Verdict, Error> {
         let pod = self.pod_named(held).await?;
         let node = match node_of(held, pod.as_ref()) {
             Some(name) => self.reader.get::<core::Node, NodeObject>(None, name).await?.map(|node| node.trim()),
             None => None,
         };
         let wanted = !self.wanted(std::slice::from_ref(held)).await?.is_empty();
-        Ok(Verdict::of(held, Evidence { pod: pod.as_ref(), node, silent, wanted }, &self.policy, Timestamp::now()))
+        Ok(Verdict::of(held, Evidence { pod: pod.as_ref(), node, attendance, wanted }, &self.policy, Timestamp::now()))
     }
 
     /// Removes the records of one of the survey's holders. Concurrent releases in one pool share their writes.
@@ -66,7 +66,7 @@ impl Reclaimer {
         guard: Guard,
     ) -> Result<Outcome, Failed> {
         if guard == Guard::Verdict {
-            let verdict = self.verdict_beside(held, survey.silent.as_ref()).await.during(Stage::Read)?;
+            let verdict = self.verdict_beside(held, &survey.attendance).await.during(Stage::Read)?;
             if !verdict.may_go() {
                 return Ok(Outcome::Kept(verdict));
             }

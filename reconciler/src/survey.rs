@@ -18,7 +18,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1 as core;
 
 use crate::duplicates::Unrecorded;
-use crate::evidence::{self, Evidence, Node, NodeObject, PodObject, Silent, node_of};
+use crate::evidence::{self, Attendance, Evidence, Node, NodeObject, PodObject, node_of};
 use crate::listing::Object;
 use crate::{Definition, Error, Gap, Held, Owner, Pod, Policy, Reclaimer, Reserved, Verdict, networks};
 
@@ -34,7 +34,7 @@ pub struct Survey {
     pub(crate) unrecorded: Vec<Unrecorded>,
     /// The keys of the absence notes on each pool that has some.
     pub(crate) notes: HashMap<String, Vec<String>>,
-    pub(crate) silent: Option<Silent>,
+    pub(crate) attendance: Attendance,
     pods: HashMap<Box<str>, Option<Pod>>,
     nodes: HashMap<String, Node>,
     /// The pods, by name, whose parked addresses are still wanted, with the UID of their set.
@@ -99,7 +99,7 @@ impl Survey {
         let node = node_of(held, pod).and_then(|name| self.nodes.get(name)).copied();
         let set = held.owner().and_then(|owner| owner.stateful_set.as_ref());
         let wanted = set.is_some_and(|set| self.wanted.contains(&(held.holder.podref.clone(), set.uid.clone())));
-        Verdict::of(held, Evidence { pod, node, silent: self.silent.as_ref(), wanted }, &self.policy, self.taken)
+        Verdict::of(held, Evidence { pod, node, attendance: &self.attendance, wanted }, &self.policy, self.taken)
     }
 
     /// The holder's pod, if it exists. A later pod of the same name does not count.
@@ -133,8 +133,8 @@ impl Survey {
     }
 
     fn empty(policy: Policy) -> Self {
-        let (held, pools, definitions, taken, unrecorded, notes, silent, pods, nodes, wanted) = Default::default();
-        Self { held, pools, definitions, taken, unrecorded, notes, silent, pods, nodes, wanted, policy }
+        let (held, pools, definitions, taken, unrecorded, notes, attendance, pods, nodes, wanted) = Default::default();
+        Self { held, pools, definitions, taken, unrecorded, notes, attendance, pods, nodes, wanted, policy }
     }
 
     fn note_definition(&mut self, Object { metadata, spec, .. }: &Object<NetworkSpec>) {
@@ -231,7 +231,7 @@ impl Survey {
 
     fn note_node(&mut self, object: &NodeObject) {
         self.nodes.insert(object.metadata.name.clone(), object.trim());
-        self.silent = self.silent.take().max(object.silent());
+        self.attendance.note(object);
     }
 
     fn note_pod(&mut self, object: &PodObject) {

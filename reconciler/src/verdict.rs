@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::evidence::{Evidence, Node, Silent, node_of};
+use crate::evidence::{Attendance, Evidence, Node, node_of};
 use crate::{Held, Phase, Policy};
 
 /// How long a record that names no node must be without its pod. Upstream's ADD can take two minutes.
@@ -20,9 +20,10 @@ pub enum Verdict {
     Terminating,
     /// Kept: the pod is gone, and only its node can tell whether the sandbox is.
     AwaitingNode { node: String },
-    /// Kept: the pod is gone or being deleted, on a node that is silent and has not been declared dead. For an entry
-    /// with no reservation, any such node may be the pod's.
+    /// Kept: the pod is gone or being deleted, on a node that is silent and has not been declared dead.
     NodeUnreachable { node: String, since: Timestamp },
+    /// Kept: an entry with no reservation has no pod, but its sandbox may be on any silent node. `node` is one of them.
+    Unvouched { node: String },
     /// Kept: a sticky address waits for the StatefulSet's next pod.
     Parked,
     /// Kept: the record names no pod.
@@ -71,11 +72,14 @@ impl Verdict {
         }
         let Some(node) = node_of(held, pod).map(str::to_owned) else {
             // An agent vouches for the entries of its sandboxes, which it cannot do while it is cut off.
-            let silent = evidence.silent.filter(|silent| held.reservation.is_none() && !timed_out(silent.since));
-            return match (silent.cloned(), held.absent_since) {
+            let Attendance { silent, last_return } = evidence.attendance;
+            let needs_vouching = held.reservation.is_none();
+            let silent = silent.as_ref().filter(|(since, _)| needs_vouching && !timed_out(*since));
+            let all_had_time = !needs_vouching || last_return.is_none_or(|time| has_lasted(time, GRACE));
+            return match (silent, held.absent_since) {
                 _ if pod.is_some() => Self::Terminating,
-                (Some(Silent { node, since }), _) => Self::NodeUnreachable { node, since },
-                (None, Some(since)) if has_lasted(since, GRACE) => Self::Abandoned,
+                (Some((_, node)), _) => Self::Unvouched { node: node.clone() },
+                (None, Some(since)) if has_lasted(since, GRACE) && all_had_time => Self::Abandoned,
                 (None, since) => Self::Absent { since },
             };
         };
@@ -100,6 +104,9 @@ impl fmt::Display for Verdict {
             Self::AwaitingNode { node } => write!(f, "its pod is gone, but its sandbox may still run on node {node}"),
             Self::NodeUnreachable { node, since } => {
                 write!(f, "its pod was deleted, but may still run on node {node}, unreachable since {since:.0}")
+            }
+            Self::Unvouched { node } => {
+                write!(f, "its pod is gone, but may still run on any unreachable node, such as {node}")
             }
             Self::Parked => write!(f, "it is sticky, and waits for its StatefulSet's next pod"),
             Self::Anonymous => write!(f, "its record names no pod"),
@@ -128,6 +135,7 @@ mod tests {
     use crate::evidence::Report;
     use crate::{Owner, Pod, Reserved};
 
+    static ALL_PRESENT: Attendance = Attendance { silent: None, last_return: None };
     const NOW: Timestamp = Timestamp::constant(1_000_000, 0);
 
     fn ago(seconds: i64) -> Timestamp {
@@ -152,7 +160,7 @@ mod tests {
 
     fn judge(held: &Held, pod: Option<&Pod>, node: Option<Node>) -> Verdict {
         let policy = Policy { unreachable_node_timeout: Some(Duration::from_secs(600)), ..Policy::default() };
-        Verdict::of(held, Evidence { pod, node, silent: None, wanted: false }, &policy, NOW)
+        Verdict::of(held, Evidence { pod, node, attendance: &ALL_PRESENT, wanted: false }, &policy, NOW)
     }
 
     #[test]
@@ -176,8 +184,12 @@ mod tests {
 
     #[test]
     fn with_no_timeout_a_node_is_never_dead_of_silence() {
-        let evidence =
-            Evidence { pod: None, node: Some(Node::UnreachableSince(ago(999_999))), silent: None, wanted: false };
+        let evidence = Evidence {
+            pod: None,
+            node: Some(Node::UnreachableSince(ago(999_999))),
+            attendance: &ALL_PRESENT,
+            wanted: false,
+        };
         let verdict = Verdict::of(&ours("u"), evidence, &Policy::default(), NOW);
         assert_eq!(verdict, Verdict::NodeUnreachable { node: "a".into(), since: ago(999_999) });
     }
@@ -202,17 +214,23 @@ mod tests {
     }
 
     #[test]
-    fn a_silent_node_holds_back_an_entry_with_no_reservation_until_its_timeout() {
+    fn an_entry_with_no_reservation_waits_until_every_node_has_had_time_to_vouch() {
         let policy = Policy { unreachable_node_timeout: Some(Duration::from_secs(600)), ..Policy::default() };
         let entry = Held { absent_since: Some(ago(999)), ..upstreams() };
         let unmarked = ours("u").reservation.map(|reserved| Reserved { owner: None, ..reserved });
-        let verdict = |held: &Held, seconds| {
-            let silent = Silent { node: "b".into(), since: ago(seconds) };
-            Verdict::of(held, Evidence { pod: None, node: None, silent: Some(&silent), wanted: false }, &policy, NOW)
-        };
-        assert_eq!(verdict(&entry, 599), Verdict::NodeUnreachable { node: "b".into(), since: ago(599) });
-        assert_eq!(verdict(&entry, 600), Verdict::Abandoned);
-        assert_eq!(verdict(&Held { reservation: unmarked, ..entry }, 599), Verdict::Abandoned);
+        let reserved = Held { reservation: unmarked, absent_since: Some(ago(999)), ..upstreams() };
+        let silent = |seconds| Attendance { silent: Some((ago(seconds), "b".into())), last_return: None };
+        let back = |seconds| Attendance { silent: None, last_return: Some(ago(seconds)) };
+        for (attendance, expected) in [
+            (silent(599), Verdict::Unvouched { node: "b".into() }),
+            (silent(600), Verdict::Abandoned),
+            (back(179), Verdict::Absent { since: Some(ago(999)) }),
+            (back(180), Verdict::Abandoned),
+        ] {
+            let evidence = Evidence { pod: None, node: None, attendance: &attendance, wanted: false };
+            assert_eq!(Verdict::of(&entry, evidence, &policy, NOW), expected);
+            assert_eq!(Verdict::of(&reserved, evidence, &policy, NOW), Verdict::Abandoned);
+        }
     }
 
     #[test]
@@ -239,7 +257,12 @@ mod tests {
         let mut parked = ours("");
         parked.holder.id = PARKED.into();
         let verdict = |wanted| {
-            Verdict::of(&parked, Evidence { pod: None, node: None, silent: None, wanted }, &Policy::default(), NOW)
+            Verdict::of(
+                &parked,
+                Evidence { pod: None, node: None, attendance: &ALL_PRESENT, wanted },
+                &Policy::default(),
+                NOW,
+            )
         };
         assert_eq!([verdict(true), verdict(false)], [Verdict::Parked, Verdict::Unwanted]);
         for podref in ["", "/"] {

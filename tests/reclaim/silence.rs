@@ -24,6 +24,13 @@ impl Silence {
         Self { status, _turn }
     }
 
+    /// The node has only just reported again.
+    pub fn end(&self) {
+        // Ahead of the clock, so that it is recent however slowly the test runs.
+        let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": "2999-01-01T00:00:00Z"});
+        API.must("PATCH", &self.status, Some(&json!({"status": {"conditions": [ready]}})));
+    }
+
     /// No node is unreachable while the answer is kept.
     pub fn none() -> RwLockReadGuard<'static, ()> {
         NODES.read().unwrap_or_else(PoisonError::into_inner)

@@ -125,9 +125,16 @@ fn an_entry_with_no_reservation_is_kept_while_a_node_cannot_vouch_for_it() {
     pass();
     scene.date_notes(LONG_AGO);
     let silence = Silence::of(&node);
-    assert_mentions(&scene.reconcile(&[]), &["1 held, 0 released", &format!("may still run on node {}", node.name)]);
+    silence.end();
+    assert_mentions(&scene.reconcile(&[]), &["1 held, 0 released", "waits 3 minutes"]);
     drop(silence);
-    // Once the node is back, its agent has a whole grace period.
+
+    let silence = Silence::of(&node);
+    assert_mentions(
+        &scene.reconcile(&[]),
+        &["1 held, 0 released", &format!("unreachable node, such as {}", node.name)],
+    );
+    drop(silence);
     assert_mentions(&pass(), &["1 held, 0 released"]);
 
     scene.date_notes(LONG_AGO);

@@ -154,6 +154,10 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
             "Braid's Whereabouts daemon on {node} frees it once the sandbox is gone. If `crictl pods` there shows no \
              such pod, you can free it now:"
         ),
+        Verdict::Unvouched { .. } => {
+            "Its record names no node. Free it only if `crictl pods` shows no such pod on every unreachable node:"
+                .to_owned()
+        }
         Verdict::Anonymous => "If nothing uses it, free it:".to_owned(),
         _ => "Free it now, or leave it to the reconciler:".to_owned(),
     };
