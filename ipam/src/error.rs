@@ -26,9 +26,9 @@ pub enum Error {
     #[error("the requested address is taken: {0}")]
     Requested(Occupant),
     #[error(
-        "requested address {address} is not in node {node}'s slice of range {range}; ask for one that is, or use another node"
+        "requested address {address} is not in node {node}'s slice {slice}; ask for one that is, or use its own node"
     )]
-    OutsideSlice { address: IpAddr, node: String, range: String },
+    OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
     #[error("the pod's sticky address is not free yet: {0}")]
     Predecessor(Occupant),
     #[error("IPPool {0} is as large as the API server can store; set \"storage\": \"per-address\"")]

@@ -62,8 +62,9 @@ fn nodes_allocate_from_their_own_slices_within_the_bounds_and_exclusions() {
 }
 
 #[test]
-fn a_requested_address_must_be_in_the_nodes_own_slice() {
-    for mut config in each_storage("10.0.0.0/22") {
+fn a_requested_address_outside_the_nodes_slice_is_refused_where_it_could_not_be_protected() {
+    let refused: [&[&str]; 3] = [&["10.0.0.5"], &[], &["10.0.0.5", "10.0.2.5"]];
+    for (mut config, refused) in each_storage("10.0.0.0/22").into_iter().zip(refused) {
         (config["ipam"]["node_slice_size"], config["ipam"]["reserve_requested_ips"]) = ("/24".into(), true.into());
         let site = Site::new();
         let node = site.node("n");
@@ -73,10 +74,14 @@ fn a_requested_address_must_be_in_the_nodes_own_slice() {
         API.must("POST", &site.path("nodeslicepools"), Some(&slices));
         let call = node.pod("p", &config);
         let asking = |address: &str| call.clone().with("runtimeConfig", json!({"ips": [address]}));
-        for address in ["10.0.2.5", "10.0.0.5"] {
-            assert_mentions(&asking(address).must_fail("ADD").msg, &[address, "is not in node n's slice", "10.0.1.1"]);
+        for address in ["10.0.0.5", "10.0.1.5", "10.0.1.255", "10.0.2.5"] {
+            if refused.contains(&address) {
+                assert_mentions(&asking(address).must_fail("ADD").msg, &[address, "node n's slice 10.0.1.0/24"]);
+            } else {
+                assert_eq!(add(&asking(address)), format!("{address}/22"));
+                asking(address).del();
+            }
             site.assert_empty(&[&node]);
         }
-        assert_eq!(add(&asking("10.0.1.5")), "10.0.1.5/22");
     }
 }

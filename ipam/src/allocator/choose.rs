@@ -68,10 +68,16 @@ impl Allocator {
             return Ok(address);
         }
         if let Some(address) = choice.wanted {
-            // The request was checked against the whole range. This node's pool stands only for its slice.
-            let range = &choice.target.range;
-            if !range.issues(address) {
-                return Err(Error::OutsideSlice { address, node: self.node.clone(), range: range.to_string() });
+            // The request was checked against the whole range, but this node's pool may stand for only a slice.
+            let can_hold = match record.network.storage {
+                // Only a reservation keeps another slice's node from issuing the address.
+                Storage::PoolOnly => pool.subnet.contains(&address),
+                // An entry is an offset from the pool's start.
+                Storage::Pool => address >= pool.subnet.network(),
+                Storage::PerAddress => true,
+            };
+            if !can_hold {
+                return Err(Error::OutsideSlice { address, node: self.node.clone(), slice: pool.subnet });
             }
             if self.take(record, pool, address, Claim::after_reading(None)).await? {
                 return Ok(address);
