@@ -12,6 +12,10 @@ if [[ -z ${EXECUTABLES:-} ]]; then
     "$ROOT/scripts/setup.sh" build
     EXECUTABLES=$(build_products)
 fi
+if [[ $EXECUTABLES -ef $DIST/bin ]]; then
+    say "the executables are already in $DIST/bin"
+    exit
+fi
 rm -rf "${DIST:?}/bin"
 install -D "$EXECUTABLES/kubectl-braid" "$DIST/bin/kubectl-braid"
 while read -r _ executable paths; do

@@ -60,6 +60,15 @@ fn two_builds_give_the_same_bytes() {
 }
 
 #[test]
+fn executables_that_are_already_in_place_stay() {
+    let dist = tempfile::tempdir().unwrap();
+    let (path, built) = (dist.path().display(), stand_ins());
+    shell(&format!("make build DIST={path} EXECUTABLES={}", built.path().display()));
+    shell(&format!("make build DIST={path} EXECUTABLES={path}/bin/"));
+    assert_eq!(std::fs::read_to_string(dist.path().join("bin/multus-shim")).unwrap(), "multus\n");
+}
+
+#[test]
 fn each_image_has_labels_an_sbom_no_shell_and_every_command_that_the_chart_runs_in_it() {
     let dist = small_dist("");
     let rendered = each_mode(&json!({}));
