@@ -9,6 +9,7 @@ mod report;
 mod whereabouts;
 
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::Parser;
@@ -17,12 +18,13 @@ use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
 
-const SECTIONS: [(&str, Section); 5] = [
-    ("plugins", plugins::run),
-    ("whereabouts", whereabouts::run),
-    ("multus", multus::run),
-    ("dhcp", dhcp::run),
-    ("reclaim", reclaim::run),
+/// Each with its name, and the executables that it needs of both sides.
+const SECTIONS: [(&str, Section, &str); 5] = [
+    ("plugins", plugins::run, "bridge macvlan portmap static"),
+    ("whereabouts", whereabouts::run, "whereabouts"),
+    ("multus", multus::run, "bridge host-local ip-control-loop macvlan multus-daemon multus-shim portmap whereabouts"),
+    ("dhcp", dhcp::run, "dhcp"),
+    ("reclaim", reclaim::run, "whereabouts"),
 ];
 
 /// Measures Braid, and prints a Markdown table. It needs root and an otherwise idle machine.
@@ -38,7 +40,7 @@ struct Bench {
     #[arg(long)]
     quick: bool,
     /// Run only these sections
-    #[arg(value_parser = SECTIONS.map(|(name, _)| name))]
+    #[arg(value_parser = SECTIONS.map(|(name, ..)| name))]
     sections: Vec<String>,
     /// How many of the failed calls came while only upstream was being measured.
     #[arg(skip)]
@@ -53,9 +55,13 @@ struct Side<'a> {
 }
 
 impl Bench {
+    fn braid(&self) -> Side<'_> {
+        Side { dir: &self.bin, is_braid: true }
+    }
+
     /// Takes one measurement with Braid and then, if there is a peer, with upstream.
     fn both<T>(&self, mut measure: impl FnMut(Side<'_>) -> T) -> (T, Option<T>) {
-        let ours = measure(Side { dir: &self.bin, is_braid: true });
+        let ours = measure(self.braid());
         (ours, self.upstream(measure))
     }
 
@@ -77,17 +83,26 @@ fn folder(text: &str) -> std::io::Result<PathBuf> {
     std::fs::canonicalize(text)
 }
 
-fn main() {
+fn main() -> ExitCode {
     let bench = Bench::parse();
-    Row::print_header();
-    for (name, run) in SECTIONS {
-        if bench.sections.is_empty() || bench.sections.iter().any(|chosen| chosen == name) {
-            run(&bench);
+    let mut sections = SECTIONS.to_vec();
+    sections.retain(|(name, ..)| bench.sections.is_empty() || bench.sections.iter().any(|chosen| chosen == name));
+    for dir in bench.peer.iter().chain([&bench.bin]) {
+        let mut needed = sections.iter().flat_map(|(.., programs)| programs.split(' '));
+        if let Some(missing) = needed.find(|program| !dir.join(program).is_file()) {
+            eprintln!(
+                "{} has no executable {missing}; add it, or name only the sections that do without",
+                dir.display()
+            );
+            return ExitCode::FAILURE;
         }
     }
+    Row::print_header();
+    sections.iter().for_each(|(_, run, _)| run(&bench));
     let theirs = bench.peer_failures.into_inner();
     let failures = (Figure::Count((call::failed() - theirs) as f64), bench.peer.map(|_| Figure::Count(theirs as f64)));
     Row::new("Whereabouts and Multus calls that failed and were repeated", failures)
         .target(Target::AtMost(0.0))
         .print();
+    ExitCode::SUCCESS
 }

@@ -112,7 +112,7 @@ impl Burst {
 fn bursts(bench: &Bench, api: &ApiServer) {
     let count = bench.scale(250);
     // A small burst is over so soon that one of them says little.
-    let tenths = [(); 5].map(|()| Burst::of(api, Side { dir: &bench.bin, is_braid: true }, count.div_ceil(10)));
+    let tenths = [(); 5].map(|()| Burst::of(api, bench.braid(), count.div_ceil(10)));
     let (ours, peer) = bench.both(|side| Burst::of(api, side, count));
     let row = |work: &str, figure: fn(&Burst) -> Figure| Row::new(work, (figure(&ours), peer.as_ref().map(figure)));
     row("The Multus daemon's memory, idle", |burst| burst.idle).target(Target::AtMost(12.0)).print();
@@ -130,25 +130,26 @@ fn bursts(bench: &Bench, api: &ApiServer) {
 }
 
 fn many_networks(bench: &Bench, api: &ApiServer) {
-    let (many, mut stored) = (bench.scale(5000), 0);
-    let [(tenth, _), (ours, peer)] = [many / 10, many].map(|count| {
-        let config = stack::macvlan("idle", "eth1", Ipam::Whereabouts, 0).to_string();
-        let network = |n: usize| {
-            let metadata = json!({"namespace": "default", "name": format!("idle-{n}"),
-                "uid": format!("00000000-0000-4000-8000-{n:012}")});
-            json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": metadata,
-                "spec": {"config": config}})
-        };
-        api.store("network-attachment-definitions", (std::mem::replace(&mut stored, count)..count).map(network));
-        bench.both(|side| {
-            let node = Node::new(api, side);
-            let started = Instant::now();
-            let daemon = node.daemon(side);
-            let start = Figure::from(started.elapsed());
-            let pods = node.pods(&node.networks(Ipam::HostLocal, 1), bench.scale(20));
-            [start, Figure::median(pods.iter().map(quiet_add)), Figure::Mib(daemon.peak_mib())]
-        })
-    });
+    let many = bench.scale(5000);
+    let config = stack::macvlan("idle", "eth1", Ipam::Whereabouts, 0).to_string();
+    let network = |n: usize| {
+        let metadata = json!({"namespace": "default", "name": format!("idle-{n}"),
+            "uid": format!("00000000-0000-4000-8000-{n:012}")});
+        json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": metadata,
+            "spec": {"config": config}})
+    };
+    let measure = |side: Side<'_>| {
+        let node = Node::new(api, side);
+        let started = Instant::now();
+        let daemon = node.daemon(side);
+        let start = Figure::from(started.elapsed());
+        let pods = node.pods(&node.networks(Ipam::HostLocal, 1), bench.scale(20));
+        [start, Figure::median(pods.iter().map(quiet_add)), Figure::Mib(daemon.peak_mib())]
+    };
+    api.store("network-attachment-definitions", (0..many / 10).map(network));
+    let tenth = measure(bench.braid());
+    api.store("network-attachment-definitions", (many / 10..many).map(network));
+    let (ours, peer) = bench.both(measure);
     for (at, what) in
         ["The Multus daemon's start", "Pod ADD", "The Multus daemon's peak memory"].into_iter().enumerate()
     {

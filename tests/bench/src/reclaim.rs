@@ -20,7 +20,7 @@ const PODS_PER_NODE: usize = 100;
 const POOLS: usize = 4;
 
 pub fn run(bench: &Bench) {
-    let (api, side) = (&ApiServer::start(), Side { dir: &bench.bin, is_braid: true });
+    let (api, side) = (&ApiServer::start(), bench.braid());
     leaky_node(api, side, bench.scale(110));
     large_cluster(api, side, bench.scale(50_000), bench.scale(20_000));
 }

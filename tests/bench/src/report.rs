@@ -90,6 +90,12 @@ impl Row {
         println!("| Work | Braid | Upstream | Upstream / Braid | Reference | Target |\n|---|---|---|---|---|---|");
     }
 
+    /// A row that counts faults. Unlike a missed target, any of them ends the benchmark.
+    pub fn print_check(work: &str, faults: usize) {
+        Self::new(work, (Figure::Count(faults as f64), None)).target(Target::AtMost(0.0)).print();
+        assert_eq!(faults, 0, "{work}");
+    }
+
     pub fn print(self) {
         let ours = self.ours.value();
         let gain = self.peer.map(|peer| peer.value() / ours);

@@ -60,7 +60,7 @@ impl Series {
 }
 
 fn single_calls(bench: &Bench, api: &ApiServer) {
-    let (count, braid) = (bench.scale(40), Side { dir: &bench.bin, is_braid: true });
+    let (count, braid) = (bench.scale(40), bench.braid());
     let floor = Figure::median(Site::new(api, Storage::Pool).bare_creates(bench.scale(200)));
     let (pool, peer) = bench.both(|side| Series::with_held(api, side, Storage::Pool, 0, count));
     let per_address = Series::with_held(api, braid, Storage::PerAddress, 0, count);
@@ -112,7 +112,7 @@ impl Burst {
 }
 
 fn bursts(bench: &Bench, api: &ApiServer) {
-    let (braid, many) = (Side { dir: &bench.bin, is_braid: true }, bench.scale(1000));
+    let (braid, many) = (bench.braid(), bench.scale(1000));
     let fleet = bench.scale(20);
     // Each with its targets for pool storage and for per-address storage.
     for (nodes, held, targets) in
@@ -152,7 +152,7 @@ struct Growth {
 }
 
 fn per_address_growth(bench: &Bench, api: &ApiServer, held: usize) -> Growth {
-    let (site, braid) = (Site::new(api, Storage::PerAddress), Side { dir: &bench.bin, is_braid: true });
+    let (site, braid) = (Site::new(api, Storage::PerAddress), bench.braid());
     // The agent keeps runs of addresses, so a gap after each is its worst case.
     site.hold(braid, (1..).step_by(2).take(held));
     let (node, started) = (site.node(braid, "node"), Instant::now());

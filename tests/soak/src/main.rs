@@ -12,7 +12,7 @@ use clap::Parser;
 #[derive(Parser)]
 struct Options {
     /// The folder of Braid's executables
-    #[arg(long, value_name = "DIR", value_parser = |text: &str| std::fs::canonicalize(text))]
+    #[arg(long, value_name = "DIR", value_parser = executables)]
     bin: PathBuf,
     /// Make the choices of an earlier run again [default: a new seed]
     #[arg(long)]
@@ -33,11 +33,24 @@ struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 8)]
     outage: u32,
     /// What starts the containers; crun, if it is installed, takes much less CPU
-    #[arg(long, value_name = "PROGRAM", default_value = "runc")]
+    #[arg(long, value_name = "PROGRAM", default_value = "runc", value_parser = installed)]
     oci_runtime: String,
     /// After a failure, leave the cluster up until the soak is interrupted
     #[arg(long)]
     keep: bool,
+}
+
+fn executables(text: &str) -> std::io::Result<PathBuf> {
+    let folder = std::fs::canonicalize(text)?;
+    match ["cni-plugins", "dhcp", "multus", "whereabouts"].iter().find(|name| !folder.join(name).is_file()) {
+        Some(name) => Err(std::io::Error::other(format!("it has no executable {name}; `make build` fills dist/bin"))),
+        None => Ok(folder),
+    }
+}
+
+fn installed(program: &str) -> Result<String, String> {
+    let ran = std::process::Command::new(program).arg("--version").output();
+    ran.map(|_| program.to_owned()).map_err(|error| format!("it cannot be run: {error}; install it"))
 }
 
 fn conclusion(seed: u64, reached: usize, wanted: usize) -> String {

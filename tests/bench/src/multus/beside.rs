@@ -5,18 +5,17 @@ use serde_json::Value;
 
 use super::node::Node;
 use super::stack::{CONF, Ipam, PLUGINS};
-use crate::report::{Figure, Row, Target};
+use crate::report::Row;
 use crate::{Bench, Side};
 
 pub(super) fn run(bench: &Bench, api: &ApiServer) {
     let Some(peer) = bench.peer.as_deref() else { return };
-    let (ours, theirs) = (Side { dir: &bench.bin, is_braid: true }, Side { dir: peer, is_braid: false });
+    let (ours, theirs) = (bench.braid(), Side { dir: peer, is_braid: false });
     for (work, old, new) in
         [("upstream adds pods and Braid", theirs, ours), ("Braid adds pods and upstream", ours, theirs)]
     {
-        let left = Figure::Count(leftovers(api, old, new) as f64);
         let work = format!("Links, addresses and Multus files left when {work} deletes them");
-        Row::new(work, (left, None)).target(Target::AtMost(0.0)).print();
+        Row::print_check(&work, leftovers(api, old, new));
     }
 }
 

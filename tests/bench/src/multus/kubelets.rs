@@ -15,7 +15,7 @@ const NETWORKS: [&str; 4] = ["a", "b", "c", "d"];
 
 pub(super) fn run(bench: &Bench) {
     let count = bench.scale(100);
-    let plain = until_running(Side { dir: &bench.bin, is_braid: true }, count, &[]);
+    let plain = until_running(bench.braid(), count, &[]);
     let (ours, peer) = bench.both(|side| until_running(side, count, &NETWORKS));
     // Either target will do: the kubelet and runc take most of the time.
     let twice_as_fast = peer.is_some_and(|peer| peer >= 2 * ours);

@@ -6,14 +6,14 @@ use braid_testkit::{ApiServer, in_parallel};
 
 use super::site::{Site, Storage, add};
 use crate::call::timed;
-use crate::report::{Figure, Row, Target};
+use crate::report::Row;
 use crate::{Bench, Side};
 
 const AT_ONCE: usize = 6;
 
 pub(super) fn run(bench: &Bench, api: &ApiServer) {
     let Some(peer) = bench.peer.as_deref() else { return };
-    let (ours, theirs) = (Side { dir: &bench.bin, is_braid: true }, Side { dir: peer, is_braid: false });
+    let (ours, theirs) = (bench.braid(), Side { dir: peer, is_braid: false });
     let site = Site::new(api, Storage::Pool);
     let nodes = [(ours, "served"), (theirs, "theirs"), (ours, "alone"), (theirs, "theirs-too")];
     let lots = [1, 2].map(|lot| nodes.map(|(side, name)| site.node(side, &format!("{name}-{lot}"))));
@@ -44,5 +44,5 @@ pub(super) fn run(bench: &Bench, api: &ApiServer) {
 
     let work =
         format!("Duplicates and leftovers when {} pods of both share a pool and each frees the other's", 2 * count);
-    Row::new(work, (Figure::Count((faults + reservations + entries) as f64), None)).target(Target::AtMost(0.0)).print();
+    Row::print_check(&work, faults + reservations + entries);
 }
