@@ -27,7 +27,11 @@ fn a_result_that_is_read_can_be_written_in_every_version_and_read_again() {
     check(json(results()), |value| {
         let Ok(result) = CniResult::from_json(&value, Version::LATEST, "") else { return false };
         for version in [Version::V0_1_0, Version::V0_3_0, Version::V1_0_0, Version::LATEST] {
-            let Ok(written) = result.to_json(version) else { continue };
+            // The oldest shape cannot express a result with no address.
+            if version == Version::V0_1_0 && result.ips.is_empty() {
+                continue;
+            }
+            let written = result.to_json(version).unwrap();
             assert_eq!(CniResult::from_json(&written, version, "").unwrap().to_json(version).unwrap(), written);
         }
         true

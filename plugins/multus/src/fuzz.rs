@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use braid_cni::runtime::Attachment;
 use braid_cni::{Args, CniResult, Version, json::Object};
-use braid_fuzz::{check, json, json_bytes};
+use braid_fuzz::{check, json, json_bytes, text};
 use serde_json::{Value, json};
 
 use crate::delegate::{self, Delegate, Origin};
@@ -49,6 +49,19 @@ fn assert_is_recorded_whole(delegate: Delegate) {
 }
 
 #[test]
+fn a_list_of_names_is_safe_in_paths_or_gets_a_short_error() {
+    check(text(&["lan", "shop/lan@data0, a.b ,c@d"]), |annotation| {
+        let parsed = parse_networks(&annotation, "home", &mut Vec::new());
+        let Ok(items) = parsed.inspect_err(|error| assert!(error.msg.chars().count() < 300)) else { return false };
+        for item in items {
+            assert!(!item.name.contains(['/', ';', '%']) && !item.qualified_name().contains(".."));
+            assert!(item.interface.is_none_or(|name| !name.contains(['/', ' '])));
+        }
+        true
+    });
+}
+
+#[test]
 fn an_annotation_adds_no_argument_changes_no_key_of_a_network_and_names_no_other_folder() {
     check(json(vec![annotation()]), |annotation| {
         let Some(selections) = selections(&annotation) else { return false };
@@ -58,7 +71,8 @@ fn an_annotation_adds_no_argument_changes_no_key_of_a_network_and_names_no_other
             assert!(passed.iter().all(|(key, _)| ["K8S_POD_NAME", "IP", "MAC"].contains(&key)), "{passed}");
             assert_eq!(passed.get("K8S_POD_NAME"), Some("web"));
             for (plugin, defined) in delegate.network.plugins.iter().zip(definition()["plugins"].as_array().unwrap()) {
-                assert!(plugin.config.iter().all(|(key, value)| key == "args" || defined[key] == *value));
+                let mut keys = plugin.config.keys().chain(defined.as_object().unwrap().keys());
+                assert!(keys.all(|key| key == "args" || defined.get(key) == plugin.config.get(key)));
             }
             let info = device::info_path(&selection.qualified_name(), "c", delegate.ifname());
             assert_eq!(info.parent(), device::info_path("lan", "c", "net1").parent());
@@ -119,7 +133,8 @@ fn any_result_that_a_plugin_can_give_makes_a_status_that_can_be_read() {
         let Ok(result): Result<CniResult, _> = protocol::decode_result(&reply) else { return false };
         let entries = status::entries("lan", true, &result, None);
         assert_eq!(status::parse(&status::render(&entries)), entries);
-        result.to_json(Version::LATEST).is_ok()
+        result.to_json(Version::LATEST).unwrap();
+        true
     });
 }
 

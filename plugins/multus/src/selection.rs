@@ -199,8 +199,6 @@ fn check_object_name(what: &str, name: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -261,20 +259,5 @@ mod tests {
         let parsed = parse_networks(r#"[{"name":"a","defaultRoute":["10.0.0.1"]}]"#, "home", &mut findings).unwrap();
         assert_eq!(parsed[0].request.default_route, None);
         assert!(findings[0].message.ends_with("did you mean \"default-route\"?"), "{findings:?}");
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-        #[test]
-        fn whatever_is_accepted_is_safe_in_paths_and_the_rest_gets_a_short_error(text in r#"[ab./@, ;%é\[\]"]{0,12}"#) {
-            match networks(&text) {
-                Ok(items) => for item in items {
-                    prop_assert!(!item.name.contains(['/', ';', '%']) && !item.qualified_name().contains(".."));
-                    prop_assert!(item.interface.is_none_or(|name| !name.contains(['/', ' '])));
-                },
-                Err(error) => prop_assert!(error.msg.chars().count() < 300),
-            }
-        }
     }
 }
