@@ -20,8 +20,11 @@ pub fn run(bench: &Bench) {
     row("DHCP DEL", 1).print();
     row(&format!("Leases that the server still holds after {count} DELs"), 2).target(Target::AtMost(0.0)).print();
 
-    let bursts = |side: Side<'_>| Figure::median((0..bench.scale(3)).map(|_| burst(side, count)));
-    Row::new(format!("{count} simultaneous DHCP ADDs"), bench.both(bursts)).target(Target::TimesBetter(3.0)).print();
+    let rounds = bench.scale(7);
+    Row::new(format!("{count} simultaneous DHCP ADDs"), bench.alternating(rounds, |side| burst(side, count)))
+        .reference("as many starts of the plugin", Figure::median((0..rounds).map(|_| starts(bench.braid(), count))))
+        .target(Target::TimesBetter(3.0))
+        .print();
 
     let count = bench.scale(500);
     let (ours, peer) = bench.both(|side| holding(side, count));
@@ -48,6 +51,13 @@ fn one_at_a_time(side: Side<'_>, count: usize) -> [Figure; 3] {
 
 fn burst(side: Side<'_>, count: usize) -> Duration {
     Lan::new(side, count).add_all(count)
+}
+
+/// The floor of a burst: the same calls, but only asking for the plugin's versions.
+fn starts(side: Side<'_>, count: usize) -> Duration {
+    let (lan, start) = (Lan::new(side, count), Instant::now());
+    in_parallel(&lan.calls, count, |call| call.must("VERSION"));
+    start.elapsed()
 }
 
 /// The daemon's resident memory and threads.

@@ -10,7 +10,7 @@ mod whereabouts;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use clap::Parser;
 
@@ -42,9 +42,6 @@ struct Bench {
     /// Run only these sections
     #[arg(value_parser = SECTIONS.map(|(name, ..)| name))]
     sections: Vec<String>,
-    /// How many of the failed calls came while only upstream was being measured.
-    #[arg(skip)]
-    peer_failures: AtomicUsize,
 }
 
 /// Whose executables a measurement runs.
@@ -60,17 +57,19 @@ impl Bench {
     }
 
     /// Takes one measurement with Braid and then, if there is a peer, with upstream.
-    fn both<T>(&self, mut measure: impl FnMut(Side<'_>) -> T) -> (T, Option<T>) {
+    fn both<'a, T>(&'a self, mut measure: impl FnMut(Side<'a>) -> T) -> (T, Option<T>) {
         let ours = measure(self.braid());
-        (ours, self.upstream(measure))
+        (ours, self.upstream().map(measure))
     }
 
-    /// Takes one measurement with upstream, if there is a peer.
-    fn upstream<T>(&self, measure: impl FnOnce(Side<'_>) -> T) -> Option<T> {
-        let failed_before = call::failed();
-        let figure = self.peer.as_deref().map(|dir| measure(Side { dir, is_braid: false }));
-        self.peer_failures.fetch_add(call::failed() - failed_before, Ordering::Relaxed);
-        figure
+    fn upstream(&self) -> Option<Side<'_>> {
+        self.peer.as_deref().map(|dir| Side { dir, is_braid: false })
+    }
+
+    /// The medians of times that the sides take in alternation, so that a slow moment of the machine falls on both.
+    fn alternating(&self, rounds: usize, mut measure: impl FnMut(Side<'_>) -> Duration) -> (Figure, Option<Figure>) {
+        let (ours, peer): (Vec<_>, Vec<_>) = (0..rounds).map(|_| self.both(&mut measure)).unzip();
+        (Figure::median(ours), peer.into_iter().collect::<Option<Vec<_>>>().map(Figure::median))
     }
 
     /// `full`, or a tenth of it in a quick run.
@@ -99,8 +98,7 @@ fn main() -> ExitCode {
     }
     Row::print_header();
     sections.iter().for_each(|(_, run, _)| run(&bench));
-    let theirs = bench.peer_failures.into_inner();
-    let failures = (Figure::Count((call::failed() - theirs) as f64), bench.peer.map(|_| Figure::Count(theirs as f64)));
+    let failures = bench.both(|side| Figure::Count(call::failed(side) as f64));
     Row::new("Whereabouts and Multus calls that failed and were repeated", failures)
         .target(Target::AtMost(0.0))
         .print();

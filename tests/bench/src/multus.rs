@@ -8,6 +8,7 @@ mod memory;
 mod node;
 mod stack;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use braid_testkit::{ApiServer, in_parallel};
@@ -15,7 +16,6 @@ use serde_json::json;
 
 use self::node::{Node, Pod};
 use self::stack::Ipam;
-use crate::call::timed;
 use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 
@@ -32,10 +32,14 @@ pub fn run(bench: &Bench) {
     kubelets::run(bench);
 }
 
-/// The time of an ADD on a quiet node: the events of the one before, which no ADD waits for, have gone out.
-fn quiet_add(pod: &Pod) -> Duration {
+/// Gives the events of the last ADD, which no ADD waits for, time to go out.
+fn let_settle() {
     std::thread::sleep(Duration::from_millis(50));
-    timed(&pod.call, "ADD").1
+}
+
+fn quiet_add(pod: &Pod) -> Duration {
+    let_settle();
+    pod.call.timed("ADD").1
 }
 
 fn single_pods(bench: &Bench, api: &ApiServer) {
@@ -62,24 +66,29 @@ fn single_pods(bench: &Bench, api: &ApiServer) {
 
 /// Each ADD through Multus is paired with the same plugins' ADDs, called directly.
 fn overhead(bench: &Bench, api: &ApiServer) {
-    let count = bench.scale(30);
+    let count = bench.scale(60);
     let (ours, peer) = bench.both(|side| {
         let node = Node::new(api, side);
-        let _daemon = node.daemon(side);
+        let daemon = node.daemon(side);
         let networks = node.networks(Ipam::HostLocal, 1);
-        [0, 1].map(|extra| {
-            let (pods, bare) = (node.pods(&networks[..extra], count + 1), node.sandboxes(count + 1));
-            let pairs = pods.iter().zip(&bare).map(|(pod, sandbox)| {
-                let direct: Duration = node.delegates(sandbox, extra).iter().map(|call| timed(call, "ADD").1).sum();
-                (quiet_add(pod).saturating_sub(direct), pod.bare_status_write(api))
-            });
-            let (added, floor): (Vec<_>, Vec<_>) = pairs.skip(1).unzip();
-            (Figure::median(added), Figure::median(floor))
-        })
+        (daemon, networks, node)
     });
-    for (at, pod) in ["no extra network", "1 extra network"].into_iter().enumerate() {
-        Row::new(format!("Shim and daemon on top of the plugins, {pod}"), (ours[at].0, peer.map(|peer| peer[at].0)))
-            .reference("a write of the pod's status by way of kubectl proxy", ours[at].1)
+    let installed = |side: Side<'_>| peer.as_ref().filter(|_| !side.is_braid).unwrap_or(&ours);
+    for (extra, kind) in ["no extra network", "1 extra network"].into_iter().enumerate() {
+        let mut floor = Vec::new();
+        let added = bench.alternating(count, |side| {
+            let (_, networks, node) = installed(side);
+            let (pod, bare) = (node.pods(&networks[..extra], 1).remove(0), node.sandboxes(1).remove(0));
+            let direct = node.delegates(&bare, extra);
+            let_settle();
+            let direct: Duration = direct.iter().map(|call| call.timed("ADD").1).sum();
+            let added = quiet_add(&pod).saturating_sub(direct);
+            let_settle();
+            floor.push(pod.bare_status_write(api));
+            added
+        });
+        Row::new(format!("Shim and daemon on top of the plugins, {kind}"), added)
+            .reference("a write of the pod's status by way of kubectl proxy", Figure::median(floor))
             .target(Target::TimesBetter(3.0))
             .print();
     }
@@ -101,7 +110,7 @@ impl Burst {
         let pods = node.pods(&node.networks(Ipam::HostLocal, 1), count);
         let all = |verb| {
             let started = Instant::now();
-            in_parallel(&pods, count, |pod| timed(&pod.call, verb));
+            in_parallel(&pods, count, |pod| pod.call.timed(verb));
             started.elapsed()
         };
         let ((add, del), peak) = memory::peak_with_children(&daemon, || (all("ADD"), all("DEL")));
@@ -146,9 +155,14 @@ fn many_networks(bench: &Bench, api: &ApiServer) {
         let pods = node.pods(&node.networks(Ipam::HostLocal, 1), bench.scale(20));
         [start, Figure::median(pods.iter().map(quiet_add)), Figure::Mib(daemon.peak_mib())]
     };
-    api.store("network-attachment-definitions", (0..many / 10).map(network));
+    let store = |numbers: Range<usize>| {
+        api.store("network-attachment-definitions", numbers.map(network));
+        // A current listing waits for the API server to learn of them, which the first daemon would otherwise do.
+        api.must("GET", "/apis/k8s.cni.cncf.io/v1/network-attachment-definitions?limit=1", None);
+    };
+    store(0..many / 10);
     let tenth = measure(bench.braid());
-    api.store("network-attachment-definitions", (many / 10..many).map(network));
+    store(many / 10..many);
     let (ours, peer) = bench.both(measure);
     for (at, what) in
         ["The Multus daemon's start", "Pod ADD", "The Multus daemon's peak memory"].into_iter().enumerate()

@@ -12,7 +12,6 @@ use braid_testkit::{ApiServer, Daemon, in_parallel};
 
 pub(crate) use self::site::start_agent;
 use self::site::{Node, Site, Storage, add};
-use crate::call::timed;
 use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 
@@ -44,7 +43,7 @@ impl Series {
         add(&node.pod(0));
         let cost = |verb| {
             let before = api.requests().len();
-            let time = Figure::median((1..=count).map(|pod| timed(&node.pod(pod), verb).1));
+            let time = Figure::median((1..=count).map(|pod| node.pod(pod).timed(verb).1));
             Cost { time, requests: Figure::Count((api.requests().len() - before) as f64 / count as f64) }
         };
         Self { add: cost("ADD"), del: cost("DEL") }
@@ -104,7 +103,7 @@ impl Burst {
         let (requests, started) = (api.requests().len() - requests, Instant::now());
         // Once is enough: where the nodes are most in each other's way, at the size that upstream gets through soonest.
         let release = (nodes.len() > 1 && held == 0).then(|| {
-            in_parallel(&calls, bench.scale(50), |call| timed(call, "DEL"));
+            in_parallel(&calls, bench.scale(50), |call| call.timed("DEL"));
             started.elapsed()
         });
         Self { time, server_cpu, requests, release }
@@ -119,7 +118,7 @@ fn bursts(bench: &Bench, api: &ApiServer) {
         [(1, 0, [10.0, 10.0]), (1, many, [20.0, 20.0]), (fleet, 0, [3.0, 10.0]), (fleet, many, [3.0, 10.0])]
     {
         // Upstream takes long enough for one run to be steady.
-        let peer = bench.upstream(|side| Burst::of(bench, api, side, Storage::Pool, nodes, held));
+        let peer = bench.upstream().map(|side| Burst::of(bench, api, side, Storage::Pool, nodes, held));
         for ((storage, name), target) in
             [(Storage::Pool, "pool"), (Storage::PerAddress, "per-address")].into_iter().zip(targets)
         {

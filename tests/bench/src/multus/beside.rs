@@ -9,8 +9,7 @@ use crate::report::Row;
 use crate::{Bench, Side};
 
 pub(super) fn run(bench: &Bench, api: &ApiServer) {
-    let Some(peer) = bench.peer.as_deref() else { return };
-    let (ours, theirs) = (bench.braid(), Side { dir: peer, is_braid: false });
+    let (ours, Some(theirs)) = (bench.braid(), bench.upstream()) else { return };
     for (work, old, new) in
         [("upstream adds pods and Braid", theirs, ours), ("Braid adds pods and upstream", ours, theirs)]
     {
@@ -25,24 +24,24 @@ fn leftovers(api: &ApiServer, old: Side<'_>, new: Side<'_>) -> usize {
     let mut networks = [node.networks(Ipam::Whereabouts, 1), node.networks(Ipam::HostLocal, 1)].concat();
     networks.push(format!("{}@data", networks[0]));
     let pods = node.pods(&networks, 3);
-    pods[0].call.add();
+    pods[0].call.cni.add();
     // The installers run before the new daemon does, and the runtime may call a shim of either side meanwhile.
     PLUGINS.iter().for_each(|plugin| node.host.install(&new.dir.join(plugin)));
-    pods[1].call.add();
+    pods[1].call.cni.add();
     daemons.0.terminate();
     drop(daemons);
 
     let daemons = (node.daemon(new), node.agent(new));
     let config: Value = serde_json::from_str(&node.host.read(CONF).expect("the config")).expect("it is JSON");
-    pods[2].call.clone().stdin(&config).plugin(old.dir.join("multus-shim")).add();
+    pods[2].call.cni.clone().stdin(&config).plugin(old.dir.join("multus-shim")).add();
     assert!(pods.iter().all(|pod| pod.sandbox.links() == ["eth0", "net1", "net2", "data"]), "a pod lacks a network");
     assert_eq!(held(api, &node), 12, "each pod has two addresses, each with a pool entry and a reservation");
     // The last pod is the new daemon's own. Upstream would leak its primary address, so Braid deletes it.
     let (handed_over, last) = pods.split_at(2);
-    handed_over.iter().for_each(|pod| pod.call.clone().stdin(&config).del());
+    handed_over.iter().for_each(|pod| pod.call.cni.clone().stdin(&config).del());
     drop(daemons);
     let braid = if old.is_braid { old } else { new };
-    last[0].call.clone().stdin(&config).plugin(braid.dir.join("multus-shim")).del();
+    last[0].call.cni.clone().stdin(&config).plugin(braid.dir.join("multus-shim")).del();
 
     let mut left = ["/var/lib/cni/multus", "/var/lib/cni/networks"].map(|dir| node.host.files(dir)).concat();
     left.retain(|file| !["lock", "last_reserved_ip.0", "standby.json"].iter().any(|kept| file.ends_with(kept)));

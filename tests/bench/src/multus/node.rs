@@ -9,12 +9,14 @@ use serde_json::{Value, json};
 
 use super::stack::{self, CONF, DAEMON_CONFIG, FLAT_FILE, Ipam, PLUGINS};
 use crate::Side;
+use crate::call::Call;
 
 const BIN: &str = "/opt/cni/bin";
 const ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
 
 pub(super) struct Node<'a> {
     api: &'a ApiServer,
+    side: Side<'a>,
     pub(super) host: Host,
     /// Also that of its pods' namespace, and of its parent link.
     pub(super) name: String,
@@ -25,7 +27,7 @@ pub(super) struct Node<'a> {
 pub(super) struct Pod {
     pub(super) sandbox: Sandbox,
     /// What containerd would run.
-    pub(super) call: Cni,
+    pub(super) call: Call,
     path: String,
 }
 
@@ -35,7 +37,7 @@ fn next(counter: &AtomicUsize) -> usize {
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn new(api: &'a ApiServer, side: Side<'_>) -> Self {
+    pub(super) fn new(api: &'a ApiServer, side: Side<'a>) -> Self {
         static NODES: AtomicUsize = AtomicUsize::new(0);
         let (host, name) = (api.host().sibling(), format!("n{}", next(&NODES)));
         api.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": name}})));
@@ -47,7 +49,7 @@ impl<'a> Node<'a> {
         host.write(DAEMON_CONFIG, stack::daemon_config().to_string());
         host.write(FLAT_FILE, stack::flat_file(&api.kubeconfig().to_string_lossy()).to_string());
         PLUGINS.iter().for_each(|plugin| host.install(&side.dir.join(plugin)));
-        Self { api, host, name, configs: vec![bridge].into() }
+        Self { api, side, host, name, configs: vec![bridge].into() }
     }
 
     /// Starts the side's daemon, and waits until it has listed the pods and the networks and has written its config.
@@ -96,7 +98,7 @@ impl<'a> Node<'a> {
         if !networks.is_empty() {
             annotations["k8s.v1.cni.cncf.io/networks"] = networks.join(",").into();
         }
-        let (api, node) = (self.api, &self.name);
+        let (api, node, side) = (self.api, &self.name, self.side);
         in_parallel(&self.sandboxes(count), 4, |sandbox| {
             let name = &sandbox.name;
             let object = api.create_pod(node, name, node, &annotations);
@@ -108,7 +110,11 @@ impl<'a> Node<'a> {
             if config["capabilities"][ANNOTATIONS] == true {
                 call = call.with("runtimeConfig", json!({ANNOTATIONS: annotations}));
             }
-            Pod { sandbox: sandbox.clone(), call, path: format!("/api/v1/namespaces/{node}/pods/{name}") }
+            Pod {
+                sandbox: sandbox.clone(),
+                call: Call::new(side, call),
+                path: format!("/api/v1/namespaces/{node}/pods/{name}"),
+            }
         })
     }
 

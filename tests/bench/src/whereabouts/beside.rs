@@ -5,22 +5,20 @@ use std::collections::BTreeSet;
 use braid_testkit::{ApiServer, in_parallel};
 
 use super::site::{Site, Storage, add};
-use crate::call::timed;
+use crate::Bench;
 use crate::report::Row;
-use crate::{Bench, Side};
 
 const AT_ONCE: usize = 6;
 
 pub(super) fn run(bench: &Bench, api: &ApiServer) {
-    let Some(peer) = bench.peer.as_deref() else { return };
-    let (ours, theirs) = (bench.braid(), Side { dir: peer, is_braid: false });
+    let (ours, Some(theirs)) = (bench.braid(), bench.upstream()) else { return };
     let site = Site::new(api, Storage::Pool);
     let nodes = [(ours, "served"), (theirs, "theirs"), (ours, "alone"), (theirs, "theirs-too")];
     let lots = [1, 2].map(|lot| nodes.map(|(side, name)| site.node(side, &format!("{name}-{lot}"))));
     let count = bench.scale(40);
     let call = |pod: usize, shift: usize| lots[pod / count][(pod + shift) % nodes.len()].pod(pod);
     let allocate = |&pod: &usize| add(&call(pod, 0)).0;
-    let release = |&pod: &usize| drop(timed(&call(pod, 1), "DEL"));
+    let release = |&pod: &usize| drop(call(pod, 1).timed("DEL"));
     let (first, second) = (Vec::from_iter(0..count), Vec::from_iter(count..2 * count));
     let duplicates = |addresses: Vec<String>| count - BTreeSet::from_iter(addresses).len();
 

@@ -11,7 +11,7 @@ use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use crate::Side;
-use crate::call::timed;
+use crate::call::Call;
 
 const RANGE: &str = "10.0.0.0/14";
 const POOL: &str = "10.0.0.0-14";
@@ -77,7 +77,7 @@ impl<'a> Site<'a> {
         let call = self.node(side, "elsewhere").pod(0);
         let mut model = self.api.must("GET", &format!("{}/{}", self.path(RESERVATIONS), add(&call).0), None);
         model["metadata"].as_object_mut().expect("metadata").remove("resourceVersion");
-        call.del();
+        call.cni.del();
 
         let address = |offset: usize| Ipv4Addr::from_bits(FIRST + u32::try_from(offset).expect("a small offset"));
         let podref = |offset: usize| format!("default/held-{offset}");
@@ -135,10 +135,10 @@ impl Node<'_> {
     }
 
     /// The call for a pod. A number stands for the same sandbox on any node.
-    pub(super) fn pod(&self, number: usize) -> Cni {
+    pub(super) fn pod(&self, number: usize) -> Call {
         let args =
             format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=pod-{number};K8S_POD_UID=uid-{number}");
-        self.call.clone().env("CNI_CONTAINERID", &format!("{number:064}")).args(&args)
+        Call::new(self.side, self.call.clone().env("CNI_CONTAINERID", &format!("{number:064}")).args(&args))
     }
 }
 
@@ -155,8 +155,8 @@ pub(crate) fn start_agent(host: &Host, side: Side<'_>, node: &str, kubeconfig: &
 }
 
 /// An ADD's address and time.
-pub(super) fn add(call: &Cni) -> (String, Duration) {
-    let (result, took) = timed(call, "ADD");
+pub(super) fn add(call: &Call) -> (String, Duration) {
+    let (result, took) = call.timed("ADD");
     let address = result["ips"][0]["address"].as_str().and_then(|text| text.split_once('/')).expect("an address");
     (address.0.to_owned(), took)
 }
