@@ -95,6 +95,11 @@ impl Pod {
         }
     }
 
+    /// Whether its status lists the address.
+    pub(crate) fn reports(&self, held: &Held) -> bool {
+        self.report.as_ref().is_some_and(|report| report.addresses.contains(&held.address))
+    }
+
     /// Whether the pod runs, and its status accounts for the interface without the address.
     pub(crate) fn disowns(&self, held: &Held) -> bool {
         let ours = &held.holder.ifname;

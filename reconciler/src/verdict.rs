@@ -56,6 +56,18 @@ impl Verdict {
     }
 
     pub(crate) fn of(held: &Held, evidence: Evidence<'_>, policy: &Policy, now: Timestamp) -> Self {
+        let verdict = Self::by_name(held, evidence, policy, now);
+        // An entry with no reservation does not pass to the next pod of its name, so it may be that of an earlier pod,
+        // which was deleted by force and still runs. The end of the later pod says nothing about that.
+        let may_be_anothers = held.reservation.is_none() && evidence.pod.is_some_and(|pod| !pod.reports(held));
+        if verdict.may_go() && may_be_anothers {
+            return Self::by_name(held, Evidence { pod: None, node: None, ..evidence }, policy, now);
+        }
+        verdict
+    }
+
+    /// Takes a pod of the holder's name for the holder, unless the records or its status show otherwise.
+    fn by_name(held: &Held, evidence: Evidence<'_>, policy: &Policy, now: Timestamp) -> Self {
         let has_lasted = |since, span| Duration::try_from(now.duration_since(since)).is_ok_and(|passed| passed >= span);
         let timed_out = |since| policy.unreachable_node_timeout.is_some_and(|timeout| has_lasted(since, timeout));
         if held.is_parked() && held.owner().is_some() {
@@ -231,6 +243,26 @@ mod tests {
             assert_eq!(Verdict::of(&entry, evidence, &policy, NOW), expected);
             assert_eq!(Verdict::of(&reserved, evidence, &policy, NOW), Verdict::Abandoned);
         }
+    }
+
+    #[test]
+    fn a_pods_end_frees_an_entry_with_no_reservation_only_if_its_status_has_the_address() {
+        let report = |last: u8| Some(Report { addresses: [[10, 0, 0, last].into()].into(), ..Report::default() });
+        for (ended, node) in [
+            (pod("u", Phase::Finished, false), Some(Node::Reporting)),
+            (pod("u", Phase::Starting, true), Some(Node::OutOfService)),
+            (pod("u", Phase::Running, true), None),
+        ] {
+            let verdict = |report| judge(&upstreams(), Some(&Pod { report, ..ended.clone() }), node);
+            assert!(verdict(report(1)).may_go(), "{ended:?}");
+            assert_eq!(
+                [verdict(None), verdict(report(2))],
+                [const { Verdict::Absent { since: None } }; 2],
+                "{ended:?}"
+            );
+        }
+        let stopping = pod("u", Phase::Running, true);
+        assert_eq!(judge(&upstreams(), Some(&stopping), Some(Node::Reporting)), Verdict::Terminating);
     }
 
     #[test]

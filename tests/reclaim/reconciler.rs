@@ -17,8 +17,12 @@ fn a_finished_pod_is_freed_and_a_live_one_kept_in_every_storage_network_and_fami
         scene.pod("slow", &node, &config).call.add();
         scene.running("without-status", &node, &config);
         let before = (scene.reserved(), scene.entries());
-        for (name, phase) in [("succeeded", "Succeeded"), ("failed", "Failed")] {
+        for (name, phase, last) in [("succeeded", "Succeeded", 3), ("failed", "Failed", 4)] {
             set_phase(&scene.running(name, &node, &config).path, phase);
+            // With no reservation, only this ties an entry to the pod.
+            if config["ipam"]["enable_overlapping_ranges"] == false {
+                scene.set_status(name, &format!("10.0.0.{last} fd00::{last}"));
+            }
         }
         let log = scene.reconcile(&[]);
         assert_mentions(&log, &["released 10.0.0.3: its pod has finished", "released fd00::4", "8 held, 4 released"]);

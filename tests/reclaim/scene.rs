@@ -109,9 +109,10 @@ impl Scene {
         format!("/api/v1/namespaces/{}/pods/{name}", self.namespace)
     }
 
-    /// Writes a pod's network-status, for the network `net` of this namespace.
-    pub fn set_status(&self, name: &str, address: &str) {
-        let status = json!([{"name": format!("{}/net", self.namespace), "interface": "net1", "ips": [address]}]);
+    /// Writes a pod's network-status, for the network `net` of this namespace. Spaces separate the addresses.
+    pub fn set_status(&self, name: &str, addresses: &str) {
+        let ips: Vec<_> = addresses.split(' ').collect();
+        let status = json!([{"name": format!("{}/net", self.namespace), "interface": "net1", "ips": ips}]);
         let patch = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/network-status": status.to_string()}}});
         API.must("PATCH", &self.pod_path(name), Some(&patch));
     }

@@ -143,6 +143,23 @@ fn an_entry_with_no_reservation_is_kept_while_a_node_cannot_vouch_for_it() {
     assert_mentions(&scene.reconcile(&[]), &["1 held, 1 released"]);
 }
 
+#[test]
+fn the_end_of_a_namesake_does_not_free_the_entry_of_a_pod_that_was_deleted_by_force() {
+    let (scene, _none) = (Scene::new(), Silence::none());
+    let (alive, dead, [.., config]) = (scene.node("a"), scene.node("b"), each_storage(RANGE));
+    for name in ["evicted", "finished"] {
+        scene.running(name, &alive, &config).force_delete();
+        scene.pod_object(name, &dead);
+    }
+    API.must("DELETE", &scene.pod_path("evicted"), None);
+    set_phase(&scene.pod_path("finished"), "Succeeded");
+    taint_out_of_service(&dead);
+    assert_mentions(&scene.reconcile(&[]), &["2 held, 0 released, 0 repaired, 2 waiting"]);
+    // No agent vouches for them here.
+    scene.date_notes(LONG_AGO);
+    assert_mentions(&scene.reconcile(&[]), &["2 held, 2 released"]);
+}
+
 /// A running pod as upstream's Multus leaves it on the node: an interface, and libcni's cached result.
 fn upstreams_pod(scene: &Scene, node: &Node, name: &str, address: &str, config: &Value) -> Pod {
     let uid = scene.pod_object(name, node);
