@@ -104,9 +104,8 @@ impl Pod {
     pub(crate) fn disowns(&self, held: &Held) -> bool {
         let ours = &held.holder.ifname;
         let may_be_ours = |name: &String| name.is_empty() || ours.is_empty() || name == ours;
-        let omits =
-            |report: &Report| !report.addresses.contains(&held.address) && !report.silent.iter().any(may_be_ours);
-        self.phase == Phase::Running && self.report.as_ref().is_some_and(omits)
+        let accounts_for_it = |report: &Report| !report.silent.iter().any(may_be_ours);
+        self.phase == Phase::Running && self.report.as_ref().is_some_and(accounts_for_it) && !self.reports(held)
     }
 
     /// Whether its interfaces can be taken to be up. A pod that is starting or stopping may have a stale status.
