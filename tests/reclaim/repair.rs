@@ -36,7 +36,10 @@ fn a_running_pods_missing_record_is_written_and_its_del_still_removes_both() {
 fn a_finished_pods_remaining_record_is_removed() {
     for lost in ["reservation", "entry"] {
         let (scene, _, pod, _) = lacking(21, lost);
-        scene.set_status("p", "10.21.0.1");
+        // A reservation names its pod. Only the status ties a lone entry to it.
+        if lost == "reservation" {
+            scene.set_status("p", "10.21.0.1");
+        }
         set_phase(&pod.path, "Failed");
         scene.reconcile(&[]);
         scene.assert_empty(&[]);

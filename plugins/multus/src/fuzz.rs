@@ -50,15 +50,18 @@ fn assert_is_recorded_whole(delegate: Delegate) {
 
 #[test]
 fn a_list_of_names_is_safe_in_paths_or_gets_a_short_error() {
-    check(text(&["lan", "shop/lan@data0, a.b ,c@d"]), |annotation| {
-        let parsed = parse_networks(&annotation, "home", &mut Vec::new());
-        let Ok(items) = parsed.inspect_err(|error| assert!(error.msg.chars().count() < 300)) else { return false };
-        for item in items {
-            assert!(!item.name.contains(['/', ';', '%']) && !item.qualified_name().contains(".."));
-            assert!(item.interface.is_none_or(|name| !name.contains(['/', ' '])));
-        }
-        true
-    });
+    check(
+        text(&["lan", "shop/lan@data0, a.b ,c@d", r#"[{"name": "a.b", "interface": "c"}]"#, r#"["a/b"]"#]),
+        |annotation| {
+            let parsed = parse_networks(&annotation, "home", &mut Vec::new());
+            let Ok(items) = parsed.inspect_err(|error| assert!(error.msg.chars().count() < 300)) else { return false };
+            for item in items {
+                assert!(!item.name.contains(['/', ';', '%']) && !item.qualified_name().contains(".."));
+                assert!(item.interface.is_none_or(|name| !name.contains(['/', ' '])));
+            }
+            true
+        },
+    );
 }
 
 #[test]

@@ -199,7 +199,6 @@ fn check_object_name(what: &str, name: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     fn networks(text: &str) -> Result<Vec<Selection>> {
