@@ -22,13 +22,14 @@ pub(crate) struct Definition {
     /// `None` if the config is on the nodes' disks, or broken.
     pub(crate) network: Option<Network>,
     /// Its valid Whereabouts configs. The nodes' flat files are out of reach.
-    pub(crate) whereabouts: Vec<braid_ipam::Network>,
+    pub(crate) whereabouts: Vec<braid_netconf::whereabouts::Network>,
 }
 
 impl Definition {
     pub(crate) fn new(namespace: String, name: String, config: String) -> Self {
         let network = braid_multus::parse_definition(&name, &config).ok();
-        let whereabouts = network.iter().flat_map(|each| braid_ipam::Network::all_in(&each.config, &name, None));
+        let whereabouts =
+            network.iter().flat_map(|each| braid_netconf::whereabouts::Network::all_in(&each.config, &name, None));
         Self { whereabouts: whereabouts.flatten().collect(), namespace, name, config, network }
     }
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use braid_ipam::Range;
-use braid_ipam::names::PoolId;
-use braid_ipam::protocol::Storage;
+use braid_netconf::whereabouts::Range;
+use braid_netconf::whereabouts::Storage;
+use braid_netconf::whereabouts::names::PoolId;
 use braid_reconciler::{Definition, Held, Survey};
 use ipnet::IpNet;
 use serde::Serialize;

@@ -70,7 +70,7 @@ fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
     let definitions = survey.definitions.iter().filter(|each| held.pool.as_ref().is_some_and(|pool| each.uses(pool)));
     let entry = held.pool.as_ref().filter(|_| held.in_pool).map(|pool| format!("IPPool {namespace}/{}", pool.name()));
     let reservation = held.reservation.as_ref().map(|_| {
-        let name = braid_ipam::names::reservation_name(&held.network_name, held.address);
+        let name = braid_netconf::whereabouts::names::reservation_name(&held.network_name, held.address);
         format!("OverlappingRangeIPReservation {namespace}/{name}")
     });
     let sequel = match verdict {

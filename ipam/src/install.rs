@@ -8,7 +8,7 @@ use braid_service::log;
 use clap::Parser;
 use serde_json::json;
 
-use crate::config::FLAT_FILE;
+use crate::flat_file::FLAT_FILE;
 use crate::{Backend, Fatal};
 
 /// Installs the whereabouts plugin on this node. The environment says where: see CNI_BIN_DIR and CNI_CONF_DIR.

@@ -4,21 +4,18 @@
 //! and [`Allocator`] chooses addresses and keeps a node's [`record`]s. The plugin and the agent both run the allocator.
 
 pub mod absence;
-mod address_set;
 mod agent;
 mod allocator;
 mod backend;
-mod config;
 mod error;
+mod flat_file;
 #[cfg(test)]
 mod fuzz;
 mod install;
 pub mod marks;
-pub mod names;
 mod plugin;
 mod progress;
 pub mod protocol;
-mod range;
 pub mod record;
 mod semaphores;
 mod slices;
@@ -30,9 +27,9 @@ use std::process::ExitCode;
 
 pub use allocator::Allocator;
 pub use backend::Backend;
-pub use config::{ConfigExcerpt, Network, lint, unreserved_request};
+use braid_netconf::whereabouts::{self as config, address_set};
+pub use braid_netconf::whereabouts::{ConfigExcerpt, Network, Range, lint, names};
 pub use error::Error;
-pub use range::Range;
 pub use store::Store;
 
 /// Runs the program that the executable was started as.
@@ -63,10 +60,4 @@ type Fatal = Box<dyn std::error::Error>;
 /// One thread is plenty for work that waits on the API server, and keeps the process small.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
-}
-
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

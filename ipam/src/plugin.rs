@@ -14,14 +14,14 @@ use crate::allocator::Deleted;
 use crate::config::{KNOWN_ARGS, Keys, Request};
 use crate::protocol::Holder;
 use crate::record::{Record, Records};
-use crate::{Allocator, Backend, Network, progress};
+use crate::{Allocator, Backend, Network, flat_file, progress};
 
 pub(crate) struct Whereabouts;
 
 impl Plugin for Whereabouts {
     fn add(&self, call: &Call) -> Result<CniResult> {
         let mut findings = Vec::new();
-        let keys = Keys::of(&call.config, &mut findings)?.with_flat_file(Path::to_owned)?;
+        let keys = flat_file::fill_in(Keys::of(&call.config, &mut findings)?, Path::to_owned)?;
         let args = call.args(KNOWN_ARGS)?;
         let _span = start_log(call, &keys, &args);
         let network = keys.network(&call.network);
@@ -33,7 +33,7 @@ impl Plugin for Whereabouts {
 
     fn del(&self, call: &Call) -> Result<()> {
         let args = Args::parse_lenient(&call.raw_args);
-        let keys = Keys::of(&call.config, &mut Vec::new()).map(|keys| keys.with_flat_file(Path::to_owned));
+        let keys = Keys::of(&call.config, &mut Vec::new()).map(|keys| flat_file::fill_in(keys, Path::to_owned));
         let usable = keys.clone().and_then(|keys| keys).unwrap_or_default();
         let _span = start_log(call, &usable, &args);
         let record = match Records::on(&HostRoot::default()).find(&holder(call, &args), &call.network) {
@@ -177,7 +177,7 @@ async fn release_queued(allocator: &Allocator, deadline: Instant) {
 }
 
 fn configured(call: &Call) -> Result<(Keys, Network)> {
-    let keys = Keys::of(&call.config, &mut Vec::new())?.with_flat_file(Path::to_owned)?;
+    let keys = flat_file::fill_in(Keys::of(&call.config, &mut Vec::new())?, Path::to_owned)?;
     let network = keys.network(&call.network)?;
     Ok((keys, network))
 }
@@ -217,7 +217,7 @@ fn alone<T>(
 async fn connect(keys: &Keys, backend: &Backend) -> Result<Allocator> {
     let client =
         braid_cluster::connect(Credentials::Kubeconfig(backend.kubeconfig.clone())).await.map_err(Error::config)?;
-    Ok(Allocator::new(client, backend.clone(), keys.node_name()?, HostRoot::default()))
+    Ok(Allocator::new(client, backend.clone(), flat_file::node_name(keys)?, HostRoot::default()))
 }
 
 fn deadline() -> Instant {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use crate::Held;
-use crate::listing::{Meta, Object};
+use braid_cluster::{Meta, Object};
 
 const STATUS: [&str; 2] = ["k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status"];
 /// A pod's author can write its status, and `{}` takes thirty times its room once it is read. This is eight for each of
@@ -179,8 +179,12 @@ pub(crate) fn attachments(pod: &Meta) -> Vec<Attachment> {
     text.filter(is_modest).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
-impl PodObject {
-    pub(crate) fn trim(&self, attachments: &[Attachment]) -> Pod {
+pub(crate) trait TrimPod {
+    fn trim(&self, attachments: &[Attachment]) -> Pod;
+}
+
+impl TrimPod for PodObject {
+    fn trim(&self, attachments: &[Attachment]) -> Pod {
         let phase = match self.status.phase.as_str() {
             "Succeeded" | "Failed" => Phase::Finished,
             "Running" if self.status.condition("PodReadyToStartContainers", "False").is_none() => Phase::Running,
@@ -201,8 +205,12 @@ impl PodObject {
     }
 }
 
-impl NodeObject {
-    pub(crate) fn trim(&self) -> Node {
+pub(crate) trait TrimNode {
+    fn trim(&self) -> Node;
+}
+
+impl TrimNode for NodeObject {
+    fn trim(&self) -> Node {
         if self.spec.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE) {
             return Node::OutOfService;
         }

@@ -6,7 +6,6 @@
 mod duplicates;
 mod evidence;
 mod held;
-mod listing;
 mod networks;
 mod notes;
 mod pass;
@@ -49,7 +48,7 @@ impl Default for Policy {
 /// Examines and releases the addresses that are recorded in one namespace.
 pub struct Reclaimer {
     store: Store,
-    reader: listing::Reader,
+    reader: braid_cluster::Pager,
     policy: Policy,
     /// The allocator's protocol reads the whole pool, so few releases may use it at once.
     pool_readers: Semaphore,
@@ -58,7 +57,7 @@ pub struct Reclaimer {
 impl Reclaimer {
     /// `namespace` has the pools and reservations. Makes no request.
     pub fn new(client: kube::Client, namespace: &str, policy: Policy) -> Self {
-        let reader = listing::Reader::new(client.clone(), policy.request_timeout);
+        let reader = braid_cluster::Pager::new(client.clone(), policy.request_timeout);
         Self { store: Store::new(client, namespace), reader, policy, pool_readers: Semaphore::new(2) }
     }
 }

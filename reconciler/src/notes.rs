@@ -54,7 +54,7 @@ impl Reclaimer {
         let options = PatchParams::default();
         match request(
             format!("update IPPool {name}"),
-            self.reader.patience,
+            self.policy.request_timeout,
             pools.patch_metadata(name, &options, &patch),
         )
         .await
@@ -84,7 +84,9 @@ impl Reclaimer {
             (reservation_name(&held.network_name, held.address), Patch::Merge(json!({"metadata": metadata})));
         let options = PatchParams::default();
         let call = reservations.patch_metadata(&name, &options, &patch);
-        match self.reader.in_turn(request(format!("update reservation {name}"), self.reader.patience, call)).await {
+        match std::convert::identity(request(format!("update reservation {name}"), self.policy.request_timeout, call))
+            .await
+        {
             Err(error) if matches!(error.failure, Failure::Conflict | Failure::NotFound) => Ok(false),
             written => written.map(|_| true).during(Stage::Reservation),
         }

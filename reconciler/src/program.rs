@@ -11,9 +11,9 @@ use clap::Parser;
 use croner::Cron;
 use serde::de::IgnoredAny;
 
-use crate::listing::{Object, Reader};
 use crate::pass::{self, Stage, Tally};
 use crate::{Policy, Reclaimer};
+use braid_cluster::{Object, Pager as Reader, Query};
 
 /// Upstream's code for a schedule that it cannot use.
 const BAD_SCHEDULE: u8 = 3;
@@ -106,7 +106,8 @@ async fn once(options: &Options) -> u8 {
         Policy { unreachable_node_timeout: options.unreachable_node_timeout, request_timeout: options.timeout };
     match braid_cluster::connect(Credentials::from_flag(options.kubeconfig.as_ref())).await {
         Err(error) => tally.fail(Stage::Read, &error),
-        Ok(client) => match namespaces(&Reader::new(client.clone(), options.timeout)).await {
+        Ok(client) => match namespaces(&Reader::new(client.clone(), options.timeout), client.default_namespace()).await
+        {
             Err(error) => tally.fail(Stage::Read, &error),
             Ok(namespaces) => {
                 for namespace in namespaces {
@@ -119,12 +120,12 @@ async fn once(options: &Options) -> u8 {
 }
 
 /// Our own namespace, and like upstream every other that has records, if we may look there.
-async fn namespaces(reader: &Reader) -> Result<BTreeSet<String>, ApiError> {
+async fn namespaces(reader: &Reader, default: &str) -> Result<BTreeSet<String>, ApiError> {
     let own = std::env::var("WHEREABOUTS_NAMESPACE").ok().filter(|name| !name.is_empty());
-    let mut found = BTreeSet::from([own.unwrap_or_else(|| reader.client.default_namespace().to_owned())]);
+    let mut found = BTreeSet::from([own.unwrap_or_else(|| default.to_owned())]);
     let mut note = |object: Object<IgnoredAny>| _ = found.insert(object.metadata.namespace);
-    let listed = match reader.each::<IpPool, _>(None, &mut note).await {
-        Ok(()) => reader.each::<Reservation, _>(None, &mut note).await,
+    let listed = match reader.each::<IpPool, _>(Query::default(), &mut note).await {
+        Ok(_) => reader.each::<Reservation, _>(Query::default(), &mut note).await,
         failed => failed,
     };
     match listed {

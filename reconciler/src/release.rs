@@ -5,7 +5,7 @@ use braid_ipam::protocol::{Disposal, Released};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 
-use crate::evidence::{self, Attendance, Evidence, NodeObject, PodObject, node_of};
+use crate::evidence::{self, Attendance, Evidence, NodeObject, PodObject, TrimNode, TrimPod, node_of};
 use crate::pass::{During, Failed, Stage};
 use crate::{Error, Held, Pod, Reclaimer, Survey, Verdict};
 
@@ -37,7 +37,7 @@ impl Reclaimer {
     pub async fn verdict(&self, held: &Held) -> Result<Verdict, Error> {
         let mut attendance = Attendance::default();
         if held.reservation.is_none() {
-            self.reader.each::<core::Node, NodeObject>(None, |node| attendance.note(&node)).await?;
+            self.reader.each::<core::Node, NodeObject>(Default::default(), |node| attendance.note(&node)).await?;
         }
         self.verdict_beside(held, &attendance).await
     }

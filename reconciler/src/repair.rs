@@ -76,8 +76,9 @@ impl Reclaimer {
         let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
         let object = Reservation { metadata, spec: ReservationSpec { podref, ifname, containerid: id } };
         let (api, options) = (Api::namespaced(self.store.client(), self.store.namespace()), PostParams::default());
-        let create = request(format!("create reservation {name}"), self.reader.patience, api.create(&options, &object));
-        let created = match self.reader.in_turn(create).await {
+        let create =
+            request(format!("create reservation {name}"), self.policy.request_timeout, api.create(&options, &object));
+        let created = match std::convert::identity(create).await {
             Err(error) if error.failure == Failure::AlreadyExists => return Ok(false),
             created => version_of(&created.during(Stage::Reservation)?.metadata),
         };

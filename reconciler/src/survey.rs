@@ -18,9 +18,9 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1 as core;
 
 use crate::duplicates::Unrecorded;
-use crate::evidence::{self, Attendance, Evidence, Node, NodeObject, PodObject, node_of};
-use crate::listing::Object;
+use crate::evidence::{self, Attendance, Evidence, Node, NodeObject, PodObject, TrimNode, TrimPod, node_of};
 use crate::{Definition, Error, Gap, Held, Owner, Pod, Policy, Reclaimer, Reserved, Verdict, networks};
+use braid_cluster::Object;
 
 /// Every held address of a namespace, with the pods and nodes that bear on them. Only complete listings make one.
 pub struct Survey {
@@ -47,24 +47,34 @@ impl Reclaimer {
     pub async fn survey(&self) -> Result<Survey, Error> {
         let (reader, namespace) = (&self.reader, Some(self.store.namespace()));
         let mut survey = Survey::empty(self.policy);
-        match reader.each::<NetworkAttachmentDefinition, _>(None, |nad| survey.note_definition(&nad)).await {
+        match reader
+            .each::<NetworkAttachmentDefinition, _>(Default::default(), |nad| survey.note_definition(&nad))
+            .await
+        {
             // Whereabouts can run without Multus, and definitions only serve to repair.
             Err(error) if matches!(error.failure, Failure::NotFound | Failure::Forbidden) => survey.definitions.clear(),
-            listed => listed?,
+            listed => _ = listed?,
         }
-        match reader.each::<IpPool, _>(namespace, |pool| survey.note_pool(pool)).await {
+        match reader
+            .each::<IpPool, _>(braid_cluster::Query { namespace, ..Default::default() }, |pool| survey.note_pool(pool))
+            .await
+        {
             Err(error) if error.failure == Failure::NotFound => return Err(Error::NoCrds),
-            listed => listed?,
+            listed => _ = listed?,
         }
         survey.held.sort_unstable_by_key(|held| held.address);
         let entries = survey.held.len();
-        reader.each::<Reservation, _>(namespace, |found| survey.note_reservation(entries, found)).await?;
+        reader
+            .each::<Reservation, _>(braid_cluster::Query { namespace, ..Default::default() }, |found| {
+                survey.note_reservation(entries, found)
+            })
+            .await?;
         survey.held.sort_unstable_by(|a, b| (a.key(), &a.holder.podref).cmp(&(b.key(), &b.holder.podref)));
 
         survey.pods = survey.held.iter().map(|held| (held.holder.podref.as_str().into(), None)).collect();
-        reader.each::<core::Pod, _>(None, |pod| survey.note_pod(&pod)).await?;
+        reader.each::<core::Pod, _>(Default::default(), |pod| survey.note_pod(&pod)).await?;
         survey.taken = Timestamp::now();
-        reader.each::<core::Node, _>(None, |node| survey.note_node(&node)).await?;
+        reader.each::<core::Node, _>(Default::default(), |node| survey.note_node(&node)).await?;
         survey.wanted = self.wanted(&survey.held).await?;
         Ok(survey)
     }

@@ -74,7 +74,10 @@ fn unreserved_on(definitions: &Definitions, pod: &Pod, address: IpAddr) -> Optio
         let name = selection.qualified_name();
         let mut configs = definitions.get(&name)?.plugins().iter().map(|plugin| plugin.config.clone().into());
         let is_unreserved = configs.any(|config| {
-            selection.ips().chunks(1).any(|ip| braid_ipam::unreserved_request(&config, ip) == Some(address))
+            selection
+                .ips()
+                .chunks(1)
+                .any(|ip| braid_netconf::whereabouts::unreserved_request(&config, ip) == Some(address))
         });
         is_unreserved.then_some(name)
     })

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use braid_cni::json;
-use braid_ipam::protocol::Storage;
+use braid_netconf::whereabouts::Storage;
 
 use super::view::View;
 use super::{Check, Fault};

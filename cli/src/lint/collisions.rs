@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use braid_cni::runtime::PluginConfig;
 use braid_cni::{Finding, json};
-use braid_ipam::Range;
-use braid_ipam::protocol::Storage;
+use braid_netconf::whereabouts::Range;
+use braid_netconf::whereabouts::Storage;
 use serde_json::Value;
 
 use super::Place;
@@ -60,14 +60,15 @@ fn supplies((place, definition): &(Place, Definition)) -> Vec<Supply<'_>> {
     let mut all = Vec::new();
     for plugin in definition.plugins() {
         let config = Value::from(plugin.config.clone());
-        let shared = braid_ipam::Network::all_in(&config, &definition.name, None).into_iter().flatten();
-        let shared = shared.flat_map(|braid_ipam::Network { ranges, network_name, storage, .. }| {
-            ranges.into_iter().map(move |range| Source::Whereabouts {
-                range,
-                network_name: network_name.clone(),
-                storage,
-            })
-        });
+        let shared = braid_netconf::whereabouts::Network::all_in(&config, &definition.name, None).into_iter().flatten();
+        let shared =
+            shared.flat_map(|braid_netconf::whereabouts::Network { ranges, network_name, storage, .. }| {
+                ranges.into_iter().map(move |range| Source::Whereabouts {
+                    range,
+                    network_name: network_name.clone(),
+                    storage,
+                })
+            });
         let sources = shared.chain(braid_plugins::issued_addresses(&config).into_iter().map(Source::Local));
         all.extend(sources.map(|source| Supply { place, definition, segment: segment(plugin), source }));
     }

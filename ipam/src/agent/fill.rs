@@ -125,7 +125,9 @@ impl Fill {
     fn wanted_storage(&self) -> HashMap<PoolId, Storage> {
         let wishes = self.wishes();
         let mut defined: Vec<_> = (wishes.definitions.iter())
-            .flat_map(|((_, name), config)| config.networks(name, Some(&self.flat_file)))
+            .flat_map(|((_, name), config)| {
+                config.networks(name, crate::flat_file::read(&self.flat_file).ok().flatten().as_ref())
+            })
             .collect();
         defined.sort_by_key(|network| network.storage == Storage::Pool);
         let mut wanted = wishes.last_add.clone();

@@ -12,6 +12,7 @@ mod claim;
 mod model;
 mod release;
 
+pub use braid_netconf::whereabouts::Storage;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::claim::Claim;
@@ -21,18 +22,6 @@ pub use self::release::{Disposal, Released};
 
 /// Stands in place of the container ID while a sticky address waits for its next pod.
 pub const PARKED: &str = "parked";
-
-/// Which objects record an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Storage {
-    /// A reservation and a pool entry, as upstream writes.
-    Pool,
-    /// A reservation alone.
-    PerAddress,
-    /// A pool entry alone: `enable_overlapping_ranges` is false.
-    PoolOnly,
-}
 
 /// The interface that holds an address, as a pool entry records it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -111,7 +111,9 @@ impl Controller {
             let (name, config) = (nad.name_any(), std::mem::take(&mut nad.spec.config));
             (nad.metadata.annotations, nad.metadata.managed_fields) = (None, None);
             let excerpt = ConfigExcerpt::of(&config, format_args!("{}/{name}", nad.namespace().unwrap_or_default()));
-            let networks = excerpt.iter().flat_map(|excerpt| excerpt.networks(&name, Some(&self.flat_file)));
+            let networks = excerpt.iter().flat_map(|excerpt| {
+                excerpt.networks(&name, crate::flat_file::read(&self.flat_file).ok().flatten().as_ref())
+            });
             for network in networks.filter(|network| network.slice_length.is_some()) {
                 sliced.entry(network.slice_pool_name().to_owned()).or_default().push((nad.clone(), network));
             }

@@ -11,10 +11,10 @@ use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::pools::{Freshness, Listing};
+use crate::Range;
 use crate::address_set::{AddressSet, number};
 use crate::names::{PoolId, reservation_readings};
 use crate::protocol::{Holder, Storage};
-use crate::range::Range;
 
 /// No event tells when an entry with no reservation goes, so a pool that has some is read again this often.
 const ORPHAN_MEMORY: Duration = Duration::from_secs(30);

@@ -184,7 +184,7 @@ fn orphan(allocator: &Allocator, Cached { network, attachment, result }: &Cached
     let only_ipam = |config| Some(json!({"ipam": braid_cni::json::get(config, "ipam")?}));
     let mut configs = network.plugins.iter().filter_map(|plugin| only_ipam(&plugin.config));
     let keys = configs.find_map(|config| Keys::of(&config, &mut Vec::new()).ok())?;
-    let keys = keys.with_flat_file(|path| host.locate(path)).ok()?;
+    let keys = crate::flat_file::fill_in(keys, |path| host.locate(path)).ok()?;
     let kubeconfig = Path::new(&keys.kubernetes.kubeconfig);
     let theirs = Backend { kubeconfig: kubeconfig.to_owned(), ..Backend::of(&host.locate(kubeconfig))? };
 

@@ -4,18 +4,22 @@ mod client;
 mod error;
 mod events;
 mod kubeconfig;
+mod pager;
 mod paging;
 mod request;
 mod resources;
 mod transport;
+mod watcher;
 
 pub use client::{ConnectError, Credentials, connect};
 pub use error::{ApiError, Failure};
 pub use events::{EventKind, Events, PodRef};
 pub use kubeconfig::{HostKubeconfig, KubeconfigError};
+pub use pager::{Meta, Object, Pager, Query};
 pub use paging::for_each;
 pub use request::{request, request_until, with_limits};
 pub use resources::*;
+pub use watcher::{Change, watch};
 
 /// The annotation on a mirror pod that holds the UID by which the runtime knows the static pod.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";

@@ -43,11 +43,9 @@ pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> 
     let has_other_route = |key: &str| key == "ips" || key == "mac";
     let declared = |key: &String| network.plugins.iter().any(|plugin| plugin.capabilities.contains(key));
     let name = selection.qualified_name();
-    let unreserved = network
-        .plugins
-        .iter()
-        .filter(|_| !selection.ips().is_empty())
-        .find_map(|plugin| braid_ipam::unreserved_request(&Value::from(plugin.config.clone()), selection.ips()));
+    let unreserved = network.plugins.iter().filter(|_| !selection.ips().is_empty()).find_map(|plugin| {
+        braid_netconf::whereabouts::unreserved_request(&Value::from(plugin.config.clone()), selection.ips())
+    });
     let unreserved = unreserved.map(|address| {
         Finding::warning(format!(
             "{name} does not reserve requested address {address}, and may give it to another pod; set \
@@ -93,7 +91,7 @@ fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
     let config = Value::from(config);
     findings.extend(braid_plugins::lint(&config));
     match ipam_kind.as_str() {
-        WHEREABOUTS => findings.extend(braid_ipam::lint(&config)),
+        WHEREABOUTS => findings.extend(braid_netconf::whereabouts::lint(&config)),
         DHCP => findings.extend(braid_dhcp::lint(&config)),
         _ => {}
     }

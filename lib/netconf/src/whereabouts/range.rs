@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::address_set::{AddressSet, address, first_gap, number};
+use super::address_set::{AddressSet, address, first_gap, number};
 
 /// A subnet with its bounds and exclusions. Each range of a network yields one address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ impl Range {
     /// `None` if the subnet has no address between its first and its last.
     ///
     /// As upstream does, this ignores a bound that lies outside the subnet, and an end below the start.
-    pub(crate) fn new(subnet: IpNet, start: Option<IpAddr>, end: Option<IpAddr>, excluded: Vec<IpNet>) -> Option<Self> {
+    pub fn new(subnet: IpNet, start: Option<IpAddr>, end: Option<IpAddr>, excluded: Vec<IpNet>) -> Option<Self> {
         let subnet = subnet.trunc();
         let (lowest, highest) = usable(subnet)?;
         let first = start.map(number).filter(|n| (lowest..=highest).contains(n)).unwrap_or(lowest);
@@ -61,7 +61,7 @@ impl Range {
     }
 
     /// How many of the addresses that the range issues are in one of the sets.
-    pub(crate) fn count_held<'a>(&self, sets: impl IntoIterator<Item = &'a AddressSet>) -> u128 {
+    pub fn count_held<'a>(&self, sets: impl IntoIterator<Item = &'a AddressSet>) -> u128 {
         let (first, last, mut unavailable) = (number(self.first), number(self.last), self.barred());
         let barred = unavailable.count(first, last);
         sets.into_iter().for_each(|set| unavailable.insert_all(set));
@@ -76,7 +76,7 @@ impl Range {
     }
 
     /// The lowest `limit` addresses that the range issues and none of `taken` holds.
-    pub(crate) fn free(&self, taken: &[&AddressSet], limit: usize) -> Vec<IpAddr> {
+    pub fn free(&self, taken: &[&AddressSet], limit: usize) -> Vec<IpAddr> {
         let barred = self.barred();
         let sets: Vec<_> = taken.iter().copied().chain([&barred]).collect();
         let last = number(self.last);
@@ -85,7 +85,7 @@ impl Range {
     }
 
     /// The lowest address that the range issues from `from` on.
-    pub(crate) fn first_from(&self, from: u128) -> Option<u128> {
+    pub fn first_from(&self, from: u128) -> Option<u128> {
         first_gap(&[&self.barred()], from.max(number(self.first)), number(self.last))
     }
 

@@ -4,14 +4,13 @@
 //! of its text. So the rest is skipped without being built.
 
 use std::fmt;
-use std::path::Path;
 
 use braid_cni::json;
 use serde::Deserializer;
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::Network;
+use super::{Keys, Network};
 
 /// Room for some 3,000 exclusions.
 const MAX_EXCERPT: usize = 64 << 10;
@@ -32,9 +31,9 @@ impl ConfigExcerpt {
     }
 
     /// Its valid networks. The arguments are those of [`Network::all_in`].
-    pub fn networks(&self, default_name: &str, flat_file: Option<&Path>) -> Vec<Network> {
+    pub fn networks(&self, default_name: &str, defaults: Option<&Keys>) -> Vec<Network> {
         let config = json::parse(self.0.as_bytes(), "the config").unwrap_or_default();
-        Network::all_in(&config, default_name, flat_file).into_iter().flatten().collect()
+        Network::all_in(&config, default_name, defaults).into_iter().flatten().collect()
     }
 }
 

@@ -1,14 +1,16 @@
-//! The `ipam` object of a network config, checked.
+//! Whereabouts: the `ipam` object of a network config, checked, and the names of the objects that it leads to.
 
+pub mod address_set;
 mod excerpt;
 mod keys;
 mod lenient;
+pub mod names;
+mod range;
 mod request;
 #[cfg(test)]
 mod tests;
 
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
 
 use braid_cni::{Error, Finding, Result, ip, json, quote};
 use ipnet::IpNet;
@@ -16,14 +18,25 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::excerpt::ConfigExcerpt;
-pub(crate) use self::keys::{FLAT_FILE, Keys};
-pub(crate) use self::request::{KNOWN_ARGS, Request};
-use crate::names::{self, PoolId};
-use crate::protocol::Storage;
-use crate::range::Range;
+pub use self::keys::Keys;
+use self::names::PoolId;
+pub use self::range::Range;
+pub use self::request::{KNOWN_ARGS, Request};
 
 /// Each range costs writes to the API server, and no real network has more than a handful.
 const MAX_RANGES: usize = 64;
+
+/// Which objects record an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Storage {
+    /// A reservation and a pool entry, as upstream writes.
+    Pool,
+    /// A reservation alone.
+    PerAddress,
+    /// A pool entry alone: `enable_overlapping_ranges` is false.
+    PoolOnly,
+}
 
 /// What decides which addresses a network issues and how they are recorded.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,8 +58,8 @@ pub struct Network {
 impl Network {
     /// Every Whereabouts network in a NetworkAttachmentDefinition's config, which may be a list of plugins.
     ///
-    /// `default_name` serves if the config has no `name`. `flat_file` is read if it exists.
-    pub fn all_in(config: &Value, default_name: &str, flat_file: Option<&Path>) -> Vec<Result<Self>> {
+    /// `default_name` serves if the config has no `name`. `defaults` are the keys of a flat file.
+    pub fn all_in(config: &Value, default_name: &str, defaults: Option<&Keys>) -> Vec<Result<Self>> {
         let member = |key| json::get(config.as_object()?, key);
         let name = member("name").and_then(Value::as_str).filter(|name| !name.is_empty()).unwrap_or(default_name);
         let plugins = member("plugins").and_then(Value::as_array).map_or(std::slice::from_ref(config), Vec::as_slice);
@@ -55,8 +68,9 @@ impl Network {
             kind.is_some_and(|kind| kind == "whereabouts")
         };
         let parse = |plugin| {
-            let keys = Keys::of(plugin, &mut Vec::new())?;
-            keys.with_flat_file(|_| flat_file.map(PathBuf::from).unwrap_or_default())?.network(name)
+            let mut keys = Keys::of(plugin, &mut Vec::new())?;
+            defaults.into_iter().for_each(|defaults| keys.fill_from(defaults.clone()));
+            keys.network(name)
         };
         plugins.iter().filter(uses_whereabouts).map(parse).collect()
     }
@@ -109,7 +123,7 @@ fn ipam_of(config: &Value) -> Option<&Value> {
 
 impl Keys {
     /// Reads the `ipam` object of a plugin's config, and notes keys that look misspelt.
-    pub(crate) fn of(config: &Value, findings: &mut Vec<Finding>) -> Result<Self> {
+    pub fn of(config: &Value, findings: &mut Vec<Finding>) -> Result<Self> {
         let ipam = ipam_of(config).ok_or_else(|| Error::config("the network config has no \"ipam\" object"))?;
         let keys: Self = json::decode_noting(ipam, "ipam", findings)?;
         if keys.r#type != "whereabouts" {
@@ -118,7 +132,7 @@ impl Keys {
         Ok(keys)
     }
 
-    pub(crate) fn network(&self, name: &str) -> Result<Network> {
+    pub fn network(&self, name: &str) -> Result<Network> {
         // The longest address name has 39 characters, and the longest subnet 43.
         if !self.network_name.is_empty() && !names::is_object_name(&format!("{}-{:043}", self.network_name, 0)) {
             return Err(Error::config(format!(
@@ -194,7 +208,7 @@ impl Keys {
     }
 
     /// Values that are ignored as upstream ignores them, though their author can hardly have meant that.
-    pub(crate) fn warnings(&self, network: &Network) -> Vec<Finding> {
+    pub fn warnings(&self, network: &Network) -> Vec<Finding> {
         let mut ranges = network.ranges.iter();
         let top = if self.range.is_empty() { None } else { ranges.next() };
         let mut findings = ignored("ipam", top, [self.range_start.clone(), self.range_end.clone()], &self.exclude);

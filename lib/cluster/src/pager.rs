@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use braid_cluster::{ApiError, Failure, request};
 use http_body_util::BodyExt;
 use jiff::Timestamp;
 use kube::api::{GetParams, ListParams};
@@ -12,6 +11,8 @@ use kube::{Client, Resource};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+
+use crate::{ApiError, Failure, request};
 
 /// The size of page to aim for.
 const PAGE_BYTES: usize = 2 << 20;
@@ -23,23 +24,24 @@ const LONGEST_PAGE: usize = 500;
 /// An object's metadata without `managedFields`, which is often most of the object.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Meta {
-    pub(crate) name: String,
-    pub(crate) namespace: String,
-    pub(crate) uid: String,
-    pub(crate) resource_version: String,
-    pub(crate) creation_timestamp: Option<Timestamp>,
-    pub(crate) deletion_timestamp: Option<Timestamp>,
-    pub(crate) annotations: BTreeMap<String, String>,
+pub struct Meta {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub creation_timestamp: Option<Timestamp>,
+    pub deletion_timestamp: Option<Timestamp>,
+    pub annotations: BTreeMap<String, String>,
 }
 
+/// An object of any kind, with only the parts of its spec and status that the caller names.
 #[derive(Deserialize)]
-pub(crate) struct Object<Spec, Status = serde::de::IgnoredAny> {
-    pub(crate) metadata: Meta,
+pub struct Object<Spec, Status = serde::de::IgnoredAny> {
+    pub metadata: Meta,
     #[serde(default)]
-    pub(crate) spec: Spec,
+    pub spec: Spec,
     #[serde(default)]
-    pub(crate) status: Status,
+    pub status: Status,
 }
 
 /// Both fields are required, so that a reply that is not a list cannot pass for an empty one.
@@ -57,63 +59,80 @@ struct PageMeta {
     next: Option<String>,
 }
 
-pub(crate) struct Reader {
-    pub(crate) client: Client,
-    pub(crate) patience: Duration,
+/// Which objects to list. The default is all of them, in every namespace.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Query<'a> {
+    pub namespace: Option<&'a str>,
+    pub labels: Option<&'a str>,
+    pub fields: Option<&'a str>,
+    /// The objects are known to be small, so that the first page need not be a short one.
+    pub small: bool,
+}
+
+impl<'a> Query<'a> {
+    /// Every object of one namespace.
+    pub fn within(namespace: &'a str) -> Self {
+        Self { namespace: Some(namespace), ..Self::default() }
+    }
+}
+
+/// Lists and reads objects as any type that can be deserialized from them.
+pub struct Pager {
+    client: Client,
+    timeout: Duration,
     /// Each request in flight is a connection, with its buffers.
     slots: Semaphore,
 }
 
-impl Reader {
-    pub(crate) fn new(client: Client, patience: Duration) -> Self {
-        Self { client, patience, slots: Semaphore::new(8) }
+impl Pager {
+    /// `timeout` is for each request.
+    pub fn new(client: Client, timeout: Duration) -> Self {
+        Self { client, timeout, slots: Semaphore::new(8) }
     }
 
-    /// Starts a request once few enough others are in flight.
-    pub(crate) async fn in_turn<T>(&self, request: impl Future<Output = T>) -> T {
-        let _slot = self.slots.acquire().await;
-        request.await
-    }
-
-    /// Hands over each `K` of one consistent listing, as a `T`. After an error, conclude nothing from what was absent.
-    pub(crate) async fn each<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
+    /// Hands over each `K` of one consistent listing, as a `T`, and returns how many requests that took.
+    ///
+    /// After an error, conclude nothing from what was absent. A `PartialObjectMeta` as `K` asks for metadata alone.
+    pub async fn each<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
         &self,
-        namespace: Option<&str>,
+        query: Query<'_>,
         mut visit: impl FnMut(T),
-    ) -> Result<(), ApiError> {
-        let (collection, action) = (Request::new(K::url_path(&(), namespace)), format!("list {}", K::plural(&())));
-        let (mut limit, mut next, mut body) = (FIRST_PAGE, None, Vec::new());
+    ) -> Result<u64, ApiError> {
+        let (collection, action) =
+            (Request::new(K::url_path(&(), query.namespace)), format!("list {}", K::plural(&())));
+        let (label_selector, field_selector) = (query.labels.map(str::to_owned), query.fields.map(str::to_owned));
+        let mut params = ListParams { label_selector, field_selector, ..ListParams::default() };
+        let (mut limit, mut requests, mut body) = (if query.small { LONGEST_PAGE } else { FIRST_PAGE }, 0, Vec::new());
         loop {
-            let params =
-                ListParams { limit: limit.try_into().ok(), continue_token: next.clone(), ..Default::default() };
+            (params.limit, requests) = (limit.try_into().ok(), requests + 1);
+            let list = if K::metadata_api() { collection.list_metadata(&params) } else { collection.list(&params) };
             let most = if limit == 1 { usize::MAX } else { MAX_PAGE_BYTES };
-            let read = self.read::<Page<T>>(collection.list(&params), &mut body, most);
-            let Some(page) = request(&action, self.patience, read).await? else {
+            let Some(page) = request(&action, self.timeout, self.read::<Page<T>>(list, &mut body, most)).await? else {
                 limit = limit.div_ceil(4);
                 continue;
             };
             page.items.into_iter().flatten().for_each(&mut visit);
-            next = page.metadata.next.filter(|token| !token.is_empty());
-            if next.is_none() {
-                return Ok(());
+            params.continue_token = page.metadata.next.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(requests);
             }
             limit = (limit * PAGE_BYTES / body.len().max(1)).clamp(1, LONGEST_PAGE);
         }
     }
 
     /// Reads one `K` as a `T`. `None` if there is none.
-    pub(crate) async fn get<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
+    pub async fn get<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
         &self,
         namespace: Option<&str>,
         name: &str,
     ) -> Result<Option<T>, ApiError> {
         // Names come from records that anyone with the right may have written, and become part of a URL.
-        if !namespace.into_iter().chain([name]).all(braid_ipam::names::is_object_name) {
+        if !namespace.into_iter().chain([name]).all(braid_netconf::whereabouts::names::is_object_name) {
             return Ok(None);
         }
         let _slot = self.slots.acquire().await;
         let (get, mut body) = (Request::new(K::url_path(&(), namespace)).get(name, &GetParams::default()), Vec::new());
-        match request(format!("read {} {name}", K::kind(&())), self.patience, self.read(get, &mut body, usize::MAX))
+        match request(format!("read {} {name}", K::kind(&())), self.timeout, self.read(get, &mut body, usize::MAX))
             .await
         {
             Err(error) if error.failure == Failure::NotFound => Ok(None),

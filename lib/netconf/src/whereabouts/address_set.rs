@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
 /// An address as a number. IPv4 lives in the IPv4-mapped block, so one set can hold both families.
-pub(crate) fn number(address: IpAddr) -> u128 {
+pub fn number(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(v4) => v4.to_ipv6_mapped().to_bits(),
         IpAddr::V6(v6) => v6.to_bits(),
@@ -12,20 +12,20 @@ pub(crate) fn number(address: IpAddr) -> u128 {
 }
 
 /// The inverse of [`number`].
-pub(crate) fn address(number: u128) -> IpAddr {
+pub fn address(number: u128) -> IpAddr {
     Ipv6Addr::from_bits(number).to_canonical()
 }
 
 /// Disjoint, non-adjacent, inclusive runs, keyed by their first member.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct AddressSet(BTreeMap<u128, u128>);
+pub struct AddressSet(BTreeMap<u128, u128>);
 
 impl AddressSet {
-    pub(crate) fn insert(&mut self, member: IpAddr) {
+    pub fn insert(&mut self, member: IpAddr) {
         self.insert_run(number(member), number(member));
     }
 
-    pub(crate) fn insert_run(&mut self, mut first: u128, mut last: u128) {
+    pub fn insert_run(&mut self, mut first: u128, mut last: u128) {
         while let Some((&start, &end)) = self.0.range(..=last.saturating_add(1)).next_back() {
             if end.saturating_add(1) < first {
                 break;
@@ -36,11 +36,11 @@ impl AddressSet {
         self.0.insert(first, last);
     }
 
-    pub(crate) fn insert_all(&mut self, other: &Self) {
+    pub fn insert_all(&mut self, other: &Self) {
         other.0.iter().for_each(|(&first, &last)| self.insert_run(first, last));
     }
 
-    pub(crate) fn remove(&mut self, member: IpAddr) {
+    pub fn remove(&mut self, member: IpAddr) {
         let member = number(member);
         let Some((start, end)) = self.run_around(member) else { return };
         self.0.remove(&start);
@@ -52,16 +52,16 @@ impl AddressSet {
         }
     }
 
-    pub(crate) fn contains(&self, member: IpAddr) -> bool {
+    pub fn contains(&self, member: IpAddr) -> bool {
         self.run_around(number(member)).is_some()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// How many members lie in `first..=last`.
-    pub(crate) fn count(&self, first: u128, last: u128) -> u128 {
+    pub fn count(&self, first: u128, last: u128) -> u128 {
         let inside = self.0.range(..=last).filter(|&(_, &end)| end >= first);
         inside.map(|(&start, &end)| (end.min(last) - start.max(first)).saturating_add(1)).fold(0, u128::saturating_add)
     }
@@ -73,7 +73,7 @@ impl AddressSet {
 }
 
 /// The lowest number in `from..=last` that none of `sets` holds.
-pub(crate) fn first_gap(sets: &[&AddressSet], mut from: u128, last: u128) -> Option<u128> {
+pub fn first_gap(sets: &[&AddressSet], mut from: u128, last: u128) -> Option<u128> {
     while from <= last {
         match sets.iter().find_map(|set| set.run_around(from)) {
             Some((_, end)) => from = end.checked_add(1)?,

@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use super::{Keys, Network, lenient};
 
-pub(crate) const KNOWN_ARGS: &[&str] =
+pub const KNOWN_ARGS: &[&str] =
     &["IP", "GATEWAY", "K8S_POD_NAME", "K8S_POD_NAMESPACE", "K8S_POD_INFRA_CONTAINER_ID", "K8S_POD_UID"];
 
 #[derive(Debug)]
-pub(crate) struct Request {
+pub struct Request {
     /// For each range, the address that the pod asks for.
-    pub(crate) wanted: Vec<Option<IpAddr>>,
+    pub wanted: Vec<Option<IpAddr>>,
     gateway: Option<IpAddr>,
     /// Everything but the allocated addresses.
     fixed: CniResult,
@@ -41,7 +41,7 @@ struct Ips {
 }
 
 impl Request {
-    pub(crate) fn new(keys: &Keys, network: &Network, config: &Value, args: &Args) -> Result<Self> {
+    pub fn new(keys: &Keys, network: &Network, config: &Value, args: &Args) -> Result<Self> {
         let mut ips = Vec::new();
         for (n, fixed) in keys.addresses.iter().enumerate() {
             let address = lenient::cidr(&fixed.address).map_err(|e| e.within(format_args!("ipam.addresses[{n}]")))?;
@@ -70,7 +70,7 @@ impl Request {
     }
 
     /// Results before 0.3.0 have room for one address of each family.
-    pub(crate) fn check_fits_legacy_result(&self) -> Result<()> {
+    pub fn check_fits_legacy_result(&self) -> Result<()> {
         let ipv4 = self.fixed.ips.iter().filter(|ip| ip.address.addr().is_ipv4()).count();
         if ipv4 > 1 || self.fixed.ips.len() - ipv4 > 1 {
             let message = "two fixed addresses of one family need cniVersion 0.3.0 or later";
@@ -79,7 +79,7 @@ impl Request {
         Ok(())
     }
 
-    pub(crate) fn result(&self, allocated: &[IpNet]) -> CniResult {
+    pub fn result(&self, allocated: &[IpNet]) -> CniResult {
         let configure = |&address: &IpNet| {
             let gateway = self.gateway.filter(|gateway| gateway.is_ipv4() == address.addr().is_ipv4());
             IpConfig { interface: None, address, gateway }

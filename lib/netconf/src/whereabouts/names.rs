@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::address_set::{address, number};
+use super::address_set::{address, number};
 
 /// Identifies an IPPool.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ impl PoolId {
     }
 
     /// What stands before the subnet in the name.
-    pub(crate) fn prefix(&self) -> String {
+    pub fn prefix(&self) -> String {
         match &self.slice_of {
             Some(node) => prefixed(&self.network_name, node),
             None => self.network_name.clone(),
@@ -79,7 +79,7 @@ pub fn is_object_name(text: &str) -> bool {
 }
 
 /// A pod's namespace and name, if they are ones that a pod can have, and so are safe in a URL.
-pub(crate) fn pod_name(podref: &str) -> Option<(&str, &str)> {
+pub fn pod_name(podref: &str) -> Option<(&str, &str)> {
     podref.split_once('/').filter(|(namespace, name)| is_object_name(namespace) && is_object_name(name))
 }
 
