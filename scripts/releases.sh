@@ -33,7 +33,7 @@ install_release() ( # RELEASE TOOL
         ;;
     etcd)
         url=https://github.com/etcd-io/etcd/releases/download/v3.5.21/etcd-v3.5.21-linux-$arch.tar.gz
-        sums=${url%/*}/SHA256SUMS members=('*/etcd')
+        sums=${url%/*}/SHA256SUMS members=('*/etcd' '*/etcdctl' '*/etcdutl')
         ;;
     containerd-*)
         url=https://github.com/containerd/containerd/releases/download/v${1#*-}/containerd-static-${1#*-}-linux-$arch.tar.gz

@@ -19,10 +19,8 @@ fabric_init() { # PID 1 of the fabric
     run_etcd &>"$STATE/log/etcd.log" &
     run_apiserver &>"$STATE/log/apiserver.log" &
     wait_for "the API server" kubectl get --raw /readyz
-    kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
-        --kube-api-qps 200 --kube-api-burst 300 --root-ca-file "$STATE/pki/ca.crt" \
-        --service-account-private-key-file "$STATE/pki/sa.key" &>"$STATE/log/controller-manager.log" &
-    kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 &>"$STATE/log/scheduler.log" &
+    run_controller_manager &>"$STATE/log/controller-manager.log" &
+    run_scheduler &>"$STATE/log/scheduler.log" &
     touch "$STATE/fabric.ready"
     reap_orphans
 }
@@ -35,7 +33,7 @@ run_etcd() { # on the fabric
 
 start_etcd() {
     is_stopped etcd || return 0
-    on_fabric setsid -f "$SELF" _etcd </dev/null &>>"$STATE/log/etcd.log"
+    start_on_fabric etcd
     wait_for "etcd" on_fabric kubectl get --raw /readyz/etcd
 }
 
@@ -54,6 +52,32 @@ run_apiserver() { # on the fabric
 
 start_apiserver() {
     is_stopped apiserver || return 0
-    on_fabric setsid -f "$SELF" _apiserver </dev/null &>>"$STATE/log/apiserver.log"
+    start_on_fabric apiserver
     wait_for "the API server" on_fabric kubectl get --raw /readyz
 }
+
+run_controller_manager() { # on the fabric
+    record_pid controller-manager /run/hostproc
+    exec kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
+        --kube-api-qps 200 --kube-api-burst 300 --root-ca-file "$STATE/pki/ca.crt" \
+        --service-account-private-key-file "$STATE/pki/sa.key"
+}
+
+run_scheduler() { # on the fabric
+    record_pid scheduler /run/hostproc
+    exec kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0
+}
+
+# Kubernetes' own programs are restarted, as its manual advises: their caches are newer than the store. Pods run on.
+restore_etcd() { # SNAPSHOT
+    local name node
+    [[ -f $1 ]] || die "there is no snapshot at $1"
+    for name in controller-manager scheduler apiserver etcd; do stop "$name"; done
+    on_fabric "$ROOT/tests/lab/etcd-snapshot.sh" restore "$1" "$STATE/etcd"
+    start_on_fabric etcd
+    start_apiserver
+    for name in controller-manager scheduler; do start_on_fabric "$name"; done
+    for node in "${NODES[@]}"; do is_stopped "$node" || restart_kubelet "$node"; done
+}
+
+start_on_fabric() { on_fabric setsid -f "$SELF" "_$1" </dev/null &>>"$STATE/log/$1.log"; }

@@ -16,6 +16,7 @@
 #   lab.sh cut-node NODE | join-node NODE      unplug and plug in eth0; eth1 stays connected
 #   lab.sh stop-apiserver | start-apiserver
 #   lab.sh stop-etcd | start-etcd
+#   lab.sh snapshot-etcd FILE | restore-etcd FILE    a restore also restarts the control plane and the kubelets
 #   lab.sh restart-kubelet NODE
 #
 # The fabric has its own network, mount and PID namespaces and no uplink. It runs the control
@@ -129,10 +130,14 @@ start-apiserver) start_apiserver ;;
 stop-apiserver) stop apiserver ;;
 start-etcd) start_etcd ;;
 stop-etcd) stop etcd ;;
+snapshot-etcd) on_fabric "$ROOT/tests/lab/etcd-snapshot.sh" save "$1" ;;
+restore-etcd) restore_etcd "$1" ;;
 restart-kubelet) restart_kubelet "$1" ;;
 _fabric-init) fabric_init ;;
 _etcd) run_etcd ;;
 _apiserver) run_apiserver ;;
+_controller-manager) run_controller_manager ;;
+_scheduler) run_scheduler ;;
 _node-wire) node_wire "$1" ;;
 _node-enter) node_enter "$1" ;;
 _node-init) node_init "$1" ;;

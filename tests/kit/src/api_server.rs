@@ -12,10 +12,11 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Daemon, Host, project, text, tool, try_run, wait_until};
+use crate::{Daemon, EtcdSnapshot, Host, project, text, tool, try_run, wait_until};
 
 const PROXY: &str = "http://127.0.0.1:8001";
 const ETCD: &str = "http://127.0.0.1:2379";
+const ETCD_DATA: &str = "/run/etcd";
 /// etcd's default limit.
 const WRITES_PER_TRANSACTION: usize = 128;
 
@@ -28,7 +29,7 @@ const AUDIT_POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStage
 pub struct ApiServer {
     _proxy: Daemon,
     server: Mutex<Option<Daemon>>,
-    etcd: Daemon,
+    etcd: Mutex<Daemon>,
     host: Host,
     dir: TempDir,
     agent: ureq::Agent,
@@ -53,10 +54,7 @@ impl ApiServer {
              openssl req -x509 $key -subj /CN=server -CA ca.crt -CAkey ca.key -keyout server.key -out server.crt \
                  -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
         ));
-        let mut etcd = host.command(tool("etcd"));
-        etcd.args(["--data-dir=/run/etcd", "--listen-client-urls=http://127.0.0.1:2379"]);
-        etcd.args(["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]);
-        let etcd = Daemon::start(etcd);
+        let etcd = Mutex::new(start_etcd(&host));
         let admin = write_kubeconfig(dir.path(), "admin", "admin-token", "default");
         let mut proxy = host.command(tool("kubectl"));
         proxy.arg("--kubeconfig").arg(admin).args(["proxy", "--port=8001"]);
@@ -94,6 +92,31 @@ impl ApiServer {
         wait_until("the API server", || {
             self.try_request("GET", "/readyz", None).is_ok_and(|(status, _)| status == 200)
         });
+    }
+
+    /// Takes a snapshot of etcd.
+    pub fn snapshot(&self) -> EtcdSnapshot {
+        EtcdSnapshot::take(|file| self.run_snapshot_tool(&["save", file]))
+    }
+
+    /// Stops both servers, puts etcd back to `snapshot`, and returns once the API server is ready again. Resource
+    /// versions go back too.
+    pub fn restore(&self, snapshot: &EtcdSnapshot) {
+        self.stop();
+        let mut etcd = self.etcd.lock().expect("a sound lock");
+        etcd.kill();
+        self.run_snapshot_tool(&["restore", &snapshot.file().to_string_lossy(), ETCD_DATA]);
+        *etcd = start_etcd(&self.host);
+        drop(etcd);
+        self.resume();
+    }
+
+    fn run_snapshot_tool(&self, args: &[&str]) {
+        let mut script = self.host.command(project().join("tests/lab/etcd-snapshot.sh"));
+        // The script looks for the tools where set-up put them.
+        script
+            .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME" || name == "XDG_CACHE_HOME"));
+        try_run(script.args(args), "").unwrap_or_else(|error| panic!("etcd-snapshot.sh {args:?} failed with {error}"));
     }
 
     /// The host whose loopback the server is on.
@@ -209,9 +232,9 @@ impl ApiServer {
 
     /// The processor time that kube-apiserver and etcd have used so far.
     pub fn cpu_time(&self) -> Duration {
-        let server = self.server.lock().expect("a sound lock");
+        let (server, etcd) = (self.server.lock().expect("a sound lock"), self.etcd.lock().expect("a sound lock"));
         let clock = |daemon: &Daemon| ClockId::pid_cpu_clock_id(Pid::from_raw(daemon.id().cast_signed()))?.now();
-        server.iter().chain([&self.etcd]).map(|daemon| Duration::from(clock(daemon).expect("it is running"))).sum()
+        server.iter().chain([&*etcd]).map(|daemon| Duration::from(clock(daemon).expect("it is running"))).sum()
     }
 
     fn try_request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value), ureq::Error> {
@@ -228,6 +251,13 @@ impl ApiServer {
             Ok((response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text))))
         })
     }
+}
+
+fn start_etcd(host: &Host) -> Daemon {
+    let mut etcd = host.command(tool("etcd"));
+    etcd.args(["--data-dir", ETCD_DATA, "--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
+    etcd.arg("--listen-peer-urls=http://127.0.0.1:2380");
+    Daemon::start(etcd)
 }
 
 fn write_kubeconfig(dir: &Path, name: &str, token: &str, namespace: &str) -> PathBuf {
@@ -261,5 +291,21 @@ mod tests {
         node.sh(&format!("{} --kubeconfig {} get --raw /api/v1/pods", kubectl.display(), kubeconfig.display()));
         // kubectl may also ask for the server's version, which is no resource.
         assert_eq!(Vec::from_iter(api.requests().into_iter().filter(|request| request != "get ")), ["list pods"]);
+    }
+
+    #[test]
+    fn a_restore_takes_objects_and_resource_versions_back_to_the_snapshot() {
+        let api = ApiServer::start();
+        let version = |pod: &Value| text(&pod["metadata"]["resourceVersion"]).parse::<u64>().unwrap();
+        let before = api.create_pod("default", "before", "node1", &json!({}));
+        let snapshot = api.snapshot();
+        api.must("DELETE", "/api/v1/namespaces/default/pods/before?gracePeriodSeconds=0", None);
+        let lost = (0..100).map(|index| version(&api.create_pod("default", &format!("p{index}"), "node1", &json!({}))));
+        let newest_lost = lost.max().unwrap();
+
+        api.restore(&snapshot);
+        let pods = api.list("/api/v1/pods");
+        assert_eq!(Vec::from_iter(pods.iter().map(|pod| &pod["metadata"]["uid"])), [&before["metadata"]["uid"]]);
+        assert!(version(&api.create_pod("default", "after", "node1", &json!({}))) < newest_lost);
     }
 }

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::process::{Daemon, try_run};
 use crate::programs::{built, project, tool};
+use crate::snapshot::EtcdSnapshot;
 
 /// The nodes' names.
 pub const NODES: [&str; 2] = ["node1", "node2"];
@@ -20,12 +21,12 @@ pub const NODES: [&str; 2] = ["node1", "node2"];
 pub const RELEASE: &str = "rke2-multus";
 
 /// Longer than other waits: a kubelet backs off between attempts, and takes a minute to be declared lost.
-const DEADLINE: Duration = Duration::from_secs(300);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A running cluster. It ends when this is dropped or the process dies.
 pub struct Cluster {
     state: PathBuf,
-    keeper: Child,
+    lab_process: Child,
 }
 
 impl Cluster {
@@ -37,7 +38,7 @@ impl Cluster {
     /// Like [`Self::start`], with each node's shapes from `tests/lab/shapes.sh`, separated by spaces.
     pub fn start_shaped([node1, node2]: [&str; 2]) -> Self {
         let state = tempfile::Builder::new().prefix("braid-lab-").tempdir().expect("a folder for the lab").keep();
-        let mut keeper = lab(&state)
+        let mut lab_process = lab(&state)
             .arg("serve")
             .envs([("NODE1_SHAPE", node1), ("NODE2_SHAPE", node2)])
             .stdin(Stdio::piped())
@@ -47,9 +48,9 @@ impl Cluster {
             .spawn()
             .expect("lab.sh runs");
         let mut answer = String::new();
-        let stdout = keeper.stdout.take().expect("stdout is piped");
+        let stdout = lab_process.stdout.take().expect("stdout is piped");
         BufReader::new(stdout).read_line(&mut answer).expect("lab.sh answers");
-        let cluster = Self { state, keeper };
+        let cluster = Self { state, lab_process };
         assert_eq!(answer.trim(), "ready", "the lab did not start; its message is above");
         cluster
     }
@@ -230,6 +231,16 @@ impl Cluster {
         must(lab(&self.state).arg("start-apiserver"));
     }
 
+    /// Takes a snapshot of etcd while the cluster runs.
+    pub fn snapshot(&self) -> EtcdSnapshot {
+        EtcdSnapshot::take(|file| drop(must(lab(&self.state).args(["snapshot-etcd", file]))))
+    }
+
+    /// Puts etcd back to `snapshot`, and restarts the control plane and the kubelets. Pods keep running.
+    pub fn restore(&self, snapshot: &EtcdSnapshot) {
+        must(lab(&self.state).arg("restore-etcd").arg(snapshot.file()));
+    }
+
     /// Polls until `check` gives a value. Panics after five minutes.
     pub fn wait<T>(&self, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         let start = Instant::now();
@@ -237,7 +248,7 @@ impl Cluster {
             if let Some(value) = check() {
                 return value;
             }
-            assert!(start.elapsed() < DEADLINE, "timed out waiting for {what}");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "timed out waiting for {what}");
             // Most checks start a kubectl, so a long wait at a fixed pace would starve what it waits for.
             std::thread::sleep((start.elapsed() / 6).clamp(Duration::from_millis(400), Duration::from_secs(2)));
         }
@@ -261,8 +272,8 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             self.report();
         }
-        // `wait` closes the keeper's stdin, which is its signal to take the lab down.
-        let _ = self.keeper.wait();
+        // `wait` closes lab.sh's stdin, which is its signal to take the lab down.
+        let _ = self.lab_process.wait();
     }
 }
 

@@ -37,11 +37,11 @@ exec cat >/dev/null
 
 /// A network and mount namespace. Clones share it, and it ends with the last of them or with the process.
 #[derive(Clone)]
-pub struct Host(Arc<Keeper>);
+pub struct Host(Arc<NamespaceHolder>);
 
-struct Keeper(Child);
+struct NamespaceHolder(Child);
 
-impl Drop for Keeper {
+impl Drop for NamespaceHolder {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
         let _ = self.0.wait();
@@ -59,23 +59,23 @@ impl Host {
     pub fn new() -> Self {
         let mut command = Command::new(tool("unshare"));
         command.arg("--net");
-        Self::keep(command)
+        Self::set_up(command)
     }
 
     /// Another node's disk on this host's network, so that it reaches the same servers on loopback.
     pub fn sibling(&self) -> Self {
         let mut command = Command::new(tool("nsenter"));
         command.arg(format!("--net={}", self.namespace("net"))).arg(tool("unshare"));
-        Self::keep(command)
+        Self::set_up(command)
     }
 
-    fn keep(mut unshare: Command) -> Self {
+    fn set_up(mut unshare: Command) -> Self {
         unshare.args(["--mount", "--propagation", "private", "sh", "-c", SET_UP]).env("PATH", PATH);
-        let mut keeper = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("unshare runs");
+        let mut holder = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("unshare runs");
         let mut answer = String::new();
-        BufReader::new(keeper.stdout.take().expect("stdout is piped")).read_line(&mut answer).expect("an answer");
+        BufReader::new(holder.stdout.take().expect("stdout is piped")).read_line(&mut answer).expect("an answer");
         assert_eq!(answer.trim(), "ready", "cannot make namespaces; the tests need root");
-        Self(Arc::new(Keeper(keeper)))
+        Self(Arc::new(NamespaceHolder(holder)))
     }
 
     fn namespace(&self, kind: &str) -> String {

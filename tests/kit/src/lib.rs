@@ -10,6 +10,7 @@ mod json;
 mod process;
 mod programs;
 mod relay;
+mod snapshot;
 
 pub use api_server::ApiServer;
 pub use cluster::{Cluster, FabricProcess, NODES, RELEASE};
@@ -21,3 +22,4 @@ pub use json::{items, text};
 pub use process::{Daemon, try_run, wait_for, wait_until};
 pub use programs::{braid, braid_dir, built, go_plugins_dir, project, tool, unpacked};
 pub use relay::{Loss, Relay, Tunnel};
+pub use snapshot::EtcdSnapshot;

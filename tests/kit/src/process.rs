@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
 /// Long enough for a busy machine. A test that passes does not wait for it.
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls until `check` gives a value, and fails the test if it never does.
 #[track_caller]
@@ -21,7 +21,7 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "timed out waiting for {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "timed out waiting for {what}");
         std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)));
     }
 }

@@ -14,7 +14,7 @@ use crate::{Fault, Network, Soak, lock};
 const SCAN_PAUSE: Duration = Duration::from_millis(400);
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 /// Longer than any back-off of a kubelet's, with faults in between.
-const PATIENCE: Duration = Duration::from_secs(420);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(420);
 
 /// Unwinds a thread that is waiting when another has failed.
 struct Abandoned;
@@ -101,7 +101,7 @@ impl Soak {
             if let Some(value) = check() {
                 return value;
             }
-            assert!(start.elapsed() < PATIENCE, "timed out waiting for {what}");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "timed out waiting for {what}");
             self.pause(POLL_PAUSE);
         }
     }
@@ -144,7 +144,7 @@ impl Soak {
             if left.is_empty() {
                 return self.say("nothing is left");
             }
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > WAIT_TIMEOUT {
                 return lock(&self.failures).extend(left.iter().map(|thing| format!("left over: {thing}")));
             }
             self.pause((start.elapsed() / 10).min(Duration::from_secs(5)));
