@@ -9,7 +9,7 @@ agent:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get]}
-    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
 # Added to the agent's while upstream's pods share its account.
 upstream:
   cluster:
@@ -36,3 +36,14 @@ controller:
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, create, update]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools, overlappingrangeipreservations], verbs: [list]}
+braid-controller:
+  cluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
+  namespace:
+    - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, delete]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, create, update]}
