@@ -2,7 +2,7 @@
 # Building with cargo. Source this file after env.sh.
 
 # The packages whose executables ship.
-PRODUCTS=(braid-plugins braid-dhcp braid-multus braid-whereabouts braid-cli)
+PRODUCTS=(braid-cni-plugins braid-dhcp braid-multus braid-whereabouts braid-cli)
 
 build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
 

@@ -41,7 +41,7 @@ rm -rf "${DIST:?}"/{images,rke2,k3s,braid-*}
 mkdir -p "$DIST/images"
 write_sbom multus braid-multus
 write_sbom whereabouts braid-whereabouts
-write_sbom cni-plugins braid-plugins braid-dhcp
+write_sbom cni-plugins braid-cni-plugins braid-dhcp
 COMPRESS=1 images/build.sh "$DIST/bin" "$DIST/images"
 merge_images "$DIST/braid-images.tar" "$DIST"/images/*.tar
 reproducible_tar charts braid | gzip -n >"$chart"

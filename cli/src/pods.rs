@@ -132,7 +132,7 @@ impl Pod {
 
 /// A result gets an entry only if it lists an interface. Old versions cannot, and some plugins make none.
 fn shows_in_status(definition: &Definition) -> bool {
-    let is_ours = |kind: &str| braid_plugins::names().any(|name| name == kind);
+    let is_ours = |kind: &str| braid_netconf::reference_plugin_names().any(|name| name == kind);
     definition.network.as_ref().is_some_and(|network| network.version >= Version::V0_3_0)
         && (definition.ipam_sections().next().is_some() || definition.plugins().iter().any(|each| is_ours(&each.kind)))
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use braid_cni::{Args, Call, Verb};
 use braid_fuzz::{bytes, check, json, json_bytes};
+use braid_netconf::dhcp::{self, Config};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -11,7 +12,6 @@ use tokio::net::{UnixListener, UnixStream};
 use crate::client::frame;
 use crate::client::reply::Reply;
 use crate::client::request::{self, Kind};
-use crate::config::Config;
 use crate::rpc::{Client, Request};
 use crate::store::{Key, Store};
 
@@ -29,9 +29,10 @@ fn config() -> Value {
 fn a_config_that_is_accepted_makes_options_that_fit_a_packet() {
     let key = Key { container_id: "c".into(), network: "lan".into(), ifname: "net1".into() };
     let args = Args::parse(&format!("K8S_POD_NAMESPACE=shop;K8S_POD_NAME={}", "a.".repeat(126))).unwrap();
-    assert_eq!(crate::lint(&config()), []);
+    assert_eq!(dhcp::lint(&config()), []);
     check(json(vec![config()]), |config| {
-        let profile = Config::parse(&config, &mut Vec::new()).and_then(|config| config.profile(&key, &args));
+        let profile =
+            Config::parse(&config, &mut Vec::new()).and_then(|config| crate::options::profile(&config, &key, &args));
         let Ok(profile) = profile else { return false };
         assert!(profile.options.values().chain([&profile.client_id]).all(|value| (1..=255).contains(&value.len())));
         let discover = request::Request { kind: Kind::Discover { wanted: None }, xid: 1, secs: 0 };

@@ -5,18 +5,18 @@
 //! the pod's own `interface`, and keeps a record in the `store` from which the next daemon carries on.
 
 mod client;
-mod config;
 mod daemon;
 #[cfg(test)]
 mod fuzz;
 mod interface;
+mod options;
 mod plugin;
+mod result;
 mod rpc;
 mod store;
 mod sys;
 mod wire;
 
-pub use config::lint;
 pub use daemon::run_daemon;
 pub use plugin::Dhcp;
 

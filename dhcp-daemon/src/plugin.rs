@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use braid_cni::{Call, CniResult, Code, Error, Failures, Plugin, Result, Verb, deadline};
 use braid_host::root::HostRoot;
+use braid_netconf::dhcp::{self, Config};
 use tokio::time::timeout;
 
-use crate::config::{self, Config};
 use crate::rpc::{Broken, Client};
 use crate::store::{Key, Store};
-use crate::wire;
+use crate::{result, wire};
 
 /// A daemon that takes longer than this to say hello is hung.
 const GREETING: Duration = Duration::from_secs(10);
@@ -66,7 +66,7 @@ impl Plugin for Dhcp {
                     format!("ipam.{key} needs Braid's DHCP daemon, and the one at {socket} is not; upgrade it");
                 return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
             }
-            Ok(config.adjust_routes(ask(daemon, socket, Verb::Add, call).await??))
+            Ok(result::adjust_routes(&config, ask(daemon, socket, Verb::Add, call).await??))
         })
     }
 
@@ -108,7 +108,7 @@ impl Plugin for Dhcp {
 fn run<T>(call: &Call, verb: impl AsyncFnOnce(&Path) -> Result<T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::new(Code::IO, format!("{error} while starting the dhcp plugin")))?;
-    runtime.block_on(verb(&config::socket_path(&call.config)))
+    runtime.block_on(verb(&dhcp::socket_path(&call.config)))
 }
 
 /// `longest`, or half of the time until the caller's deadline: the other half is for doing without the daemon.

@@ -69,7 +69,7 @@ fn supplies((place, definition): &(Place, Definition)) -> Vec<Supply<'_>> {
                     storage,
                 })
             });
-        let sources = shared.chain(braid_plugins::issued_addresses(&config).into_iter().map(Source::Local));
+        let sources = shared.chain(braid_netconf::issued_addresses(&config).into_iter().map(Source::Local));
         all.extend(sources.map(|source| Supply { place, definition, segment: segment(plugin), source }));
     }
     all

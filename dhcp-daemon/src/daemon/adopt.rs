@@ -8,14 +8,15 @@ use braid_cni::runtime::{Cache, Cached};
 use braid_cni::{CniResult, Result, json};
 use braid_host::file;
 use braid_host::root::HostRoot;
+use braid_netconf::dhcp::{self, Config};
 use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value;
 
 use super::leases::span;
 use crate::client::machine::Tenure;
 use crate::client::reply::Grant;
-use crate::config::{self, Config};
 use crate::interface::Interface;
+use crate::options;
 use crate::store::{Holder, Key, Record, pod_name};
 
 /// Both are paths on the host.
@@ -53,8 +54,8 @@ impl Caches {
             path.strip_prefix("/var/run").map_or_else(|_| path.clone(), |rest| PathBuf::from("/run").join(rest))
         };
         entry.network.plugins.iter().map(|plugin| Value::Object(plugin.config.clone())).find(|config| {
-            let kind = config::ipam(config).as_object().and_then(|ipam| json::get(ipam, "type"));
-            kind.is_some_and(|kind| kind == "dhcp") && plain(&config::socket_path(config)) == plain(&self.socket)
+            let kind = dhcp::ipam(config).as_object().and_then(|ipam| json::get(ipam, "type"));
+            kind.is_some_and(|kind| kind == "dhcp") && plain(&dhcp::socket_path(config)) == plain(&self.socket)
         })
     }
 }
@@ -68,7 +69,8 @@ fn record(host: &HostRoot, key: Key, config: &Value, entry: &Cached) -> Result<O
         return Ok(None);
     };
     let (interface, visit) = Interface::find(host, netns, &key.ifname)?;
-    let profile = Config::parse(config, &mut Vec::new())?.with_upstreams_client_id().profile(&key, &attachment.args)?;
+    let config = Config::parse(config, &mut Vec::new())?.with_upstreams_client_id();
+    let profile = options::profile(&config, &key, &attachment.args)?;
     for ip in &result.ips {
         if let IpNet::V4(address) = ip.address
             && visit.has(address)?

@@ -18,11 +18,11 @@ use std::time::Duration;
 
 use braid_host::file::{self, FileError};
 use braid_host::root::HostRoot;
+use braid_netconf::dhcp::DEFAULT_SOCKET;
 use braid_service::{flags, log, monitor, socket};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::client::machine::Timing;
-use crate::config::DEFAULT_SOCKET;
 use crate::store::Store;
 use events::Herald;
 use leases::{Leases, Settings};

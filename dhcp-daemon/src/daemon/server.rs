@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use braid_cni::{Args, Call, CniResult, Failures, Result, Verb};
+use braid_netconf::dhcp::Config;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::leases::{Leases, Settings, span};
 use super::listener::Listener;
-use crate::config::Config;
 use crate::interface::{Interface, Unreachable, off_thread};
 use crate::rpc::{Broken, Request};
 use crate::store::{Holder, Key, pod_name};
 use crate::wire::{Sender, Wire};
+use crate::{options, result};
 
 /// For a plugin to state its call, and again to take the answer.
 const PEER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -69,7 +70,7 @@ async fn perform(call: Call, timeout: Option<Duration>, leases: &Arc<Leases>) ->
         }
         Verb::Check => {
             let config = Config::parse(&call.config, &mut Vec::new())?;
-            Ok(Some(config.result(&leases.check(&key).await?)))
+            Ok(Some(result::of_lease(&config, &leases.check(&key).await?)))
         }
         _ => add(call, key, timeout, leases).await.map(Some),
     }
@@ -78,7 +79,7 @@ async fn perform(call: Call, timeout: Option<Duration>, leases: &Arc<Leases>) ->
 async fn add(call: Call, key: Key, timeout: Option<Duration>, leases: &Arc<Leases>) -> Result<CniResult> {
     let config = Config::parse(&call.config, &mut Vec::new())?;
     let args = Args::parse_lenient(&call.raw_args);
-    let profile = config.profile(&key, &args)?;
+    let profile = options::profile(&config, &key, &args)?;
     let (netns, ifname) = (call.netns.clone(), call.ifname.clone());
     // The parsed config can be many times the size of the pod's `cni-args`, and a dead network keeps its pods waiting.
     drop(call);
@@ -94,5 +95,5 @@ async fn add(call: Call, key: Key, timeout: Option<Duration>, leases: &Arc<Lease
     });
     let (holder, wire) = prepared.await?;
     let timeout = timeout.map_or(timing.acquisition, |timeout| timeout.min(timing.acquisition));
-    Ok(config.result(&leases.allocate(holder, wire, timeout).await?))
+    Ok(result::of_lease(&config, &leases.allocate(holder, wire, timeout).await?))
 }

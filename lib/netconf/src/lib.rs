@@ -1,8 +1,38 @@
 //! Every plugin's config: its types, its parser and its lint rules.
 //!
 //! Nothing here touches the kernel, a file or the API server, so a program can check a config without linking the plugin.
+//! Each plugin has a module, and [`lint_plugin`] picks among them by `type`.
 
+pub mod bandwidth;
+pub mod bond;
+pub mod bridge;
+pub mod config;
+pub mod dhcp;
+pub mod dummy;
+pub mod firewall;
+#[cfg(test)]
+mod fuzz;
+pub mod host_device;
+pub mod host_local;
+pub mod ipvlan;
+mod lint;
+pub mod loopback;
+pub mod macvlan;
+pub mod master;
+pub mod netfilter;
+pub mod portmap;
+pub mod ptp;
+mod reference;
+pub mod sbr;
+pub mod static_ipam;
+pub mod tap;
+pub mod tuning;
+pub mod vlan;
+pub mod vrf;
 pub mod whereabouts;
+
+pub use lint::{lint_network, lint_plugin, lint_requested_ips, lint_runtime_keys};
+pub use reference::{issued_addresses, reference_plugin_names};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

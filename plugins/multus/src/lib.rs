@@ -58,7 +58,7 @@ pub fn run(name: &str) -> ExitCode {
         "multus-daemon" => daemon::main(),
         "thin_entrypoint" => entrypoint::main(),
         "install_multus" => install::main(),
-        "node-cleanup" => braid_cleanup::run(),
+        "node-cleanup" => braid_node_cleanup::run(),
         "passthru" => braid_cni::run(name, &plugin::PASSTHRU),
         thin_sweep::NAME => thin_sweep::main(),
         settings::SHIM => braid_cni::run(name, &plugin::SHIM),

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use braid_cni::{Call, CniResult, Error, Failures, Result, Undo, Version, quote};
+use braid_netconf::bandwidth::{Bandwidth, Limit};
 use braid_netlink::{Link, LinkKind, Netlink, NewLink, TokenBucket};
-use serde::Deserialize;
 
 use super::Step;
 use crate::altname;
-use crate::config::Config;
 use crate::interface::node_end;
 use crate::ledger::{Ledger, Owner};
 use crate::pod::{Pod, host_interface};
@@ -25,85 +24,6 @@ const LONGEST_BURST: Duration = Duration::from_secs(274);
 /// In bytes. A frame that is larger than the burst is dropped, and a veth's may have 64 KiB.
 const SMALLEST_REDUCED_BURST: u64 = 128 * 1024;
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Bandwidth {
-    ingress_rate: Option<u64>,
-    ingress_burst: Option<u64>,
-    egress_rate: Option<u64>,
-    egress_burst: Option<u64>,
-    runtime_config: RuntimeConfig,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct RuntimeConfig {
-    bandwidth: Option<Box<Bandwidth>>,
-}
-
-/// A rate and its burst, as the config gives them.
-#[derive(Clone, Copy)]
-struct Limit {
-    bytes_per_second: u64,
-    burst_bits: u64,
-}
-
-impl Bandwidth {
-    /// The limits towards the pod and from it. A pod's own count only if the network sets none.
-    fn limits(&self) -> Result<(Option<Limit>, Option<Limit>)> {
-        let own = [self.ingress_rate, self.ingress_burst, self.egress_rate, self.egress_burst];
-        let keys = self.runtime_config.bandwidth.as_deref().filter(|_| own == [None; 4]).unwrap_or(self);
-        let ingress = Limit::new("ingress", keys.ingress_rate.unwrap_or(0), keys.ingress_burst.unwrap_or(0))?;
-        Ok((ingress, Limit::new("egress", keys.egress_rate.unwrap_or(0), keys.egress_burst.unwrap_or(0))?))
-    }
-}
-
-impl Limit {
-    fn new(direction: &str, bits_per_second: u64, burst_bits: u64) -> Result<Option<Self>> {
-        if (bits_per_second, burst_bits) == (0, 0) {
-            return Ok(None);
-        }
-        if bits_per_second < 8 || burst_bits < 8 {
-            let message = format!("{direction}Rate and {direction}Burst must both be set, to 8 bits or more");
-            return Err(Error::config(message));
-        }
-        if burst_bits / 8 >= u64::from(u32::MAX) {
-            return Err(Error::config(format!("{direction}Burst must be below 4 GiB")));
-        }
-        Ok(Some(Self { bytes_per_second: bits_per_second / 8, burst_bits }))
-    }
-
-    /// A bucket starts full, so a burst that is vast beside the rate would be no limit at all.
-    fn bucket(self) -> TokenBucket {
-        let longest = if PLACEHOLDER_BURSTS.contains(&self.burst_bits) { DEFAULT_BURST } else { LONGEST_BURST };
-        self.bucket_of((self.burst_bits / 8).min(self.bytes_in(longest).max(SMALLEST_REDUCED_BURST)))
-    }
-
-    /// What upstream and earlier releases gave a pod, which may still be running.
-    fn unreduced_bucket(self) -> TokenBucket {
-        self.bucket_of(self.burst_bits / 8)
-    }
-
-    fn bucket_of(self, burst_bytes: u64) -> TokenBucket {
-        let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);
-        TokenBucket {
-            bytes_per_second: self.bytes_per_second,
-            burst_bytes: narrow(burst_bytes),
-            queue_bytes: narrow(self.bytes_in(QUEUE).saturating_add(burst_bytes)),
-        }
-    }
-
-    fn bytes_in(self, time: Duration) -> u64 {
-        (u128::from(self.bytes_per_second) * time.as_millis() / 1000).try_into().unwrap_or(u64::MAX)
-    }
-}
-
-impl Config for Bandwidth {
-    fn validate(&self) -> Result<()> {
-        self.limits().map(drop)
-    }
-}
-
 impl Step for Bandwidth {
     const OLDEST: Version = Version::V0_3_0;
 
@@ -114,13 +34,13 @@ impl Step for Bandwidth {
         }
         let pod = Pod::open(call)?;
         let veth = node_end(&pod, &pod.link()?, result)?;
-        if let Some(bucket) = ingress.map(Limit::bucket) {
+        if let Some(bucket) = ingress.map(bucket) {
             pod.host.add_token_bucket(&veth, &bucket)?;
             let veth = veth.clone();
             undo.push(move || Netlink::open()?.delete_token_bucket(&veth));
         }
         // Only what a link sends can be queued, so what the veth receives is sent through an ifb.
-        if let Some(bucket) = egress.map(Limit::bucket) {
+        if let Some(bucket) = egress.map(bucket) {
             let owner = LEDGER.owner(call)?;
             let name = ifb_name(&owner);
             LEDGER.write(&owner)?;
@@ -142,7 +62,7 @@ impl Step for Bandwidth {
         let pod = Pod::open(call)?;
         let expect = |link: Link, limit: Limit| {
             let has = |bucket| pod.host.has_token_bucket(&link, &bucket);
-            if has(limit.bucket())? || has(limit.unreduced_bucket())? {
+            if has(bucket(limit))? || has(unreduced_bucket(limit))? {
                 return Ok(());
             }
             Err(Error::other(format!("the rate limit on {} is missing or differs", quote(&link.name))))
@@ -168,6 +88,30 @@ impl Step for Bandwidth {
         }
         failures.finish()
     }
+}
+
+/// A bucket starts full, so a burst that is vast beside the rate would be no limit at all.
+fn bucket(limit: Limit) -> TokenBucket {
+    let longest = if PLACEHOLDER_BURSTS.contains(&limit.burst_bits) { DEFAULT_BURST } else { LONGEST_BURST };
+    bucket_of(limit, (limit.burst_bits / 8).min(bytes_in(limit, longest).max(SMALLEST_REDUCED_BURST)))
+}
+
+/// What upstream and earlier releases gave a pod, which may still be running.
+fn unreduced_bucket(limit: Limit) -> TokenBucket {
+    bucket_of(limit, limit.burst_bits / 8)
+}
+
+fn bucket_of(limit: Limit, burst_bytes: u64) -> TokenBucket {
+    let narrow = |bytes: u64| u32::try_from(bytes).unwrap_or(u32::MAX);
+    TokenBucket {
+        bytes_per_second: limit.bytes_per_second,
+        burst_bytes: narrow(burst_bytes),
+        queue_bytes: narrow(bytes_in(limit, QUEUE).saturating_add(burst_bytes)),
+    }
+}
+
+fn bytes_in(limit: Limit, time: Duration) -> u64 {
+    (u128::from(limit.bytes_per_second) * time.as_millis() / 1000).try_into().unwrap_or(u64::MAX)
 }
 
 fn ifb_name(owner: &Owner) -> String {
@@ -196,7 +140,7 @@ mod tests {
     use super::*;
 
     fn burst_and_queue(bits_per_second: u64, burst_bits: u64) -> (u32, u32) {
-        let bucket = Limit::new("ingress", bits_per_second, burst_bits).unwrap().unwrap().bucket();
+        let bucket = bucket(Limit::new("ingress", bits_per_second, burst_bits).unwrap().unwrap());
         (bucket.burst_bytes, bucket.queue_bytes)
     }
 

@@ -10,14 +10,8 @@ mod vrf;
 use std::marker::PhantomData;
 
 use braid_cni::{Call, CniResult, Plugin, Result, Undo, Version};
+use braid_netconf::config::Config;
 
-pub(crate) use self::bandwidth::Bandwidth;
-pub(crate) use self::firewall::Firewall;
-pub(crate) use self::portmap::Portmap;
-pub(crate) use self::sbr::Sbr;
-pub(crate) use self::tuning::Tuning;
-pub(crate) use self::vrf::Vrf;
-use crate::config::Config;
 use crate::pod::previous_result;
 
 /// What is particular to one chained plugin. The implementing type is its config.

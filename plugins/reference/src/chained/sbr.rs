@@ -5,26 +5,18 @@ use std::path::Path;
 
 use braid_cni::{Call, CniResult, Error, IpConfig, Result, Undo, quote};
 use braid_host::lock::Lock;
+use braid_netconf::config::lenient;
+use braid_netconf::sbr::Sbr;
 use braid_netlink::{MAIN_TABLE, Netlink, Route, Rule};
 use ipnet::IpNet;
 use nix::libc::RTPROT_KERNEL;
-use serde::Deserialize;
 
 use super::Step;
-use crate::config::{Config, lenient};
 use crate::pod::{Pod, addresses_on};
 
 const FIRST_TABLE: u32 = 100;
 /// `default`, `main` and `local`.
 const RESERVED_TABLES: std::ops::RangeInclusive<u32> = 253..=255;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Sbr {
-    table: Option<u32>,
-}
-
-impl Config for Sbr {}
 
 impl Step for Sbr {
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, _undo: &mut Undo<'a>) -> Result<()> {

@@ -1,49 +1,15 @@
 //! `vrf`: puts the pod's interface in a VRF of the pod, with its addresses and routes.
 
-use braid_cni::{Call, CniResult, Error, Result, Undo, Version, names, quote};
+use braid_cni::{Call, CniResult, Error, Result, Undo, Version, quote};
+use braid_netconf::config::{lenient, nonzero};
+use braid_netconf::vrf::Vrf;
 use braid_netlink::{Link, LinkKind, MAIN_TABLE, Netlink, NewLink, Route, Setting};
 use nix::libc::RTPROT_KERNEL;
-use serde::Deserialize;
 
 use super::Step;
 use crate::announce;
-use crate::config::{Config, lenient, nonzero};
 use crate::interface::settle;
 use crate::pod::Pod;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Vrf {
-    vrfname: String,
-    table: u32,
-}
-
-impl Config for Vrf {
-    fn validate(&self) -> Result<()> {
-        names::check_interface(&self.vrfname).map_err(|error| Error::config(error.within("in \"vrfname\"")))
-    }
-}
-
-impl Vrf {
-    /// The VRF and its table. It is created if the pod lacks it.
-    fn ensure(&self, netlink: &Netlink) -> Result<(Link, u32)> {
-        let name = quote(&self.vrfname);
-        if let Some(link) = netlink.find_link(&self.vrfname)? {
-            return match link.kind {
-                LinkKind::Vrf { table } if self.table == 0 || self.table == table => Ok((link, table)),
-                LinkKind::Vrf { table } => {
-                    Err(Error::config(format!("VRF {name} has table {table}, not {}", self.table)))
-                }
-                _ => Err(Error::config(format!("link {name} in the pod is not a VRF; change \"vrfname\""))),
-            };
-        }
-        let links = netlink.links()?;
-        let mut free = (1..).filter(|table| links.iter().all(|link| link.kind != LinkKind::Vrf { table: *table }));
-        let table = nonzero(self.table).or_else(|| free.next()).unwrap_or_default();
-        netlink.add_link(&NewLink { name: &self.vrfname, kind: LinkKind::Vrf { table }, ..NewLink::default() })?;
-        Ok((netlink.link(&self.vrfname)?, table))
-    }
-}
 
 impl Step for Vrf {
     const OLDEST: Version = Version::V0_3_1;
@@ -55,7 +21,7 @@ impl Step for Vrf {
             return Err(Error::config(format!("interface {} already has a master", quote(&link.name))));
         }
         let before = Addressing::of(&pod.netlink, &link)?;
-        let (vrf, table) = self.ensure(&pod.netlink)?;
+        let (vrf, table) = ensure_vrf(self, &pod.netlink)?;
         let (original, released) = (before.clone(), link.clone());
         undo.push(move || {
             let pod = Pod::open(call)?;
@@ -85,6 +51,25 @@ impl Step for Vrf {
         }
         leave(&pod)
     }
+}
+
+/// The VRF and its table. It is created if the pod lacks it.
+fn ensure_vrf(config: &Vrf, netlink: &Netlink) -> Result<(Link, u32)> {
+    let name = quote(&config.vrfname);
+    if let Some(link) = netlink.find_link(&config.vrfname)? {
+        return match link.kind {
+            LinkKind::Vrf { table } if config.table == 0 || config.table == table => Ok((link, table)),
+            LinkKind::Vrf { table } => {
+                Err(Error::config(format!("VRF {name} has table {table}, not {}", config.table)))
+            }
+            _ => Err(Error::config(format!("link {name} in the pod is not a VRF; change \"vrfname\""))),
+        };
+    }
+    let links = netlink.links()?;
+    let mut free = (1..).filter(|table| links.iter().all(|link| link.kind != LinkKind::Vrf { table: *table }));
+    let table = nonzero(config.table).or_else(|| free.next()).unwrap_or_default();
+    netlink.add_link(&NewLink { name: &config.vrfname, kind: LinkKind::Vrf { table }, ..NewLink::default() })?;
+    Ok((netlink.link(&config.vrfname)?, table))
 }
 
 /// Takes the interface out of the VRF, which goes with its last member.

@@ -1,17 +1,11 @@
 //! `dummy`: a link that only holds addresses.
 
 use braid_cni::{CniResult, Interface, Result, Undo};
+use braid_netconf::dummy::Dummy;
 use braid_netlink::{Link, LinkKind, NewLink};
-use serde::Deserialize;
 
 use super::Driver;
-use crate::config::Config;
 use crate::pod::{Pod, expect};
-
-#[derive(Deserialize)]
-pub(crate) struct Dummy {}
-
-impl Config for Dummy {}
 
 impl Driver for Dummy {
     const KIND: Option<&'static str> = Some("dummy");

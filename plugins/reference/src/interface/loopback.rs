@@ -1,17 +1,12 @@
 //! `loopback`: brings up the pod's `lo`, whatever `CNI_IFNAME` says.
 
 use braid_cni::{Call, CniResult, Error, Interface, IpConfig, Plugin, Result, Undo};
-use serde::Deserialize;
 
-use crate::config::Config;
 use crate::pod::{Pod, expect};
 
 const NAME: &str = "lo";
 
-#[derive(Deserialize)]
-pub(crate) struct Loopback {}
-
-impl Config for Loopback {}
+pub(crate) struct Loopback;
 
 impl Plugin for Loopback {
     fn add(&self, call: &Call) -> Result<CniResult> {

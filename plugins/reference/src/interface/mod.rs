@@ -21,22 +21,14 @@ use std::marker::PhantomData;
 
 use braid_cni::ipam::Ipam;
 use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result, Undo, Verb, json, quote};
+use braid_netconf::config::Config;
 use braid_netlink::{Link, LinkKind};
 
 pub(crate) use self::addressing::{settle, unless_present};
-pub(crate) use self::bond::Bond;
-pub(crate) use self::bridge::Bridge;
-pub(crate) use self::dummy::Dummy;
-pub(crate) use self::host_device::HostDevice;
-pub(crate) use self::ipvlan::Ipvlan;
 pub(crate) use self::loopback::Loopback;
-pub(crate) use self::macvlan::Macvlan;
-pub(crate) use self::ptp::Ptp;
-pub(crate) use self::tap::{HELPER as TAP_HELPER, Tap, run_helper as run_tap_helper};
+pub(crate) use self::tap::{HELPER as TAP_HELPER, run_helper as run_tap_helper};
 pub(crate) use self::veth::node_end;
-pub(crate) use self::vlan::Vlan;
 use crate::announce;
-use crate::config::Config;
 use crate::pod::{Pod, expect, previous_result};
 
 /// What is particular to one kind of interface. The implementing type is the plugin's config.

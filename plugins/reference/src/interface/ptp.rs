@@ -1,26 +1,16 @@
 //! `ptp`: a routed veth pair, with the node as the pod's only neighbour.
 
 use braid_cni::{Call, CniResult, Error, Interface, Result, Undo};
+use braid_netconf::config::nonzero;
+use braid_netconf::ptp::Ptp;
 use braid_netlink::{Link, Route, Scope};
 use ipnet::IpNet;
-use serde::Deserialize;
 
 use super::addressing::{self, unless_present};
 use super::{Driver, routes, veth};
-use crate::config::{Config, nonzero};
-use crate::netfilter::{Backend, masquerade};
+use crate::netfilter::masquerade;
 use crate::pod::{Pod, host_interface};
 use crate::sysctl;
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Ptp {
-    ip_masq: bool,
-    ip_masq_backend: Option<Backend>,
-    mtu: u32,
-}
-
-impl Config for Ptp {}
 
 impl Driver for Ptp {
     const KIND: Option<&'static str> = Some("veth");

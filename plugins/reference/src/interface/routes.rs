@@ -6,11 +6,11 @@
 use std::net::IpAddr;
 
 use braid_cni::{CniResult, IpConfig, Result};
+use braid_netconf::config::nonzero;
 use braid_netlink::{Link, MAIN_TABLE, Route, Scope};
 use ipnet::IpNet;
 
 use super::addressing::unless_present;
-use crate::config::nonzero;
 use crate::pod::Pod;
 
 /// Adds the result's routes. The link already has on-link routes to its addresses' subnets, and to `connected`.

@@ -6,32 +6,19 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use braid_cni::{Error, Interface, Mac, Result, Undo, json, names, quote};
+use braid_cni::{Error, Interface, Result, Undo, json, names, quote};
 use braid_host::file::FileError;
+use braid_netconf::config::{choose_mac, nonzero};
+use braid_netconf::tap::Tap;
 use braid_netlink::Setting;
 use nix::libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_TUN_EXCL, IFF_VNET_HDR};
 use serde::{Deserialize, Serialize};
 
 use super::Driver;
-use crate::config::{Config, MacRequest, choose_mac, nonzero};
 use crate::pod::Pod;
 
 /// The name under which this executable creates one device and exits.
 pub(crate) const HELPER: &str = "tap-helper";
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Tap {
-    #[serde(deserialize_with = "Mac::optional")]
-    mac: Option<Mac>,
-    mtu: u32,
-    multi_queue: bool,
-    owner: Option<u32>,
-    group: Option<u32>,
-    selinux_context: String,
-    bridge: String,
-    runtime_config: MacRequest,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Device {
@@ -40,17 +27,6 @@ struct Device {
     owner: Option<u32>,
     group: Option<u32>,
 }
-
-impl Tap {
-    /// Upstream creates the device in two ways whose flags differ, and programs in pods have come to expect each.
-    fn flags(&self) -> i32 {
-        let direct = self.owner.is_some() && self.group.is_some() && self.selinux_context.is_empty();
-        let queues = if self.multi_queue { IFF_MULTI_QUEUE | IFF_NO_PI } else { 0 };
-        IFF_TAP | IFF_TUN_EXCL | queues | if direct { IFF_VNET_HDR } else { IFF_NO_PI }
-    }
-}
-
-impl Config for Tap {}
 
 impl Driver for Tap {
     const KIND: Option<&'static str> = Some("tun");
@@ -61,8 +37,7 @@ impl Driver for Tap {
         if bridge.is_none() && !self.bridge.is_empty() {
             return Err(Error::config(format!("bridge {} does not exist in the pod", quote(&self.bridge))));
         }
-        let device =
-            Device { name: pod.call.ifname.clone(), flags: self.flags(), owner: self.owner, group: self.group };
+        let device = Device { name: pod.call.ifname.clone(), flags: flags(self), owner: self.owner, group: self.group };
         pod.inside(|| match self.selinux_context.as_str() {
             "" => device.create(),
             context => device.create_in_context(context),
@@ -76,6 +51,13 @@ impl Driver for Tap {
         pod.netlink.set(&pod.link()?, &settings.into_iter().flatten().collect::<Vec<_>>())?;
         Ok(Vec::new())
     }
+}
+
+/// Upstream creates the device in two ways whose flags differ, and programs in pods have come to expect each.
+fn flags(config: &Tap) -> i32 {
+    let direct = config.owner.is_some() && config.group.is_some() && config.selinux_context.is_empty();
+    let queues = if config.multi_queue { IFF_MULTI_QUEUE | IFF_NO_PI } else { 0 };
+    IFF_TAP | IFF_TUN_EXCL | queues | if direct { IFF_VNET_HDR } else { IFF_NO_PI }
 }
 
 pub(crate) fn run_helper() -> Result<()> {

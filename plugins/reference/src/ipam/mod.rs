@@ -1,22 +1,14 @@
 //! The plugins that choose addresses.
 
-mod fixed;
 mod host_local;
+mod static_ipam;
 
 use std::net::IpAddr;
 
 use braid_cni::{Code, Error, Result, Version};
-use serde::Deserialize;
 
-pub(crate) use self::fixed::{Static, StaticConfig};
-pub(crate) use self::host_local::{HostLocal, HostLocalConfig};
-
-/// `args.cni`, where a pod asks for addresses.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Requests {
-    ips: Vec<String>,
-}
+pub(crate) use self::host_local::HostLocal;
+pub(crate) use self::static_ipam::Static;
 
 /// A result before 0.3.0 has room for one address of each family, and would drop the others silently.
 fn check_version(version: Version, addresses: impl Iterator<Item = IpAddr>) -> Result<()> {

@@ -5,14 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use braid_cni::{Call, Error, Result, quote};
+use braid_cni::{Call, Result};
 use braid_netlink::{NftFamily, NftRule, NftTable};
 
 use super::program;
 use crate::ledger;
 
-/// The longest name of a chain.
-pub(crate) const CHAIN_LEN: usize = 28;
 const LONGEST_COMMENT: usize = 255;
 /// The exit status for a chain or rule that does not exist.
 const ABSENT: i32 = 1;
@@ -201,15 +199,6 @@ pub(crate) fn lost_owners(call: &Call, entry: &str) -> Result<Vec<ledger::Owner>
 fn containers_in(rules: &[String], network: &str) -> BTreeSet<String> {
     let marker = format!("name: \\\"{network}\\\" id: \\\"");
     rules.iter().filter_map(|rule| Some(rule.split_once(&marker)?.1.split_once("\\\"")?.0.to_owned())).collect()
-}
-
-/// Checks a name that will stand unquoted in a rule, as iptables lists it.
-pub(crate) fn check_name(key: &str, name: &str) -> Result<()> {
-    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
-    if plain && !name.starts_with('-') && (1..=CHAIN_LEN).contains(&name.len()) {
-        return Ok(());
-    }
-    Err(Error::config(format!("{key} {} must be 1 to 28 letters, digits, \"-\", \"_\", \".\" or \"@\"", quote(name))))
 }
 
 #[cfg(test)]

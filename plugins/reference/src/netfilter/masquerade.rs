@@ -1,12 +1,13 @@
 //! `ipMasq`: traffic that leaves a pod's subnet takes the node's address.
 
 use braid_cni::{Call, Error, Failures, IpConfig, Result, quote};
+use braid_netconf::config::lenient;
+use braid_netconf::netfilter::{Backend, CHAIN_LEN};
 use braid_netlink::{NftFamily, NftRule, NftTable};
 use ipnet::IpNet;
 
-use super::iptables::{self, CHAIN_LEN, Table};
-use super::{Backend, nft};
-use crate::config::lenient;
+use super::iptables::{self, Table};
+use super::{nft, with_backend};
 use crate::ledger::{Ledger, Owner, hash};
 
 const LEDGER: Ledger = Ledger("masquerade");
@@ -18,7 +19,7 @@ pub(crate) fn add(call: &Call, backend: Option<Backend>, ips: &[IpConfig]) -> Re
     let owner = LEDGER.owner(call)?;
     LEDGER.write(&owner)?;
     let addresses: Vec<_> = ips.iter().map(|ip| ip.address).collect();
-    Backend::run(backend, |backend| match backend {
+    with_backend(backend, |backend| match backend {
         Backend::Iptables => [false, true].into_iter().try_for_each(|ipv6| add_iptables(&owner, ipv6, &addresses)),
         Backend::Nftables => nft::apply(&nft_commands(&owner, &addresses, &read_nft()?)),
     })

@@ -10,27 +10,18 @@ mod program;
 pub(crate) mod spoof;
 
 use braid_cni::{Code, Result};
-use serde::Deserialize;
+use braid_netconf::netfilter::Backend;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Backend {
-    Iptables,
-    Nftables,
-}
-
-impl Backend {
-    /// Does `work` on the chosen back end. Without a choice that is iptables, unless only nftables works here.
-    /// The node is probed only after a failure, which spares the usual call a process.
-    pub(crate) fn run(choice: Option<Self>, work: impl Fn(Self) -> Result<()>) -> Result<()> {
-        match work(choice.unwrap_or(Self::Iptables)) {
-            // A timeout says that iptables is busy, not that it is missing.
-            Err(error) if error.code == Code::TRY_AGAIN => Err(error),
-            Err(_) if choice.is_none() && nft::is_installed() && iptables::Table::nat(false).works() == Ok(false) => {
-                work(Self::Nftables)
-            }
-            outcome => outcome,
+/// Does `work` on the chosen back end. Without a choice that is iptables, unless only nftables works here.
+/// The node is probed only after a failure, which spares the usual call a process.
+pub(crate) fn with_backend(choice: Option<Backend>, work: impl Fn(Backend) -> Result<()>) -> Result<()> {
+    match work(choice.unwrap_or(Backend::Iptables)) {
+        // A timeout says that iptables is busy, not that it is missing.
+        Err(error) if error.code == Code::TRY_AGAIN => Err(error),
+        Err(_) if choice.is_none() && nft::is_installed() && iptables::Table::nat(false).works() == Ok(false) => {
+            work(Backend::Nftables)
         }
+        outcome => outcome,
     }
 }
 

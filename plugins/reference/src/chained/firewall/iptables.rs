@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use braid_cni::Result;
+use braid_netconf::firewall::Policy;
 use ipnet::IpNet;
 
-use super::Policy;
 use crate::netfilter::iptables::{Edit, Table, comment};
 
 const FORWARD: &str = "FORWARD";

@@ -7,82 +7,21 @@ mod iptables;
 use std::net::IpAddr;
 
 use braid_cni::{Call, CniResult, Error, Failures, Result, Undo, Version};
-use serde::Deserialize;
+use braid_netconf::config::lenient;
+use braid_netconf::firewall::{Firewall, Policy};
+use braid_netconf::netfilter::check_name;
 
 use self::firewalld::Firewalld;
 use super::Step;
-use crate::config::{Config, choice, lenient};
 use crate::ledger::{self, Ledger, Owner};
-use crate::netfilter::iptables::check_name;
 
 const LEDGER: Ledger = Ledger("firewall");
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Firewall {
-    backend: String,
-    iptables_admin_chain_name: String,
-    firewalld_zone: String,
-    ingress_policy: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Policy {
-    Open,
-    /// Pods on other bridges with such a policy cannot reach the pod.
-    SameBridge,
-    /// Nor can pods on its own bridge.
-    Isolated,
-}
-
-impl Firewall {
-    fn policy(&self) -> Result<Policy> {
-        let known = [("open", Policy::Open), ("same-bridge", Policy::SameBridge), ("isolated", Policy::Isolated)];
-        choice("ingressPolicy", &self.ingress_policy, &known)
-    }
-
-    fn admin_chain(&self) -> &str {
-        if self.iptables_admin_chain_name.is_empty() { "CNI-ADMIN" } else { &self.iptables_admin_chain_name }
-    }
-
-    /// firewalld, if the addresses go there and not to iptables.
-    fn firewalld(&self) -> Result<Option<Firewalld>> {
-        match self.backend.as_str() {
-            "iptables" => Ok(None),
-            "firewalld" => Firewalld::find()?.map(Some).ok_or_else(|| {
-                Error::other("firewalld is not running on this node; start it or set \"backend\": \"iptables\"")
-            }),
-            _ => Ok(Firewalld::find().unwrap_or_default()),
-        }
-    }
-
-    /// The bridge to isolate, which `bridge` lists first in its result.
-    fn isolation<'r>(&self, result: &'r CniResult) -> Result<Option<(&'r str, Policy)>> {
-        let policy = self.policy()?;
-        if policy == Policy::Open {
-            return Ok(None);
-        }
-        let bridge = result.interfaces.first().filter(|interface| interface.sandbox.is_empty());
-        let bridge = bridge.ok_or_else(|| Error::config("ingressPolicy needs a bridge; list firewall after bridge"))?;
-        check_name("bridge", &bridge.name).map(|()| Some((bridge.name.as_str(), policy)))
-    }
-}
-
-impl Config for Firewall {
-    fn validate(&self) -> Result<()> {
-        check_name("iptablesAdminChainName", self.admin_chain())?;
-        if self.firewalld_zone.contains('\0') {
-            return Err(Error::config("firewalldZone holds a NUL character"));
-        }
-        self.policy().map(drop)
-    }
-}
 
 impl Step for Firewall {
     const OLDEST: Version = Version::V0_4_0;
 
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
-        let (isolation, mut firewalld) = (self.isolation(result)?, self.firewalld()?);
+        let (isolation, mut firewalld) = (isolation(self, result)?, chosen_firewalld(self)?);
         let mut owner = LEDGER.owner(call)?;
         owner.addresses = addresses(result);
         owner.zone = firewalld.as_ref().map(|_| zone(&self.firewalld_zone).to_owned());
@@ -96,7 +35,7 @@ impl Step for Firewall {
     }
 
     fn verify(&self, _call: &Call, result: &CniResult) -> Result<()> {
-        let mut firewalld = self.firewalld()?;
+        let mut firewalld = chosen_firewalld(self)?;
         for address in addresses(result) {
             let admitted = match &mut firewalld {
                 Some(firewalld) => firewalld.has(zone(&self.firewalld_zone), address)?,
@@ -131,6 +70,28 @@ impl Step for Firewall {
         }
         failures.finish()
     }
+}
+
+/// firewalld, if the addresses go there and not to iptables.
+fn chosen_firewalld(config: &Firewall) -> Result<Option<Firewalld>> {
+    match config.backend.as_str() {
+        "iptables" => Ok(None),
+        "firewalld" => Firewalld::find()?.map(Some).ok_or_else(|| {
+            Error::other("firewalld is not running on this node; start it or set \"backend\": \"iptables\"")
+        }),
+        _ => Ok(Firewalld::find().unwrap_or_default()),
+    }
+}
+
+/// The bridge to isolate, which `bridge` lists first in its result.
+fn isolation<'r>(config: &Firewall, result: &'r CniResult) -> Result<Option<(&'r str, Policy)>> {
+    let policy = config.policy()?;
+    if policy == Policy::Open {
+        return Ok(None);
+    }
+    let bridge = result.interfaces.first().filter(|interface| interface.sandbox.is_empty());
+    let bridge = bridge.ok_or_else(|| Error::config("ingressPolicy needs a bridge; list firewall after bridge"))?;
+    check_name("bridge", &bridge.name).map(|()| Some((bridge.name.as_str(), policy)))
 }
 
 fn addresses(result: &CniResult) -> Vec<IpAddr> {

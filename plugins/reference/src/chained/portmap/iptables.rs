@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use braid_cni::{Call, Result};
+use braid_netconf::netfilter::CHAIN_LEN;
+use braid_netconf::portmap::Portmap;
 use ipnet::IpNet;
 
-use super::Portmap;
 use crate::ledger::Owner;
-use crate::netfilter::iptables::{self, CHAIN_LEN, Table, comment, pod_comment, word};
+use crate::netfilter::iptables::{self, Table, comment, pod_comment, word};
 
 const DNAT: &str = "CNI-HOSTPORT-DNAT";
 const SET_MARK: &str = "CNI-HOSTPORT-SETMARK";

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use braid_cni::Result;
+use braid_netconf::portmap::Portmap;
 use braid_netlink::{NftFamily, NftRule, NftTable};
 use ipnet::IpNet;
 
-use super::Portmap;
 use crate::ledger::Owner;
 use crate::netfilter::nft;
 

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use braid_cni::{CniResult, Error, Mac, Result, Route, Undo, quote};
+use braid_netconf::bridge::Bridge;
 use braid_netlink::{Link, Netlink, NewLink, PortVlan, Setting};
 use ipnet::{IpAdd, IpNet};
 
-use super::Bridge;
 use crate::interface::addressing::unless_present;
 use crate::interface::veth;
 use crate::pod::host_interface;

@@ -1,10 +1,10 @@
 //! The node's routes to pods whose gateway is outside their subnet, so that the gateway's own subnet misses them.
 
 use braid_cni::{Call, Failures, IpConfig, Result};
+use braid_netconf::bridge::Bridge;
+use braid_netconf::config::Config;
 use braid_netlink::{Link, Netlink, Route, Scope};
 
-use super::Bridge;
-use crate::config::Config;
 use crate::interface::addressing::unless_present;
 use crate::ledger::{Ledger, Owner};
 use crate::pod::Pod;

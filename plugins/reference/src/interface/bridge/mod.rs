@@ -1,6 +1,5 @@
 //! `bridge`: a veth pair into a Linux bridge on the node.
 
-mod config;
 mod gateway;
 mod host_routes;
 
@@ -8,12 +7,12 @@ use std::time::Duration;
 
 use braid_cni::{Call, CniResult, Error, Failures, Interface, Result, Undo, quote};
 use braid_host::lock::Lock;
+use braid_netconf::bridge::{self, Bridge};
+use braid_netconf::config::{choose_mac, lenient, nonzero};
 use braid_netlink::{Link, LinkKind, Netlink, NewLink, PortVlan, Setting};
 
-pub(crate) use self::config::Bridge;
 use super::addressing::{self, unless_present};
 use super::{Driver, routes, veth};
-use crate::config::{choose_mac, lenient, nonzero};
 use crate::netfilter::{masquerade, spoof};
 use crate::pod::{Pod, expect, host_interface};
 use crate::{ledger, sysctl, wait};
@@ -25,13 +24,13 @@ impl Driver for Bridge {
 
     fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>> {
         let mac = choose_mac(pod.call, &None, &[&self.args.cni.mac, &self.runtime_config.mac])?;
-        let vlans = self.port_vlans()?;
+        let vlans = port_vlans(self)?;
         let port = veth::create(pod, nonzero(self.mtu), mac)?;
         if self.macspoofchk {
             spoof::add(pod.call, &port.name, &pod.link()?.mac)?;
         }
         let _lock = lock(self.name())?;
-        let bridge = self.ensure_bridge(&pod.host, !vlans.is_empty(), undo)?;
+        let bridge = ensure_bridge(self, &pod.host, !vlans.is_empty(), undo)?;
         join(self, &pod.host, &bridge, &port, &vlans)?;
         if self.hairpin_mode || self.port_isolation {
             pod.host.set_bridge_port(&port, self.hairpin_mode, self.port_isolation)?;
@@ -103,35 +102,41 @@ impl Driver for Bridge {
     }
 }
 
-impl Bridge {
-    fn ensure_bridge<'a>(&self, host: &'a Netlink, vlans: bool, undo: &mut Undo<'a>) -> Result<Link> {
-        let name = self.name();
-        let bridge = match host.find_link(name)? {
-            Some(existing) => existing,
-            None => {
-                let kind = LinkKind::Bridge { vlan_filtering: false };
-                unless_present(host.add_link(&NewLink { name, kind, mtu: nonzero(self.mtu), ..NewLink::default() }))?;
-                let created = host.link(name)?;
-                let unwanted = created.clone();
-                undo.push(move || remove_if_unused(host, &unwanted));
-                created
-            }
-        };
-        let LinkKind::Bridge { vlan_filtering } = bridge.kind else {
-            return Err(Error::config(format!("link {} exists and is not a bridge; change \"bridge\"", quote(name))));
-        };
-        if vlans && !vlan_filtering {
-            host.enable_vlan_filtering(&bridge)?;
+fn ensure_bridge<'a>(config: &Bridge, host: &'a Netlink, vlans: bool, undo: &mut Undo<'a>) -> Result<Link> {
+    let name = config.name();
+    let bridge = match host.find_link(name)? {
+        Some(existing) => existing,
+        None => {
+            let kind = LinkKind::Bridge { vlan_filtering: false };
+            unless_present(host.add_link(&NewLink { name, kind, mtu: nonzero(config.mtu), ..NewLink::default() }))?;
+            let created = host.link(name)?;
+            let unwanted = created.clone();
+            undo.push(move || remove_if_unused(host, &unwanted));
+            created
         }
-        if self.promisc_mode && !bridge.promiscuous {
-            host.set(&bridge, &[Setting::Promiscuous(true)])?;
-        }
-        sysctl::prefer(&format!("ipv6/conf/{name}/accept_ra"), "0");
-        if !bridge.up {
-            host.set_up(&bridge)?;
-        }
-        Ok(bridge)
+    };
+    let LinkKind::Bridge { vlan_filtering } = bridge.kind else {
+        return Err(Error::config(format!("link {} exists and is not a bridge; change \"bridge\"", quote(name))));
+    };
+    if vlans && !vlan_filtering {
+        host.enable_vlan_filtering(&bridge)?;
     }
+    if config.promisc_mode && !bridge.promiscuous {
+        host.set(&bridge, &[Setting::Promiscuous(true)])?;
+    }
+    sysctl::prefer(&format!("ipv6/conf/{name}/accept_ra"), "0");
+    if !bridge.up {
+        host.set_up(&bridge)?;
+    }
+    Ok(bridge)
+}
+
+fn port_vlans(config: &Bridge) -> Result<Vec<PortVlan>> {
+    let for_kernel = |vlan| match vlan {
+        bridge::PortVlan::Native(id) => PortVlan::Native(id),
+        bridge::PortVlan::Tagged(ids) => PortVlan::Tagged(ids),
+    };
+    Ok(config.port_vlans()?.into_iter().map(for_kernel).collect())
 }
 
 /// Held from finding a bridge until it has our port, so that another pod's failed ADD cannot remove it between.

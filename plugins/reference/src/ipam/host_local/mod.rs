@@ -1,104 +1,19 @@
 //! `host-local`: allocates from ranges, and keeps its reservations in files on the node.
 
-mod range;
 mod store;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use braid_cni::{AttachmentId, Call, CniResult, Code, Dns, Error, Failures, IpConfig, Plugin, Result, Route, Undo};
-use braid_cni::{ip, quote};
+use braid_cni::{AttachmentId, Call, CniResult, Code, Dns, Error, Failures, IpConfig, Plugin, Result, Undo, quote};
 use braid_host::file;
-use ipnet::IpNet;
-use serde::Deserialize;
+use braid_netconf::config::Config;
+use braid_netconf::host_local::{HostLocalConfig, RangeSet, assign_requests, directory};
 
-use self::range::{RangeKeys, RangeSet};
 use self::store::{Holder, Store};
-use super::Requests;
-use crate::config::{Args, Config, lenient};
 
 pub(crate) struct HostLocal;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct HostLocalConfig {
-    ipam: Section,
-    #[serde(default)]
-    args: Args<Requests>,
-    #[serde(default)]
-    runtime_config: RuntimeConfig,
-    #[serde(default)]
-    capabilities: Capabilities,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Section {
-    ranges: Vec<Vec<RangeKeys>>,
-    #[serde(deserialize_with = "ip::optional_cidr")]
-    subnet: Option<IpNet>,
-    #[serde(deserialize_with = "ip::optional_addr")]
-    range_start: Option<IpAddr>,
-    #[serde(deserialize_with = "ip::optional_addr")]
-    range_end: Option<IpAddr>,
-    #[serde(deserialize_with = "ip::optional_addr")]
-    gateway: Option<IpAddr>,
-    routes: Vec<Route>,
-    resolv_conf: String,
-    /// Read by [`directory`]. It is here so that a wrong type or a misspelling is noticed.
-    #[serde(rename = "dataDir")]
-    _data_dir: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct RuntimeConfig {
-    ip_ranges: Vec<Vec<RangeKeys>>,
-    ips: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Capabilities {
-    ip_ranges: bool,
-}
-
-impl HostLocalConfig {
-    /// The order fixes each set's index, which names its cursor file.
-    fn sets(&self) -> Result<Vec<RangeSet>> {
-        let Section { subnet, range_start, range_end, gateway, .. } = self.ipam;
-        let direct = subnet.map(|subnet| vec![RangeKeys { subnet, range_start, range_end, gateway }]);
-        RangeSet::all(&[&self.runtime_config.ip_ranges[..], direct.as_slice(), &self.ipam.ranges].concat())
-    }
-
-    pub(crate) fn issued(&self) -> Vec<RangeInclusive<IpAddr>> {
-        self.sets().unwrap_or_default().iter().flat_map(RangeSet::runs).collect()
-    }
-
-    fn requests(&self, call: &Call) -> Result<Vec<IpAddr>> {
-        let args = call.args(&["IP"])?;
-        let listed = self.args.cni.ips.iter().chain(&self.runtime_config.ips).map(String::as_str);
-        let parse = |text: &str| {
-            if text.contains('/') { ip::parse_cidr(text).map(|net| net.addr()) } else { ip::parse_addr(text) }
-        };
-        let mut requests = Vec::new();
-        for address in args.get("IP").into_iter().chain(listed).map(parse) {
-            let address = address.map_err(|error| error.within("a requested address"))?;
-            if !requests.contains(&address) {
-                requests.push(address);
-            }
-        }
-        Ok(requests)
-    }
-}
-
-impl Config for HostLocalConfig {
-    fn validate(&self) -> Result<()> {
-        if self.sets()?.is_empty() && !self.capabilities.ip_ranges { Err(no_ranges()) } else { Ok(()) }
-    }
-}
 
 impl Plugin for HostLocal {
     fn add(&self, call: &Call) -> Result<CniResult> {
@@ -156,42 +71,8 @@ impl Plugin for HostLocal {
     }
 }
 
-fn no_ranges() -> Error {
-    Error::config("there is no range to allocate from; set ipam.subnet or ipam.ranges")
-}
-
 fn attachment(call: &Call) -> AttachmentId {
     AttachmentId { container_id: call.container_id.clone(), ifname: call.ifname.clone() }
-}
-
-fn directory(call: &Call) -> PathBuf {
-    #[derive(Default, Deserialize)]
-    #[serde(default, rename_all = "camelCase")]
-    struct Location {
-        data_dir: String,
-    }
-    let Location { data_dir } = lenient(call, "ipam");
-    Path::new(if data_dir.is_empty() { "/var/lib/cni/networks" } else { &data_dir }).join(&call.network)
-}
-
-/// Gives each set the request that lies in it.
-fn assign_requests(sets: &[RangeSet], requests: Vec<IpAddr>) -> Result<Vec<Option<IpAddr>>> {
-    if sets.is_empty() {
-        return Err(no_ranges());
-    }
-    let mut wishes = vec![None; sets.len()];
-    for address in requests {
-        let fault = match sets.iter().position(|set| set.describe(address).is_some()) {
-            None => "is in none of the network's ranges".to_owned(),
-            Some(index) if sets[index].is_gateway(address) => "is the gateway".to_owned(),
-            Some(index) => match wishes[index].replace(address) {
-                Some(earlier) => format!("and {earlier} are in the same set of ranges, which gives one address"),
-                None => continue,
-            },
-        };
-        return Err(Error::config(format!("requested address {address} {fault}")));
-    }
-    Ok(wishes)
 }
 
 fn choose(

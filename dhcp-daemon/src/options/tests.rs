@@ -1,5 +1,4 @@
-use braid_cni::Severity;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 
@@ -11,7 +10,7 @@ fn config(ipam: &Value) -> Config {
 
 fn try_profile(ipam: &Value, container: &str, args: &str) -> Result<Profile> {
     let key = Key { container_id: container.into(), network: "lan".into(), ifname: "net1".into() };
-    config(ipam).profile(&key, &Args::parse_lenient(args))
+    super::profile(&config(ipam), &key, &Args::parse_lenient(args))
 }
 
 fn profile(ipam: &Value) -> Profile {
@@ -87,27 +86,4 @@ fn what_cannot_be_sent_is_refused_by_name() {
     assert!(try_profile(&json!({"clientID": "pod-uid"}), "c", "").unwrap_err().msg.contains("K8S_POD_UID"));
     let many: Vec<_> = (200..205).map(|code| json!({"option": code.to_string(), "value": "x".repeat(255)})).collect();
     assert!(try_profile(&json!({"provide": many}), "c", "").unwrap_err().msg.contains("1200 fit"));
-}
-
-#[test]
-fn lint_names_the_key_at_fault() {
-    let cases = [
-        (json!({"request": [{}, {"option": "mtu"}]}), Severity::Error, "ipam.request[1].option \"mtu\""),
-        (json!({"provide": [{"option": "256"}]}), Severity::Error, "ipam.provide[0].option \"256\""),
-        (json!({"provide": [{"option": 12}]}), Severity::Error, "ipam.provide[0].option"),
-        (json!({"provide": [{"option": "12", "type": 0}]}), Severity::Error, "ipam.provide[0].type"),
-        (json!({"provide": [{"option": "12", "value": "x".repeat(256)}]}), Severity::Error, "ipam.provide[0].value"),
-        (json!({"provide": [{"option": "61"}], "clientID": "pod-uid"}), Severity::Error, "ipam.clientID"),
-        (json!({"suppress": ["routes"]}), Severity::Error, "ipam.suppress[0]"),
-        (json!({"clientID": "pod"}), Severity::Error, "ipam.clientID"),
-        (json!({"priority": -1}), Severity::Error, "ipam.priority"),
-        (json!({"supress": ["gateway"]}), Severity::Warning, "suppress"),
-        (json!({"routes": []}), Severity::Warning, "ipam.routes"),
-        (Value::Null, Severity::Error, "no \"ipam\""),
-    ];
-    for (ipam, severity, text) in cases {
-        let findings = lint(&json!({"ipam": ipam}));
-        assert!(matches!(&findings[..], [f] if f.severity == severity && f.message.contains(text)), "{findings:?}");
-    }
-    assert_eq!(lint(&json!({"type": "macvlan", "IPAM": {"type": "dhcp", "DaemonSocketPath": "/s"}})), []);
 }

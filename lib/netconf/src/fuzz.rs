@@ -1,4 +1,4 @@
-//! Every plugin's config reader on damaged input.
+//! Every reference plugin's config reader on damaged input.
 
 use braid_cni::Severity;
 use braid_fuzz::{check, json};
@@ -36,17 +36,17 @@ fn configs() -> Vec<Value> {
 
 #[test]
 fn every_plugin_has_a_valid_sample() {
-    for (name, config) in crate::names().zip(configs()) {
+    for (name, config) in crate::reference_plugin_names().zip(configs()) {
         assert!(config["type"] == name || config["ipam"]["type"] == name, "{name}");
-        assert!(crate::lint(&config).iter().all(|finding| finding.severity != Severity::Error), "{name}");
+        assert!(crate::reference::lint(&config).iter().all(|finding| finding.severity != Severity::Error), "{name}");
     }
-    assert_eq!(crate::names().count(), configs().len());
+    assert_eq!(crate::reference_plugin_names().count(), configs().len());
 }
 
 #[test]
 fn a_config_gets_findings_of_one_short_line_and_gives_out_only_runs_of_one_family() {
     let parse = |config: Value| {
-        let findings = crate::lint(&config);
+        let findings = crate::reference::lint(&config);
         assert!(findings.iter().all(|found| found.message.chars().count() < 300 && !found.message.contains('\n')));
         for run in crate::issued_addresses(&config) {
             assert!(run.start() <= run.end() && run.start().is_ipv4() == run.end().is_ipv4(), "{run:?}");

@@ -1,34 +1,30 @@
-//! `static`: returns the addresses that it is given.
+//! The config of `static`.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use braid_cni::{Call, CniResult, Dns, Error, IpConfig, Plugin, Result, Route, ip};
+use braid_cni::{Dns, IpConfig, Result, Route, ip};
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::Requests;
-use crate::config::{Args, Config};
-use crate::pod::previous_result;
-
-pub(crate) struct Static;
+use crate::config::{Args, Config, IpRequest};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct StaticConfig {
-    ipam: Section,
+pub struct StaticConfig {
+    pub ipam: Section,
     #[serde(default)]
-    args: Args<Requests>,
+    args: Args<IpRequest>,
     #[serde(default)]
-    runtime_config: Requests,
+    runtime_config: IpRequest,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Section {
+pub struct Section {
     addresses: Vec<Address>,
-    routes: Vec<Route>,
-    dns: Dns,
+    pub routes: Vec<Route>,
+    pub dns: Dns,
 }
 
 #[derive(Deserialize)]
@@ -46,7 +42,7 @@ impl StaticConfig {
         self.ipam.addresses.iter().map(|item| item.address.addr()..=item.address.addr()).collect()
     }
 
-    fn addresses(&self, args: &braid_cni::Args) -> Result<Vec<IpConfig>> {
+    pub fn addresses(&self, args: &braid_cni::Args) -> Result<Vec<IpConfig>> {
         let entry = |address, gateway| IpConfig { interface: None, address, gateway };
         for (key, requested) in [("runtimeConfig.ips", &self.runtime_config.ips), ("args.cni.ips", &self.args.cni.ips)]
         {
@@ -64,40 +60,5 @@ impl StaticConfig {
             addresses.push(entry(address, gateways.iter().copied().rfind(|gateway| address.contains(gateway))));
         }
         Ok(addresses)
-    }
-}
-
-impl Plugin for Static {
-    fn add(&self, call: &Call) -> Result<CniResult> {
-        let config = StaticConfig::read(call)?;
-        let ips = config.addresses(&call.args(&["IP", "GATEWAY"])?)?;
-        super::check_version(call.version, ips.iter().map(|ip| ip.address.addr()))?;
-        Ok(CniResult { interfaces: Vec::new(), ips, routes: config.ipam.routes, dns: config.ipam.dns })
-    }
-
-    fn check(&self, call: &Call) -> Result<()> {
-        let result = previous_result(call)?;
-        for IpConfig { address, gateway, .. } in self.add(call)?.ips {
-            // Where no gateway was given, `bridge` may have filled one in.
-            if !result.ips.iter().any(|ip| ip.address == address && (gateway.is_none() || ip.gateway == gateway)) {
-                return Err(Error::other(format!(
-                    "address {address} is missing from prevResult, or has another gateway"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    /// It holds nothing.
-    fn del(&self, _call: &Call) -> Result<()> {
-        Ok(())
-    }
-
-    fn gc(&self, _call: &Call) -> Result<()> {
-        Ok(())
-    }
-
-    fn status(&self, _call: &Call) -> Result<()> {
-        Ok(())
     }
 }

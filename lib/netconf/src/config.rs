@@ -1,12 +1,11 @@
-//! What the plugins' configs have in common.
+//! What the reference plugins' configs have in common.
 
-use braid_cni::{Call, Finding, Mac, Result, json};
+use braid_cni::{Call, Mac, Result, json};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 /// A plugin's keys.
-pub(crate) trait Config: DeserializeOwned {
+pub trait Config: DeserializeOwned {
     /// Checks what the types cannot, without looking at the node.
     fn validate(&self) -> Result<()> {
         Ok(())
@@ -18,36 +17,38 @@ pub(crate) trait Config: DeserializeOwned {
     }
 }
 
-pub(crate) fn lint<C: Config>(config: &Value, findings: &mut Vec<Finding>) {
-    let outcome = json::decode_noting::<C>(config, "", findings).and_then(|config| config.validate());
-    findings.extend(outcome.err().map(Finding::from));
-}
-
 /// One top-level key, or its default if it is unreadable.
 ///
 /// DEL and GC read keys this way. The runtime follows a refused ADD with a DEL of the same config, and refusing
 /// that too would leave the pod terminating for ever.
-pub(crate) fn lenient<T: DeserializeOwned + Default>(call: &Call, key: &str) -> T {
+pub fn lenient<T: DeserializeOwned + Default>(call: &Call, key: &str) -> T {
     call.member(key).and_then(|value| json::decode(value).ok()).unwrap_or_default()
 }
 
 /// The `args` convention: per-pod values under `args.cni`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Args<T: Default> {
-    pub(crate) cni: T,
+pub struct Args<T: Default> {
+    pub cni: T,
 }
 
 /// `runtimeConfig` or `args.cni`, for a plugin that reads only `mac` there.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct MacRequest {
+pub struct MacRequest {
     #[serde(deserialize_with = "Mac::optional")]
-    pub(crate) mac: Option<Mac>,
+    pub mac: Option<Mac>,
+}
+
+/// `args.cni` or `runtimeConfig`, where a pod asks for addresses.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct IpRequest {
+    pub(crate) ips: Vec<String>,
 }
 
 /// The MAC address to use: the last of `overrides` that is set, else `MAC` in `CNI_ARGS`, else `configured`.
-pub(crate) fn choose_mac(call: &Call, configured: &Option<Mac>, overrides: &[&Option<Mac>]) -> Result<Option<Mac>> {
+pub fn choose_mac(call: &Call, configured: &Option<Mac>, overrides: &[&Option<Mac>]) -> Result<Option<Mac>> {
     let args = call.args(&["MAC"])?;
     if let Some(mac) = overrides.iter().rev().find_map(|mac| mac.as_ref()) {
         return Ok(Some(mac.clone()));
@@ -57,7 +58,7 @@ pub(crate) fn choose_mac(call: &Call, configured: &Option<Mac>, overrides: &[&Op
 }
 
 /// For the numbers where 0 means "not given".
-pub(crate) fn nonzero(number: u32) -> Option<u32> {
+pub fn nonzero(number: u32) -> Option<u32> {
     (number != 0).then_some(number)
 }
 

@@ -1,7 +1,8 @@
-//! The keys of `bridge`.
+//! The config of `bridge`.
+
+use std::ops::RangeInclusive;
 
 use braid_cni::{Error, Result, names};
-use braid_netlink::PortVlan;
 use serde::Deserialize;
 
 use crate::config::{Args, Config, MacRequest};
@@ -11,25 +12,25 @@ const LAST_VLAN: u16 = 4094;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Bridge {
+pub struct Bridge {
     bridge: Option<String>,
     is_gateway: bool,
-    pub(super) is_default_gateway: bool,
-    pub(super) force_address: bool,
-    pub(super) ip_masq: bool,
-    pub(super) ip_masq_backend: Option<Backend>,
-    pub(super) mtu: u32,
-    pub(super) hairpin_mode: bool,
-    pub(super) promisc_mode: bool,
-    pub(super) vlan: u16,
+    pub is_default_gateway: bool,
+    pub force_address: bool,
+    pub ip_masq: bool,
+    pub ip_masq_backend: Option<Backend>,
+    pub mtu: u32,
+    pub hairpin_mode: bool,
+    pub promisc_mode: bool,
+    pub vlan: u16,
     vlan_trunk: Vec<Trunk>,
-    pub(super) preserve_default_vlan: bool,
-    pub(super) macspoofchk: bool,
-    pub(super) enabledad: bool,
-    pub(super) disable_container_interface: bool,
-    pub(super) port_isolation: bool,
-    pub(super) args: Args<MacRequest>,
-    pub(super) runtime_config: MacRequest,
+    pub preserve_default_vlan: bool,
+    pub macspoofchk: bool,
+    pub enabledad: bool,
+    pub disable_container_interface: bool,
+    pub port_isolation: bool,
+    pub args: Args<MacRequest>,
+    pub runtime_config: MacRequest,
     ipam: IpamType,
 }
 
@@ -49,22 +50,30 @@ struct IpamType {
     r#type: String,
 }
 
+/// A port's membership of VLANs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PortVlan {
+    /// The VLAN of the port's untagged frames, in both directions.
+    Native(u16),
+    Tagged(RangeInclusive<u16>),
+}
+
 impl Bridge {
-    pub(super) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.bridge.as_deref().unwrap_or("cni0")
     }
 
-    pub(super) fn is_gateway(&self) -> bool {
+    pub fn is_gateway(&self) -> bool {
         self.is_gateway || self.is_default_gateway
     }
 
     /// The link that holds the gateway's address when pods are in a VLAN.
-    pub(super) fn vlan_gateway(&self) -> Option<String> {
+    pub fn vlan_gateway(&self) -> Option<String> {
         (self.vlan != 0 && self.is_gateway()).then(|| format!("{}.{}", self.name(), self.vlan))
     }
 
     /// The VLANs of a pod's port. The native one is last, so that it stays untagged even if the trunk lists it.
-    pub(super) fn port_vlans(&self) -> Result<Vec<PortVlan>> {
+    pub fn port_vlans(&self) -> Result<Vec<PortVlan>> {
         let mut vlans = Vec::new();
         for (index, trunk) in self.vlan_trunk.iter().enumerate() {
             let fault = |fault: &str| Err(Error::config(format!("vlanTrunk[{index}] {fault}")));

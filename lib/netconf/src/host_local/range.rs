@@ -33,7 +33,7 @@ struct Range {
 
 /// One or more ranges of one family, from which a pod gets one address.
 #[derive(Debug)]
-pub(super) struct RangeSet(Vec<Range>);
+pub struct RangeSet(Vec<Range>);
 
 impl Range {
     fn new(keys: &RangeKeys) -> Result<Self> {
@@ -97,7 +97,7 @@ impl RangeSet {
         Ok(set)
     }
 
-    pub(super) fn first(&self) -> IpAddr {
+    pub fn first(&self) -> IpAddr {
         self.0[0].start
     }
 
@@ -110,7 +110,7 @@ impl RangeSet {
     }
 
     /// The address with its prefix length and gateway, if it is in the set.
-    pub(super) fn describe(&self, address: IpAddr) -> Option<IpConfig> {
+    pub fn describe(&self, address: IpAddr) -> Option<IpConfig> {
         let range = self.0.iter().find(|range| range.contains(address))?;
         let address = IpNet::new(address, range.subnet.prefix_len()).ok()?;
         Some(IpConfig { interface: None, address, gateway: Some(range.gateway) })
@@ -118,7 +118,7 @@ impl RangeSet {
 
     /// The first free address after `last`, wrapping around. Going round delays the reuse of a released address
     /// for as long as possible. The work is bounded by the number of addresses held, not by the size of the set.
-    pub(super) fn next_free(&self, last: Option<IpAddr>, is_held: impl Fn(IpAddr) -> bool) -> Option<IpAddr> {
+    pub fn next_free(&self, last: Option<IpAddr>, is_held: impl Fn(IpAddr) -> bool) -> Option<IpAddr> {
         let position =
             last.and_then(|last| Some((self.0.iter().position(|range| range.contains(last))?, number(last))));
         let whole = |range: &Range| number(range.start)..=number(range.end);

@@ -1,0 +1,37 @@
+//! The config of `ipvlan`.
+
+use braid_cni::Result;
+use serde::Deserialize;
+
+use crate::config::{Config, choice};
+use crate::master::Master;
+
+const MODES: [(&str, Mode); 3] = [("l2", Mode::L2), ("l3", Mode::L3), ("l3s", Mode::L3S)];
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Ipvlan {
+    pub master: Master,
+    mode: String,
+    pub mtu: u32,
+    pub link_in_container: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    L2,
+    L3,
+    L3S,
+}
+
+impl Ipvlan {
+    pub fn mode(&self) -> Result<Mode> {
+        choice("mode", &self.mode, &MODES)
+    }
+}
+
+impl Config for Ipvlan {
+    fn validate(&self) -> Result<()> {
+        self.mode().map(drop)
+    }
+}

@@ -1,0 +1,150 @@
+//! What is wrong or suspect in a config, by its plugins' own parsers.
+
+use braid_cni::json::{self, Object};
+use braid_cni::runtime::{Network, PluginConfig};
+use braid_cni::{Finding, closest, quote};
+use serde_json::Value;
+
+use crate::reference::{self, reference_plugin_names};
+use crate::{dhcp, whereabouts};
+
+const WHEREABOUTS: &str = "whereabouts";
+const DHCP: &str = "dhcp";
+/// Other people's plugins whose names are one letter away from ours.
+const LOOKALIKES: [&str; 1] = ["vxlan"];
+/// Keys that the runtime reads, so that no plugin's parser misses them.
+const RUNTIME_KEYS: [&str; 6] = ["capabilities", "cniVersion", "cniVersions", "ipam", "plugins", "type"];
+/// host-local's keys, and what Whereabouts has in their place.
+const HOST_LOCAL_KEYS: [(&str, &str); 5] = [
+    ("subnet", "did you mean \"range\"?"),
+    ("ranges", "did you mean \"ipRanges\"?"),
+    ("rangeStart", "did you mean \"range_start\"?"),
+    ("rangeEnd", "did you mean \"range_end\"?"),
+    ("resolvConf", "did you mean \"dns\"?"),
+];
+
+/// Checks a list's own keys, and each of its plugins.
+pub fn lint_network(network: &Network) -> Vec<Finding> {
+    let list = network.config.as_object().filter(|_| network.is_list);
+    let mut findings = list.map(lint_runtime_keys).unwrap_or_default();
+    if list.is_some_and(|list| json::get(list, "ipam").is_some()) {
+        findings.push(Finding::warning("key \"ipam\" is ignored beside \"plugins\"; move it into the first plugin"));
+    }
+    for (index, plugin) in network.plugins.iter().enumerate() {
+        let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
+        let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };
+        findings.extend(lint_plugin(plugin).into_iter().map(placed));
+    }
+    findings
+}
+
+/// Checks one plugin's config and its `ipam` section, by the parsers that their `type`s name, as far as that is possible
+/// away from a node. Plugins that are not Braid's draw no findings.
+pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
+    let mut config = plugin.config.clone();
+    let ipam = json::get(&config, "ipam").and_then(Value::as_object).cloned().unwrap_or_default();
+    let ipam_kind = json::get(&ipam, "type").and_then(Value::as_str).unwrap_or_default().to_owned();
+    let mut findings: Vec<_> =
+        [misspelt_type("type", &plugin.kind), misspelt_type("ipam.type", &ipam_kind)].into_iter().flatten().collect();
+    if reference_plugin_names().any(|name| name == plugin.kind) {
+        findings.extend(lint_runtime_keys(&config));
+        if ipam_kind.is_empty() && ipam.keys().any(|key| !key.eq_ignore_ascii_case("type")) {
+            findings.push(Finding::warning("\"ipam\" has no \"type\", so the interface gets no address"));
+        }
+    }
+    if ipam_kind == WHEREABOUTS {
+        json::set(&mut config, "ipam", without_host_local_keys(ipam, &mut findings));
+    }
+    let config = Value::from(config);
+    findings.extend(reference::lint(&config));
+    match ipam_kind.as_str() {
+        WHEREABOUTS => findings.extend(whereabouts::lint(&config)),
+        DHCP => findings.extend(dhcp::lint(&config)),
+        _ => {}
+    }
+    findings
+}
+
+/// Warns if `network`, which a pod knows as `name`, may give one of the pod's requested `ips` to another pod.
+pub fn lint_requested_ips(network: &Network, name: &str, ips: &[String]) -> Option<Finding> {
+    let mut plugins = network.plugins.iter().filter(|_| !ips.is_empty());
+    let address =
+        plugins.find_map(|plugin| whereabouts::unreserved_request(&Value::from(plugin.config.clone()), ips))?;
+    Some(Finding::warning(format!(
+        "{name} does not reserve requested address {address}, and may give it to another pod; set \
+         \"reserve_requested_ips\": true, or list it in \"exclude\""
+    )))
+}
+
+/// Only a warning, since a node may have a plugin of just that name.
+fn misspelt_type(key: &str, kind: &str) -> Option<Finding> {
+    let known = reference_plugin_names().chain([WHEREABOUTS, DHCP]);
+    let meant = closest(kind, known).filter(|meant| *meant != kind && !LOOKALIKES.contains(&kind))?;
+    Some(Finding::warning(format!("{key} {} is not a known plugin; did you mean {meant:?}?", quote(kind))))
+}
+
+/// Finds misspellings of the keys that the runtime reads. It works on a config that is too broken to parse.
+pub fn lint_runtime_keys(config: &Object) -> Vec<Finding> {
+    let misspelt = |key: &String| {
+        let meant = closest(key, RUNTIME_KEYS).filter(|meant| !meant.eq_ignore_ascii_case(key))?;
+        Some(Finding::warning(format!("key {} is ignored; did you mean {meant:?}?", quote(key))))
+    };
+    config.keys().filter_map(misspelt).collect()
+}
+
+/// Takes them out, so that the parser does not report them again as misspellings.
+fn without_host_local_keys(mut ipam: Object, findings: &mut Vec<Finding>) -> Object {
+    for (key, advice) in HOST_LOCAL_KEYS {
+        if json::take(&mut ipam, key).is_some() {
+            let message = format!("key \"ipam.{key}\" is host-local's, and whereabouts ignores it; {advice}");
+            findings.push(Finding::warning(message));
+        }
+    }
+    ipam
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn messages(config: &Value) -> Vec<String> {
+        let mut config = config.clone();
+        config["name"] = "n".into();
+        lint_network(&Network::new(config).unwrap()).into_iter().map(|finding| finding.message).collect()
+    }
+
+    #[test]
+    fn each_mistake_draws_one_finding() {
+        let with_ipam = |ipam| json!({"type": "macvlan", "ipam": ipam});
+        for (config, expected) in [
+            (json!({"type": "macvlan", "mastr": "eth1"}), "key \"mastr\" is ignored; did you mean \"master\"?"),
+            (json!({"type": "mcvlan"}), "type \"mcvlan\" is not a known plugin; did you mean \"macvlan\"?"),
+            (json!({"type": "Bridge"}), "did you mean \"bridge\"?"),
+            (json!({"type": "macvlan", "ipma": {}}), "did you mean \"ipam\"?"),
+            (json!({"cni_version": "1.0.0", "plugins": [{"type": "sbr"}]}), "did you mean \"cniVersion\"?"),
+            (json!({"plugins": [{"type": "macvlan"}], "ipam": {}}), "move it into the first plugin"),
+            (json!({"plugins": [{"type": "sriov"}, {"type": "tunning"}]}), "did you mean \"tuning\"? (plugins[1])"),
+            (with_ipam(json!({"type": "wherabouts"})), "did you mean \"whereabouts\"?"),
+            (with_ipam(json!({"range": "10.0.0.0/24"})), "so the interface gets no address"),
+            (with_ipam(json!({"type": "dhcp", "sendHostnam": true})), "did you mean \"sendHostname\"?"),
+            (
+                with_ipam(json!({"type": "whereabouts", "range": "10.0.0.0/24", "rangeStart": "10.0.0.9"})),
+                "is host-local's, and whereabouts ignores it; did you mean \"range_start\"?",
+            ),
+        ] {
+            let found = messages(&config);
+            assert!(matches!(&found[..], [only] if only.ends_with(expected)), "{config}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn other_peoples_plugins_pass_and_their_ipam_is_still_read() {
+        for kind in ["sriov", "ovs", "macvtap", "vxlan", "ipoib", "calico", "cilium-cni", "route-override"] {
+            let config = json!({"type": kind, "mastr": 1, "ipams": [], "ipam": {"type": "nv-ipam", "subnet": 1}});
+            assert_eq!(messages(&config), [""; 0], "{kind}");
+        }
+        assert_eq!(messages(&json!({"type": "sriov", "ipam": {"type": "whereabouts", "range": "x"}})).len(), 1);
+    }
+}
