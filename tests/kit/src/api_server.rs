@@ -1,6 +1,7 @@
 //! A real etcd and kube-apiserver with the chart's CRDs, on the loopback of a [`Host`]. There is no kubelet and no
 //! controller: a pod is only an object, and its status is what the test writes.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -20,10 +21,12 @@ const ETCD_DATA: &str = "/run/etcd";
 /// etcd's default limit.
 const WRITES_PER_TRANSACTION: usize = 128;
 
-/// The user `client` stands for the program under test, and each of its requests is logged.
-const TOKENS: &str = "admin-token,admin,admin,system:masters\nclient-token,client,client,system:masters\n";
+/// The user `client` stands for the program under test, and `controller` for braid-controller beside it. Each of their
+/// requests is logged.
+const TOKENS: &str = "admin-token,admin,admin,system:masters\nclient-token,client,client,system:masters\n\
+                      controller-token,controller,controller,system:masters\n";
 const AUDIT_POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [ResponseStarted, ResponseComplete]\n\
-                            rules: [{level: Metadata, users: [client]}]\n";
+                            rules: [{level: Metadata, users: [client, controller]}]\n";
 
 /// The servers. Use [`Host::sibling`] of [`ApiServer::host`] for nodes that reach them.
 pub struct ApiServer {
@@ -59,6 +62,7 @@ impl ApiServer {
         let mut proxy = host.command(tool("kubectl"));
         proxy.arg("--kubeconfig").arg(admin).args(["proxy", "--port=8001"]);
         write_kubeconfig(dir.path(), "client", Self::TOKEN, "kube-system");
+        write_kubeconfig(dir.path(), "controller", "controller-token", "kube-system");
 
         let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         let api = Self { _proxy: Daemon::start(proxy), server: Mutex::new(None), etcd, host, dir, agent };
@@ -134,6 +138,11 @@ impl ApiServer {
         self.dir.path().join("client.kubeconfig")
     }
 
+    /// Like [`Self::kubeconfig`], but its requests show in [`Self::controller_requests`].
+    pub fn controller_kubeconfig(&self) -> PathBuf {
+        self.dir.path().join("controller.kubeconfig")
+    }
+
     /// Writes, or replaces, the kubeconfig called `name` with another token.
     pub fn kubeconfig_with(&self, name: &str, token: &str) -> PathBuf {
         write_kubeconfig(self.dir.path(), name, token, "kube-system")
@@ -150,8 +159,30 @@ impl ApiServer {
 
     /// Every request made so far with [`Self::TOKEN`], as `verb resource`.
     pub fn requests(&self) -> Vec<String> {
+        self.requests_of("client")
+    }
+
+    /// Every request made so far with [`Self::controller_kubeconfig`], as `verb resource`.
+    pub fn controller_requests(&self) -> Vec<String> {
+        self.requests_of("controller")
+    }
+
+    /// For each resource, how many events the server has sent to all its watchers so far, by the server's own metrics.
+    pub fn watch_events(&self) -> BTreeMap<String, usize> {
+        let (metrics, mut events) = (self.must("GET", "/metrics", None), BTreeMap::new());
+        for series in text(&metrics).lines().filter_map(|line| line.strip_prefix("apiserver_watch_events_total{")) {
+            let resource = series.split_once("resource=\"").and_then(|(_, rest)| rest.split('"').next());
+            let count = series.rsplit(' ').next().and_then(|count| count.parse::<f64>().ok());
+            let (resource, count) = resource.zip(count).unwrap_or_else(|| panic!("an unexpected series: {series}"));
+            *events.entry(resource.to_owned()).or_default() += count as usize;
+        }
+        events
+    }
+
+    fn requests_of(&self, user: &str) -> Vec<String> {
         let log = std::fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
         let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let events = events.filter(|event| event["user"]["username"] == user);
         events.map(|event| format!("{} {}", text(&event["verb"]), text(&event["objectRef"]["resource"]))).collect()
     }
 
@@ -307,5 +338,18 @@ mod tests {
         let pods = api.list("/api/v1/pods");
         assert_eq!(Vec::from_iter(pods.iter().map(|pod| &pod["metadata"]["uid"])), [&before["metadata"]["uid"]]);
         assert!(version(&api.create_pod("default", "after", "node1", &json!({}))) < newest_lost);
+    }
+
+    #[test]
+    fn the_controllers_requests_and_the_events_of_its_watch_are_counted() {
+        let api = ApiServer::start();
+        let mut watch = api.host().command(tool("kubectl"));
+        watch.arg("--kubeconfig").arg(api.controller_kubeconfig());
+        watch.args(["get", "--raw=/apis/k8s.cni.cncf.io/v1/network-attachment-definitions?watch=true"]);
+        let _watch = Daemon::start(watch);
+        wait_until("the watch", || api.controller_requests().contains(&"watch network-attachment-definitions".into()));
+        ["a", "b", "c"].iter().for_each(|name| drop(api.create_network("default", name, &json!({}))));
+        wait_until("three events", || api.watch_events().get("network-attachment-definitions") == Some(&3));
+        assert_eq!(api.requests(), [""; 0]);
     }
 }
