@@ -10,7 +10,7 @@ use kube::core::PartialObjectMeta;
 
 use crate::error::Result;
 use crate::options::Address;
-use crate::session::{Session, list};
+use crate::session::Session;
 
 /// The records of one namespace. Nearly every cluster has one such.
 pub(crate) struct Ledger {
@@ -21,10 +21,9 @@ pub(crate) struct Ledger {
 
 /// None where Whereabouts is not installed.
 pub(crate) async fn ledgers(session: &Session) -> Result<Vec<Ledger>> {
-    let (pools, reservations) = (session.api(None), session.api(None));
     let (of_pools, of_reservations) = tokio::try_join!(
-        list(&pools, "", |pool: PartialObjectMeta<IpPool>| pool.namespace()),
-        list(&reservations, "", |reservation: PartialObjectMeta<Reservation>| reservation.namespace()),
+        session.list(None, "", |pool: PartialObjectMeta<IpPool>| pool.namespace()),
+        session.list(None, "", |reservation: PartialObjectMeta<Reservation>| reservation.namespace()),
     )?;
     let mut namespaces: BTreeSet<_> = of_pools.into_iter().chain(of_reservations).collect();
     if namespaces.is_empty() {

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use braid_cluster::Pod;
 use clap::{Arg, Command, CommandFactory};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::{Api, ResourceExt};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::core::PartialObjectMeta;
 
 use crate::options::{Options, Target};
-use crate::session::{self, Session, list};
+use crate::session::{self, Session};
 
 pub(crate) const PROGRAM: &str = "kubectl_complete-braid";
 /// The last line of an answer tells the shell whether to offer files.
@@ -69,12 +70,12 @@ async fn values(arg: &Arg, target: Target) -> Option<Vec<String>> {
     match arg.get_id().as_str() {
         "context" => Some(session::kubeconfig(&target).ok()??.contexts.into_iter().map(|each| each.name).collect()),
         "namespace" => {
-            let namespaces = Api::all(Session::open(&target).await.ok()?.client);
-            list(&namespaces, "", |each: Namespace| Some(each.name_any())).await.ok()
+            let session = Session::open(&target).await.ok()?;
+            session.list(None, "", |each: PartialObjectMeta<Namespace>| each.metadata.name).await.ok()
         }
         "name" => {
             let session = Session::open(&target).await.ok()?;
-            list(&session.api(session.namespace()), "", |each: Pod| Some(each.name_any())).await.ok()
+            session.list(session.namespace(), "", |each: PartialObjectMeta<Pod>| each.metadata.name).await.ok()
         }
         _ => Some(arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect()),
     }

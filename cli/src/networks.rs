@@ -8,7 +8,7 @@ use braid_cni::runtime::{Network, PluginConfig};
 use kube::ResourceExt;
 use serde_json::Value;
 
-use crate::session::{Session, list};
+use crate::session::Session;
 
 /// Definitions by `namespace/name`.
 pub(crate) type Definitions = BTreeMap<String, Definition>;
@@ -56,5 +56,5 @@ pub(crate) async fn load(session: &Session, namespace: Option<&str>) -> Result<D
         let definition = Definition::new(object.namespace()?, object.name_any(), object.spec.config);
         Some((definition.qualified_name(), definition))
     };
-    list(&session.api(namespace), "", keep).await.map(Definitions::from_iter)
+    session.list(namespace, "", keep).await.map(Definitions::from_iter)
 }

@@ -10,7 +10,7 @@ use crate::failure::{Failure, SUSPECT_CONFIG};
 use crate::networks::{self, Definitions};
 use crate::output::{BAD, GOOD, PLAIN, Page, Report, Severity, WARY, age, cell, listed, plain, remark, span};
 use crate::pods::{Attachment, Pod};
-use crate::session::{Session, list};
+use crate::session::Session;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,9 +59,9 @@ enum State {
 pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
     let pod = find(session, name).await?;
     let warnings = format!("type=Warning,involvedObject.kind=Pod,involvedObject.name={name}");
-    let mut failures = optional(list(&session.api(Some(&pod.namespace)), &warnings, Failure::of).await);
+    let mut failures = optional(session.list(Some(pod.namespace()), &warnings, Failure::of).await);
     // Events outlive their pod, and a StatefulSet's next pod has the same name.
-    failures.retain(|failure| failure.pod_uid.is_empty() || pod.uids.contains(&failure.pod_uid));
+    failures.retain(|failure| failure.pod_uid.is_empty() || pod.has_uid(&failure.pod_uid));
     failures.sort_by_key(|failure| failure.time);
     let (mut warnings, mut failures): (Vec<_>, Vec<_>) = failures.into_iter().partition(|f| f.reason == SUSPECT_CONFIG);
 
@@ -72,24 +72,24 @@ pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
     for namespace in namespaces {
         definitions.extend(optional(networks::load(session, Some(namespace)).await));
     }
-    let on_host = (pod.host_network && pod.asks_for_networks()).then(|| crate::lint::HOST_NETWORK.to_owned());
+    let on_host = (pod.is_host_network() && pod.asks_for_networks()).then(|| crate::lint::HOST_NETWORK.to_owned());
     Ok(PodReport {
         problem: pod.asked.as_ref().err().map(ToString::to_string).or(on_host),
         networks: pod.attachments().iter().map(|each| row(&pod, each, &definitions)).collect(),
         warning: warnings.pop().map(|warning| warning.cause),
         last_failure: failures.pop(),
-        phase: if pod.terminating { "Terminating".to_owned() } else { pod.phase },
-        namespace: pod.namespace,
-        name: pod.name,
-        node: pod.node,
+        phase: if pod.is_terminating() { "Terminating" } else { pod.status_phase() }.to_owned(),
+        namespace: pod.namespace().to_owned(),
+        name: pod.name().to_owned(),
+        node: pod.node().to_owned(),
     })
 }
 
 async fn find(session: &Session, name: &str) -> Result<Pod> {
-    let keep = |pod: k8s_openapi::api::core::v1::Pod| Some(Pod::from(pod));
-    let mut found = list(&session.api(session.namespace()), &format!("metadata.name={name}"), keep).await?;
+    let keep = |pod: braid_cluster::Pod| Some(Pod::from(pod));
+    let mut found = session.list(session.namespace(), &format!("metadata.name={name}"), keep).await?;
     if found.len() > 1 {
-        let namespaces = listed(found.iter().map(|pod| &pod.namespace), ", ");
+        let namespaces = listed(found.iter().map(|pod| pod.namespace()), ", ");
         return Err(Error::Declined(format!("there is a pod {name} in each of {namespaces}; choose one with -n")));
     }
     found.pop().ok_or_else(|| {

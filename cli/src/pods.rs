@@ -1,13 +1,10 @@
-//! A pod, trimmed to what concerns its networks.
+//! A pod with its annotations parsed: the networks that it requested, and those that it got.
 
-use std::net::IpAddr;
+use std::ops::Deref;
 
-use braid_cluster::MIRROR;
+use braid_cluster::{NetworkStatus, Phase};
 use braid_cni::Version;
-use braid_multus::{NETWORK_STATUS, NETWORKS, Selection, StatusEntry};
-use jiff::Timestamp;
-use k8s_openapi::api::core::v1 as core;
-use kube::ResourceExt;
+use braid_multus::Selection;
 
 use crate::networks::{Definition, Definitions};
 
@@ -16,55 +13,36 @@ pub(crate) const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Faile
 
 #[derive(Debug, Clone)]
 pub(crate) struct Pod {
-    pub(crate) namespace: String,
-    pub(crate) name: String,
-    /// Its own, and for a mirror pod also the one by which its node knows it.
-    pub(crate) uids: Vec<String>,
-    pub(crate) node: String,
-    pub(crate) phase: String,
-    pub(crate) created: Option<Timestamp>,
-    pub(crate) terminating: bool,
-    pub(crate) host_network: bool,
-    /// What the kubelet reports of the primary network, once there is a sandbox.
-    addresses: Vec<IpAddr>,
+    object: braid_cluster::Pod,
     pub(crate) asked: braid_cni::Result<Vec<Selection>>,
-    status: Vec<StatusEntry>,
+    status: Vec<NetworkStatus>,
 }
 
 /// A network that the pod asked for, or got, or both.
 pub(crate) struct Attachment<'a> {
     pub(crate) asked: Option<&'a Selection>,
-    pub(crate) got: Option<&'a StatusEntry>,
+    pub(crate) got: Option<&'a NetworkStatus>,
 }
 
-impl From<core::Pod> for Pod {
-    fn from(pod: core::Pod) -> Self {
-        let annotation = |key| pod.annotations().get(key).map_or("", String::as_str);
-        let namespace = pod.namespace().unwrap_or_default();
-        let asked = braid_multus::parse_networks(annotation(NETWORKS), &namespace, &mut Vec::new());
-        let status = braid_multus::parse_status(annotation(NETWORK_STATUS));
-        let uids = pod.uid().into_iter().chain(pod.annotations().get(MIRROR).cloned()).collect();
-        let (spec, reported) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
-        let addresses = reported.pod_ips.into_iter().flatten().filter_map(|each| each.ip.parse().ok());
-        Self {
-            namespace,
-            name: pod.metadata.name.unwrap_or_default(),
-            uids,
-            node: spec.node_name.unwrap_or_default(),
-            phase: reported.phase.unwrap_or_default(),
-            created: pod.metadata.creation_timestamp.map(|time| time.0),
-            terminating: pod.metadata.deletion_timestamp.is_some(),
-            host_network: spec.host_network == Some(true),
-            addresses: addresses.collect(),
-            asked,
-            status,
-        }
+impl From<braid_cluster::Pod> for Pod {
+    fn from(object: braid_cluster::Pod) -> Self {
+        let networks = object.networks_annotation().unwrap_or_default();
+        let asked = braid_multus::parse_networks(networks, object.namespace(), &mut Vec::new());
+        Self { asked, status: object.network_status(), object }
+    }
+}
+
+impl Deref for Pod {
+    type Target = braid_cluster::Pod;
+
+    fn deref(&self) -> &Self::Target {
+        &self.object
     }
 }
 
 impl Pod {
     pub(crate) fn qualified_name(&self) -> String {
-        format!("{}/{}", self.namespace, self.name)
+        format!("{}/{}", self.namespace(), self.name())
     }
 
     pub(crate) fn asks_for_networks(&self) -> bool {
@@ -73,21 +51,21 @@ impl Pod {
 
     /// Whether its interfaces can be taken to be up.
     pub(crate) fn is_settled(&self) -> bool {
-        self.has_sandbox() && !self.terminating
+        self.has_sandbox() && !self.is_terminating()
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        matches!(self.phase.as_str(), "Succeeded" | "Failed")
+        self.phase() == Phase::Finished
     }
 
     /// Whether the kubelet has made its sandbox, and it has not ended.
     pub(crate) fn has_sandbox(&self) -> bool {
-        !self.addresses.is_empty() && !self.has_ended()
+        !self.pod_ips().is_empty() && !self.has_ended()
     }
 
     /// Whether it runs without Multus having made its sandbox. Its network-status may then be from before a reboot.
     pub(crate) fn bypassed_multus(&self) -> bool {
-        let reported = self.status.iter().flat_map(|entry| &entry.ips).any(|ip| self.addresses.contains(ip));
+        let reported = self.status.iter().flat_map(|entry| &entry.ips).any(|ip| self.pod_ips().contains(ip));
         // A primary that reports no address leaves nothing to compare.
         let comparable =
             self.status.is_empty() || self.status.iter().any(|entry| entry.default && !entry.ips.is_empty());
@@ -95,7 +73,7 @@ impl Pod {
     }
 
     /// The interfaces of its present sandbox, or of its last if it has ended.
-    pub(crate) fn interfaces(&self) -> &[StatusEntry] {
+    pub(crate) fn interfaces(&self) -> &[NetworkStatus] {
         if self.bypassed_multus() { &[] } else { &self.status }
     }
 
@@ -106,7 +84,7 @@ impl Pod {
         // One that names no interface is content with any, so it chooses last.
         asked.sort_by_key(|selection| selection.interface.is_none());
         for selection in asked {
-            let suits = |got: &StatusEntry| {
+            let suits = |got: &NetworkStatus| {
                 // Old versions of Multus leave the namespace out.
                 (got.name == selection.qualified_name() || (got.name == selection.name && !got.default))
                     && selection
@@ -139,6 +117,8 @@ fn shows_in_status(definition: &Definition) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use braid_cluster::NETWORK_STATUS;
+    use braid_multus::NETWORKS;
     use serde_json::{Value, json};
 
     use super::*;
@@ -147,7 +127,7 @@ mod tests {
         let annotations = json!({NETWORKS: networks, NETWORK_STATUS: status.to_string()});
         let pod = json!({"metadata": {"namespace": "ns", "name": "p", "annotations": annotations},
             "status": {"phase": "Running", "podIPs": [{"ip": "10.42.0.5"}]}});
-        serde_json::from_value::<core::Pod>(pod).unwrap().into()
+        serde_json::from_value::<braid_cluster::Pod>(pod).unwrap().into()
     }
 
     fn lacking(pod: &Pod) -> Vec<String> {

@@ -1,25 +1,24 @@
 //! The cluster, found as kubectl finds it.
 
-use std::fmt::Debug;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use braid_cluster::{ApiError, Failure};
-use k8s_openapi::NamespaceResourceScope;
-use kube::api::ListParams;
+use braid_cluster::{ApiError, Failure, Pager, Query};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-use kube::{Api, Client, Config, Resource};
+use kube::{Client, Config, Resource};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::options::Target;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Session {
     pub(crate) client: Client,
     pub(crate) target: Target,
+    pager: Pager,
 }
 
 impl Session {
@@ -35,7 +34,7 @@ impl Session {
         config.default_retry = false;
         let client = Client::try_from(config).map(braid_cluster::with_limits);
         let client = client.map_err(|error| Error::Kubeconfig(format!("the kubeconfig cannot be used: {error}")))?;
-        Ok(Self { client, target: target.clone() })
+        Ok(Self { pager: Pager::new(client.clone(), PAGE_TIMEOUT), client, target: target.clone() })
     }
 
     /// The namespace for a command about namespaced objects. `None` means all.
@@ -44,11 +43,29 @@ impl Session {
         (!self.target.all_namespaces).then(|| self.target.chosen_namespace().unwrap_or(own))
     }
 
-    pub(crate) fn api<K>(&self, namespace: Option<&str>) -> Api<K>
-    where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
-    {
-        namespace.map_or_else(|| Api::all(self.client.clone()), |name| Api::namespaced(self.client.clone(), name))
+    /// What `keep` makes of each object that `fields` selects. `None` means all namespaces.
+    pub(crate) async fn list<K: Resource<DynamicType = ()> + DeserializeOwned, T>(
+        &self,
+        namespace: Option<&str>,
+        fields: &str,
+        keep: impl FnMut(K) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        self.list_as::<K, K, T>(namespace, fields, keep).await
+    }
+
+    /// Like [`Session::list`], reading each `K` as a `View`. A resource whose CRD is not installed has no objects.
+    pub(crate) async fn list_as<K: Resource<DynamicType = ()>, View: DeserializeOwned, T>(
+        &self,
+        namespace: Option<&str>,
+        fields: &str,
+        mut keep: impl FnMut(View) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        let query = Query { namespace, fields: Some(fields).filter(|fields| !fields.is_empty()), ..Query::default() };
+        let mut kept = Vec::new();
+        match self.pager.each::<K, View>(query, |object| kept.extend(keep(object))).await {
+            Err(error) if error.failure != Failure::NotFound || !K::group(&()).contains('.') => Err(error),
+            _ => Ok(kept),
+        }
     }
 
     /// A command for the user to run. It names the same cluster, whichever context is current.
@@ -57,23 +74,6 @@ impl Session {
         let flags = kubeconfig.chain(self.target.context.iter().map(|name| format!("--context={name}")));
         let words = arguments.iter().map(|word| (*word).to_owned()).chain(flags);
         words.fold("kubectl".to_owned(), |command, word| format!("{command} {}", shell_word(&word)))
-    }
-}
-
-/// What `keep` makes of each object that `fields` selects. A resource whose CRD is not installed has none.
-pub(crate) async fn list<K, T>(
-    api: &Api<K>,
-    fields: &str,
-    mut keep: impl FnMut(K) -> Option<T>,
-) -> Result<Vec<T>, ApiError>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
-{
-    let selection = if fields.is_empty() { ListParams::default() } else { ListParams::default().fields(fields) };
-    let mut kept = Vec::new();
-    match braid_cluster::for_each(api, selection, |object| kept.extend(keep(object))).await {
-        Err(error) if error.failure != Failure::NotFound || !K::group(&()).contains('.') => Err(error),
-        _ => Ok(kept),
     }
 }
 

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use braid_reconciler::{Held, Verdict};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1 as core;
 use serde::Serialize;
 
 use crate::addresses::{self, Ledger, scoped};
@@ -12,7 +11,7 @@ use crate::error::Result;
 use crate::options::Address;
 use crate::output::{GOOD, Page, Report, WARY, age, listed, plain, span};
 use crate::pods::{Pod, UNFINISHED};
-use crate::session::{Session, list};
+use crate::session::Session;
 
 #[derive(Serialize)]
 pub(crate) struct WhoReport {
@@ -41,9 +40,9 @@ struct Holder {
 pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport> {
     let address = asked.address;
     let reports_it = |pod: &Pod| pod.interfaces().iter().any(|entry| entry.ips.contains(&address));
-    let keep = |pod: core::Pod| Some(Pod::from(pod)).filter(|pod| pod.has_sandbox() && reports_it(pod));
-    let pods = session.api(session.target.chosen_namespace());
-    let (ledgers, users) = tokio::join!(addresses::ledgers(session), list(&pods, UNFINISHED, keep));
+    let keep = |pod: braid_cluster::Pod| Some(Pod::from(pod)).filter(|pod| pod.has_sandbox() && reports_it(pod));
+    let pods = session.list(session.target.chosen_namespace(), UNFINISHED, keep);
+    let (ledgers, users) = tokio::join!(addresses::ledgers(session), pods);
     let (ledgers, users) = (ledgers?, users?);
 
     // Pods also get addresses from DHCP, host-local and their annotations, which only their status tells.
@@ -97,10 +96,10 @@ fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
 fn by_status(pod: &Pod, address: IpAddr) -> impl Iterator<Item = Holder> {
     pod.interfaces().iter().filter(move |entry| entry.ips.contains(&address)).map(|entry| Holder {
         pod: pod.qualified_name(),
-        node: pod.node.clone(),
+        node: pod.node().to_owned(),
         interface: entry.interface.clone(),
         networks: vec![entry.name.clone()],
-        since: pod.created,
+        since: pod.created(),
         state: "Reported",
         why: "its pod reports it, and Whereabouts has no record of that".to_owned(),
         ..Holder::default()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
-use braid_cluster::OUT_OF_SERVICE;
+use braid_cluster::{NodeState, OUT_OF_SERVICE};
 use braid_reconciler::{Duplicate, Held, Verdict};
 
 use super::view::View;
@@ -32,8 +32,9 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut stranded = BTreeMap::<_, Vec<_>>::new();
     for (ledger, held) in addresses::all(&view.ledgers).filter(|(_, held)| view.covers(namespace_of(held))) {
         let node = ledger.survey.node(held).and_then(|name| view.nodes.get_key_value(name));
-        let silence =
-            node.filter(|(_, node)| !node.out_of_service).and_then(|(n, node)| Some((n, node.unreachable_since?)));
+        let silence = node
+            .filter(|(_, node)| node.state() != NodeState::OutOfService)
+            .and_then(|(n, node)| Some((n, node.unreachable_since()?)));
         match (ledger.survey.verdict(held), silence) {
             (verdict, Some(silence)) if may_be_live(&verdict) => {
                 stranded.entry(silence).or_default().push(held.address)
@@ -50,7 +51,7 @@ fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Du
     let pods = users.iter().map(|user| format!("{}/{} on {}", user.pod.namespace, user.pod.name, user.node));
     let others = users.iter().map(|user| &user.pod).filter(|pod| *pod != keeper);
     let is_user =
-        |pod: &&Pod| users.iter().any(|user| user.pod.namespace == pod.namespace && user.pod.name == pod.name);
+        |pod: &&Pod| users.iter().any(|user| user.pod.namespace == pod.namespace() && user.pod.name == pod.name());
     let asked_of = view.pods.iter().filter(is_user).find_map(|pod| unreserved_on(&view.definitions, pod, *address));
     let edit = asked_of.map(|network| view.edit_network(&network));
     let remedy = if edit.is_some() {
@@ -96,15 +97,15 @@ fn reported_twice(view: &View<'_>) -> Vec<Fault> {
     let mut users = BTreeMap::<_, Vec<&Pod>>::new();
     for (pod, definition, address) in reported(view).filter(|(_, each, _)| !each.uses_ipam("whereabouts")) {
         let spans = definition.plugins().iter().any(|plugin| SPANNING.contains(&plugin.kind.as_str()));
-        users.entry((definition.qualified_name(), address, (!spans).then_some(&pod.node))).or_default().push(pod);
+        users.entry((definition.qualified_name(), address, (!spans).then_some(pod.node()))).or_default().push(pod);
     }
     let fault = |((network, address, _), mut pods): ((String, IpAddr, _), Vec<&Pod>)| {
-        pods.sort_by_key(|pod| (pod.created, pod.qualified_name()));
+        pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
         pods.dedup_by_key(|pod| pod.qualified_name());
-        if pods.len() < 2 || !pods.iter().any(|pod| view.covers(&pod.namespace)) {
+        if pods.len() < 2 || !pods.iter().any(|pod| view.covers(pod.namespace())) {
             return None;
         }
-        let mut commands: Vec<_> = pods[1..].iter().map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect();
+        let mut commands: Vec<_> = pods[1..].iter().map(|pod| view.delete_pod(pod.namespace(), pod.name())).collect();
         let remedy = if view.definitions.get(&network)?.uses_ipam("host-local") {
             commands.insert(0, view.edit_network(&network));
             "host-local gives out the same range on every node. Change to whereabouts, with a range that no pod uses \
@@ -112,7 +113,7 @@ fn reported_twice(view: &View<'_>) -> Vec<Fault> {
         } else {
             "Correct what gave it out twice, be it the pods' \"ips\" or a DHCP server, and start the newer pods again:"
         };
-        let names = listed(pods.iter().map(|pod| format!("{} on {}", pod.qualified_name(), pod.node)), " and ");
+        let names = listed(pods.iter().map(|pod| format!("{} on {}", pod.qualified_name(), pod.node())), " and ");
         Some(Fault {
             check: Check::Duplicate,
             severity: Severity::Error,
@@ -144,10 +145,10 @@ fn unrecorded(view: &View<'_>, disputed: &HashSet<(String, IpAddr)>) -> Vec<Faul
             subject: scoped(address, scope),
             message: format!("pod {name} uses {}, which is not recorded as its own", scoped(address, scope)),
             remedy: remedy.to_owned(),
-            commands: edit.into_iter().chain([view.delete_pod(&pod.namespace, &pod.name)]).collect(),
+            commands: edit.into_iter().chain([view.delete_pod(pod.namespace(), pod.name())]).collect(),
         })
     };
-    reported(view).filter(|(pod, ..)| view.covers(&pod.namespace)).filter_map(fault).collect()
+    reported(view).filter(|(pod, ..)| view.covers(pod.namespace())).filter_map(fault).collect()
 }
 
 fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
@@ -205,7 +206,6 @@ fn unreachable(view: &View<'_>, node: &str, silence: &str, held: &[IpAddr]) -> F
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::core::v1 as core;
     use serde_json::json;
 
     use super::*;
@@ -215,7 +215,7 @@ mod tests {
         let networks = json!([{"name": "n", "ips": ["10.0.0.6/24", "10.0.0.7/24"]}]).to_string();
         let pod =
             json!({"metadata": {"namespace": "ns", "name": "p", "annotations": {braid_multus::NETWORKS: networks}}});
-        let pod = Pod::from(serde_json::from_value::<core::Pod>(pod).unwrap());
+        let pod = Pod::from(serde_json::from_value::<braid_cluster::Pod>(pod).unwrap());
         let blamed = |address: &str, reserve: bool| {
             let ipam = json!({"type": "whereabouts", "range": "10.0.0.0/24", "reserve_requested_ips": reserve});
             let definition =

@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use braid_cluster::{Node, NodeState};
 use braid_multus::READY_LABEL;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 
-use super::view::{Node, View};
+use super::view::View;
 use super::{Check, Fault};
 use crate::output::{Severity, listed};
 use crate::pods::Pod;
+
+const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -22,7 +25,7 @@ enum Role {
 /// A daemon's DaemonSet.
 pub(super) struct Workload {
     role: Role,
-    namespace: String,
+    pub(super) namespace: String,
     name: String,
     image: String,
     /// The release of the chart that made it, if that is Braid's.
@@ -164,7 +167,7 @@ fn not_installed(view: &View<'_>, role: Role) -> Option<Fault> {
 fn not_ready(view: &View<'_>, workload: &Workload, (name, node): (&String, &Node)) -> Option<Fault> {
     let (role, title) = (workload.role, workload.role.title());
     let pods: Vec<_> = view.daemons.iter().filter(|pod| pod.role == role && pod.node == *name).collect();
-    if node.unreachable_since.is_some() || node.out_of_service || pods.iter().any(|pod| pod.ready) {
+    if node.state() != NodeState::Reporting || pods.iter().any(|pod| pod.ready) {
         return None;
     }
     let (subject, kubectl) = (format!("{title} on {name}"), |words: &[&str]| view.session.kubectl(words));
@@ -180,7 +183,7 @@ fn not_ready(view: &View<'_>, workload: &Workload, (name, node): (&String, &Node
         return Some(no_daemon(subject, message, "Remove the cause that its events or its log give:", commands));
     }
     // Leaving out a node that no such pod can reach, such as a dedicated server, is a choice.
-    (node.takes_pods || view.pods.iter().any(|pod| pod.node == *name && role.serves(view, pod))).then(|| {
+    (is_schedulable(node) || view.pods.iter().any(|pod| pod.node() == *name && role.serves(view, pod))).then(|| {
         let message = format!("DaemonSet {} has no pod on {name}", workload.qualified_name());
         let remedy =
             "Make the node's labels and taints fit the chart's nodeSelector and tolerations, which this shows:";
@@ -193,17 +196,25 @@ fn not_ready(view: &View<'_>, workload: &Workload, (name, node): (&String, &Node
     })
 }
 
+/// Whether a pod with no tolerations could be scheduled there, once it is ready. It may be unready for want of a daemon.
+fn is_schedulable(node: &Node) -> bool {
+    node.taints().iter().all(|taint| taint.effect == "PreferNoSchedule" || taint.key == NOT_READY)
+}
+
 /// One finding for all the daemons of a node that does not report.
 fn silent(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
-    (node.unreachable_since.is_some() && !node.out_of_service).then(|| {
+    matches!(node.state(), NodeState::UnreachableSince(_)).then(|| {
         let message = format!("no daemon on {name} is known to be ready, because the node is unreachable");
         let remedy = "Bring the node back, or delete it if it is gone for good. This shows when it last reported:";
         no_daemon(name.clone(), message, remedy, vec![view.session.kubectl(&["describe", "node", name])])
     })
 }
 
+/// A node that is new and Ready, and that the chart's policy keeps pods off until Multus labels it.
 fn held(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
-    node.held.then(|| {
+    // Only the taint that a node is created with has no time.
+    let is_new = node.taints().iter().any(|t| t.key == NOT_READY && t.effect == "NoSchedule" && t.time_added.is_none());
+    (is_new && node.is_ready() && node.label(READY_LABEL).is_none()).then(|| {
         let message = format!("new node {name} takes no pods until Multus is ready there and labels it {READY_LABEL}");
         let remedy = "Make its Multus pod ready, on this release's image; if it is, read its log. \
                       Or let pods start there without their extra networks:";
@@ -243,7 +254,8 @@ fn pinned(workload: &Workload) -> Option<Fault> {
 fn half_rolled_out(view: &View<'_>, workload: &Workload) -> Option<Fault> {
     let own = view.daemons.iter().filter(|pod| pod.namespace == workload.namespace && pod.owner == workload.name);
     // A silent node's pod cannot be replaced, and has a finding of its own.
-    let is_in_reach = |pod: &DaemonPod| view.nodes.get(&pod.node).is_some_and(|node| node.unreachable_since.is_none());
+    let is_in_reach =
+        |pod: &DaemonPod| view.nodes.get(&pod.node).is_some_and(|node| node.unreachable_since().is_none());
     let behind: Vec<_> = own.filter(|pod| is_in_reach(pod) && tag(&pod.image) != tag(&workload.image)).collect();
     let (name, wanted) = (workload.qualified_name(), tag(&workload.image));
     let nodes = listed(behind.iter().map(|pod| format!("{} runs {}", pod.node, tag(&pod.image))), ", ");

@@ -8,8 +8,8 @@ use crate::output::{Severity, listed};
 use crate::pods::Pod;
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
-    let pods = view.pods.iter().filter(|pod| view.covers(&pod.namespace));
-    let pods = pods.filter(|pod| pod.asks_for_networks() && !pod.terminating);
+    let pods = view.pods.iter().filter(|pod| view.covers(pod.namespace()));
+    let pods = pods.filter(|pod| pod.asks_for_networks() && !pod.is_terminating());
     pods.filter_map(|pod| if pod.has_sandbox() { running_without(view, pod) } else { stuck(view, pod) }).collect()
 }
 
@@ -22,7 +22,7 @@ fn running_without(view: &View<'_>, pod: &Pod) -> Option<Fault> {
             (format!("has an annotation that cannot be read: {error}"), "Correct it, then start the pod again:")
         }
         Ok(_) if lacking.is_empty() => return None,
-        Ok(_) if pod.host_network => (
+        Ok(_) if pod.is_host_network() => (
             format!("asks for {lacking}, but has hostNetwork"),
             "Remove the annotation or hostNetwork from its manifest, then start the pod again:",
         ),
@@ -32,12 +32,12 @@ fn running_without(view: &View<'_>, pod: &Pod) -> Option<Fault> {
         ),
         Ok(_) => (format!("runs without {lacking}"), "A pod gets its networks when it starts, so start it again:"),
     };
-    Some(fault_of(pod, &fault, remedy, vec![view.delete_pod(&pod.namespace, &pod.name)]))
+    Some(fault_of(pod, &fault, remedy, vec![view.delete_pod(pod.namespace(), pod.name())]))
 }
 
 fn stuck(view: &View<'_>, pod: &Pod) -> Option<Fault> {
-    let failure = pod.uids.iter().find_map(|uid| view.failures.get(uid))?;
-    let lint = view.session.kubectl(&["braid", "lint", "-n", &pod.namespace]);
+    let failure = view.failures.get(pod.uid()).or_else(|| view.failures.get(pod.static_uid()?))?;
+    let lint = view.session.kubectl(&["braid", "lint", "-n", pod.namespace()]);
     let remedy =
         "Remove that cause, and the kubelet's next attempt starts the pod. This checks its annotation and networks:";
     Some(fault_of(pod, &format!("cannot start: {}", failure.cause), remedy, vec![lint]))
@@ -45,6 +45,6 @@ fn stuck(view: &View<'_>, pod: &Pod) -> Option<Fault> {
 
 fn fault_of(pod: &Pod, fault: &str, remedy: &str, commands: Vec<String>) -> Fault {
     let subject = pod.qualified_name();
-    let message = format!("pod {subject} on {} {fault}", pod.node);
+    let message = format!("pod {subject} on {} {fault}", pod.node());
     Fault { check: Check::MissingNetwork, severity: Severity::Error, subject, message, remedy: remedy.into(), commands }
 }

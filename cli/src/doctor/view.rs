@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use jiff::Timestamp;
+use braid_cluster::{ApiError, Node};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1 as core;
-use kube::{Api, ResourceExt};
 
 use super::daemons::{DaemonPod, Workload};
 use crate::addresses::{self, Ledger};
@@ -13,9 +12,7 @@ use crate::error::{Error, Result};
 use crate::failure::{Failure, SANDBOX_FAILED};
 use crate::networks::{self, Definitions};
 use crate::pods::{Pod, UNFINISHED};
-use crate::session::{Session, list};
-
-const NOT_READY: &str = "node.kubernetes.io/not-ready";
+use crate::session::Session;
 
 pub(super) struct View<'a> {
     pub(super) session: &'a Session,
@@ -33,36 +30,27 @@ pub(super) struct View<'a> {
     pub(super) daemons: Vec<DaemonPod>,
 }
 
-pub(super) struct Node {
-    pub(super) unreachable_since: Option<Timestamp>,
-    /// An operator has declared it dead.
-    pub(super) out_of_service: bool,
-    /// Whether a pod with no tolerations could be scheduled there.
-    pub(super) takes_pods: bool,
-    /// It is new and Ready, and the chart's policy keeps pods off it until Multus labels it.
-    pub(super) held: bool,
-}
-
 impl<'a> View<'a> {
     pub(super) async fn take(session: &'a Session) -> Result<Self> {
-        let mut daemons = Vec::new();
-        let keep_pod = |pod: core::Pod| {
-            daemons.extend(DaemonPod::of(&pod));
+        let keep_pod = |pod: braid_cluster::Pod| {
             Some(Pod::from(pod)).filter(|pod| pod.asks_for_networks() || pod.interfaces().len() > 1)
         };
+        let keep_node = |node: Node| {
+            let is_linux = node.label("kubernetes.io/os").is_none_or(|system| system == "linux");
+            is_linux.then(|| (node.name().to_owned(), node))
+        };
         let objects = async {
-            let (pods, events, sets) = (session.api(None), session.api(None), session.api(None));
-            let (nodes, failed) = (Api::all(session.client.clone()), format!("reason={SANDBOX_FAILED}"));
+            let failed = format!("reason={SANDBOX_FAILED}");
             let lists = tokio::try_join!(
                 networks::load(session, None),
-                list(&pods, UNFINISHED, keep_pod),
-                list(&events, &failed, Failure::of),
-                list(&nodes, "", node),
-                list(&sets, "", |set: DaemonSet| Workload::of(&set)),
+                session.list(None, UNFINISHED, keep_pod),
+                session.list(None, &failed, Failure::of),
+                session.list(None, "", keep_node),
+                list_daemons(session),
             );
             lists.map_err(Error::from)
         };
-        let (ledgers, (definitions, pods, mut failures, nodes, workloads)) =
+        let (ledgers, (definitions, pods, mut failures, nodes, (workloads, daemons))) =
             tokio::try_join!(addresses::ledgers(session), objects)?;
         failures.sort_by_key(|failure| failure.time);
         let failures = failures.into_iter().map(|failure| (failure.pod_uid.clone(), failure)).collect();
@@ -86,24 +74,12 @@ impl<'a> View<'a> {
     }
 }
 
-fn node(node: core::Node) -> Option<(String, Node)> {
-    if node.labels().get("kubernetes.io/os").is_some_and(|system| system != "linux") {
-        return None;
+/// Whole pods are read only where the daemons are, for their containers and images.
+async fn list_daemons(session: &Session) -> Result<(Vec<Workload>, Vec<DaemonPod>), ApiError> {
+    let workloads = session.list(None, "", |set: DaemonSet| Workload::of(&set)).await?;
+    let mut pods = Vec::new();
+    for namespace in workloads.iter().map(|workload| &workload.namespace).collect::<BTreeSet<_>>() {
+        pods.extend(session.list(Some(namespace), UNFINISHED, |pod: core::Pod| DaemonPod::of(&pod)).await?);
     }
-    let labelled = node.labels().contains_key(braid_multus::READY_LABEL);
-    let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
-    let mut conditions = node.status.and_then(|status| status.conditions).into_iter().flatten();
-    let ready = conditions.find(|condition| condition.type_ == "Ready");
-    let is_ready = ready.as_ref().is_some_and(|condition| condition.status == "True");
-    let silence = ready.filter(|condition| condition.status == "Unknown");
-    // Only the taint that a node is created with has no time.
-    let is_new = taints.iter().any(|t| t.key == NOT_READY && t.effect == "NoSchedule" && t.time_added.is_none());
-    let trimmed = Node {
-        held: is_new && is_ready && !labelled,
-        unreachable_since: silence.and_then(|condition| condition.last_transition_time).map(|time| time.0),
-        out_of_service: taints.iter().any(|taint| taint.key == braid_cluster::OUT_OF_SERVICE),
-        // A node is not ready for want of its network's daemon, among other things.
-        takes_pods: taints.iter().all(|t| t.effect == "PreferNoSchedule" || t.key == NOT_READY),
-    };
-    Some((node.metadata.name?, trimmed))
+    Ok((workloads, pods))
 }

@@ -9,18 +9,16 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use braid_cluster::Failure;
+use braid_cluster::{Failure, Object, Pod};
 use braid_cni::Finding;
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::pods::HOST_NETWORK;
 use self::pods::{Catalog, PodSpec};
 use crate::error::Result;
 use crate::networks::{self, Definition};
 use crate::output::{BOLD, Page, Report, Severity, counted, listed, plain, span};
-use crate::session::{Session, list};
+use crate::session::Session;
 
 #[derive(Serialize)]
 pub(crate) struct LintReport {
@@ -59,6 +57,13 @@ struct Inventory {
     findings: Vec<Remark>,
 }
 
+/// The one field of a pod's spec that lint reads.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct HostNetwork {
+    host_network: bool,
+}
+
 /// Checks files. It needs no cluster.
 pub(crate) fn in_files(paths: &[PathBuf], recursive: bool, namespace: Option<&str>) -> Result<LintReport> {
     let inventory = files::read(paths, recursive, namespace.unwrap_or("default"))?;
@@ -79,14 +84,14 @@ pub(crate) async fn in_cluster(session: &Session) -> Result<LintReport> {
         object: Some(format!("{kind} {namespace}/{name}")),
         ..Place::default()
     };
-    let spec = |pod: Pod| {
-        let host_network = pod.spec.as_ref()?.host_network == Some(true);
-        let mut spec = PodSpec { namespace: pod.namespace()?, host_network, ..PodSpec::default() };
-        let place = place("pod", &spec.namespace, &pod.name_any());
-        pod.annotations().iter().for_each(|(key, value)| spec.add(place.clone(), key, value));
+    // The shared view of a pod would drop the misspelt annotations that are looked for here.
+    let spec = |Object { metadata, spec, .. }: Object<HostNetwork>| {
+        let place = place("pod", &metadata.namespace, &metadata.name);
+        let mut spec = PodSpec { namespace: metadata.namespace, host_network: spec.host_network, ..PodSpec::default() };
+        metadata.annotations.iter().for_each(|(key, value)| spec.add(place.clone(), key, value));
         Some(spec)
     };
-    let pods = list(&session.api(scope), crate::pods::UNFINISHED, spec).await?;
+    let pods = session.list_as::<Pod, _, _>(scope, crate::pods::UNFINISHED, spec).await?;
     let all = definitions.values().map(|each| (place("network", &each.namespace, &each.name), each.clone()));
     let (networks, others): (Vec<_>, Vec<_>) = all.partition(|(_, each)| scope.is_none_or(|own| own == each.namespace));
     let catalog = Catalog { definitions, is_whole: &|namespace| seen.is_none_or(|own| own == namespace) };

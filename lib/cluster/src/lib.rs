@@ -1,9 +1,11 @@
-//! The API server's client and the four custom resources.
+//! The API server's client, with one pager and one watcher; trimmed views of pods and nodes; the custom resources.
 
 mod client;
 mod error;
 mod events;
 mod kubeconfig;
+#[cfg(test)]
+mod mock_server;
 mod network_status;
 mod node;
 mod pager;

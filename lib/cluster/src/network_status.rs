@@ -48,10 +48,11 @@ impl NetworkStatus {
     /// limits counts as empty, which says nothing about any address.
     pub fn parse(text: &str) -> Vec<Self> {
         let objects = text.bytes().filter(|byte| *byte == b'{').count();
-        if objects == 0 || objects > MAX_OBJECTS || json::count_values(text.as_bytes()) > MAX_VALUES {
+        if objects == 0 || objects > MAX_OBJECTS {
             return Vec::new();
         }
-        json::parse(text.as_bytes(), NETWORK_STATUS).and_then(|value| json::decode(&value)).unwrap_or_default()
+        let parsed = json::parse_limited(text.as_bytes(), NETWORK_STATUS, MAX_VALUES);
+        parsed.and_then(|value| json::decode(&value)).unwrap_or_default()
     }
 
     /// The annotation's text, laid out as upstream lays it out.

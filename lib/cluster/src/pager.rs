@@ -164,3 +164,52 @@ impl Pager {
         serde_json::from_slice(body).map(Some).map_err(kube::Error::SerdeError)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Pod;
+    use crate::mock_server::replying;
+
+    fn page(name: &str, padding: usize, next: &str) -> (u16, Value) {
+        let pod = json!({"metadata": {"name": name}, "padding": "x".repeat(padding)});
+        (200, json!({"metadata": {"continue": next}, "items": [pod]}))
+    }
+
+    /// The outcome, the pods that were handed over, and the query of each request.
+    async fn list(replies: Vec<(u16, Value)>) -> (Result<u64, Failure>, Vec<String>, Vec<String>) {
+        let ((client, uris), mut names) = (replying(replies), Vec::new());
+        let pager = Pager::new(client, Duration::from_secs(1));
+        let outcome = pager.each::<Pod, Pod>(Query::default(), |pod| names.push(pod.name().to_owned())).await;
+        let queries = uris.lock().unwrap().iter().map(|uri| uri.replace("/api/v1/pods?&", "")).collect();
+        (outcome.map_err(|error| error.failure), names, queries)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_page_is_sized_by_the_one_before_and_one_that_is_too_large_is_requested_again() {
+        let replies = vec![page("a", 0, "1"), page("dropped", MAX_PAGE_BYTES, "x"), page("b", PAGE_BYTES * 2, "2")];
+        let (outcome, names, queries) = list([replies, vec![page("c", 0, "")]].concat()).await;
+        assert_eq!((outcome, names.concat()), (Ok(4), "abc".to_owned()));
+        assert_eq!(queries, ["limit=16", "limit=500&continue=1", "limit=125&continue=1", "limit=62&continue=2"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_listing_that_breaks_off_or_is_no_list_is_an_error() {
+        assert_eq!(list(vec![page("a", 0, "1")]).await.0, Err(Failure::Unavailable));
+        assert_eq!(list(vec![page("a", 0, "1"), (410, json!({}))]).await.0, Err(Failure::Other));
+        assert_eq!(list(vec![(200, json!({"metadata": {}}))]).await.0, Err(Failure::Other));
+        assert_eq!(list(vec![(200, json!({"metadata": {}, "items": null}))]).await.0, Ok(1));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_404_or_an_impossible_name_means_that_there_is_no_such_object() {
+        let (client, uris) = replying(vec![(404, json!({})), (403, json!({}))]);
+        let pager = Pager::new(client, Duration::from_secs(1));
+        let get = async |name| pager.get::<Pod, Pod>(Some("ns"), name).await.map(|pod| pod.is_some());
+        assert_eq!([get("a/b").await, get("absent").await], [Ok(false), Ok(false)]);
+        assert_eq!(get("forbidden").await.unwrap_err().failure, Failure::Forbidden);
+        assert_eq!(uris.lock().unwrap().len(), 2);
+    }
+}

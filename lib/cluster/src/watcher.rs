@@ -60,3 +60,49 @@ where
         pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Pod;
+    use crate::mock_server::replying;
+
+    /// Each change in ten minutes of paused time, with the time at which it came, and the URI of each request.
+    async fn watch_for_a_while(replies: Vec<(u16, Value)>) -> (Vec<(String, Duration)>, Vec<String>) {
+        let ((client, uris), mut changes, start) = (replying(replies), Vec::new(), tokio::time::Instant::now());
+        let watching = watch(Api::<Pod>::all(client), watcher::Config::default(), |change| {
+            let change = match change {
+                Change::Applied(pod) => format!("+{}", pod.name()),
+                Change::Deleted(pod) => format!("-{}", pod.name()),
+                other => format!("{other:?}"),
+            };
+            changes.push((change, start.elapsed()));
+        });
+        tokio::time::timeout(Duration::from_secs(600), watching).await.unwrap_err();
+        (changes, uris.lock().unwrap().clone())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_watch_that_ends_is_resumed_and_one_that_fails_is_followed_by_a_new_listing() {
+        let pod = |name, version| json!({"metadata": {"name": name, "resourceVersion": version}});
+        let list = |name| (200, json!({"metadata": {"resourceVersion": "5"}, "items": [pod(name, "4")]}));
+        let deleted = (200, json!({"type": "DELETED", "object": pod("a", "6")}));
+        let failed = (200, json!({"type": "ERROR", "object": {"status": "Failure", "code": 500}}));
+        let (changes, uris) = watch_for_a_while(vec![list("a"), deleted, failed, list("b")]).await;
+        let changes: Vec<_> = changes.into_iter().map(|(change, _)| change).collect();
+        assert_eq!(changes, ["Reset", "+a", "Listed", "-a", "Reset", "+b", "Listed"]);
+        assert!(uris[2].contains("resourceVersion=6") && !uris[3].contains("watch="), "{uris:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_pause_after_a_failure_doubles_up_to_its_limit() {
+        let (changes, _) = watch_for_a_while(vec![(500, json!({})); 9]).await;
+        let pauses: Vec<_> = changes[1..].windows(2).map(|pair| pair[1].1 - pair[0].1).collect();
+        assert_eq!(pauses.len(), 8);
+        for (pause, most) in pauses.iter().zip([500, 1000, 2000, 4000, 8000, 10_000, 10_000, 10_000]) {
+            assert!((most / 2..=most + 1).contains(&pause.as_millis()), "{pauses:?}");
+        }
+    }
+}

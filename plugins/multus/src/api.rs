@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use braid_cluster::{
-    ApiError, ConnectError, EventKind, Events, Failure, NetworkAttachmentDefinition, PodRef, request_until,
+    ApiError, ConnectError, EventKind, Events, Failure, NETWORK_STATUS, NetworkAttachmentDefinition, Pod, PodRef,
+    request_until,
 };
 use braid_cni::{Code, Error, Result};
 use braid_host::root::HostRoot;
@@ -19,9 +20,8 @@ use crate::catalog::{Definition, NamedBy};
 use crate::deadline::Deadline;
 use crate::definitions::DefinitionCache;
 use crate::device::Device;
-use crate::pod::{Pod, PodId, Wishes};
-use crate::status::NETWORK_STATUS;
-use crate::watch::{Mirror, PodObject};
+use crate::pod::{PodId, Wishes};
+use crate::watch::WatchCache;
 
 const EVENT_QUEUE: usize = 4096;
 /// The kubelet retries a failed call every few seconds, and each would otherwise draw the same Warning.
@@ -52,7 +52,7 @@ pub(crate) struct Api {
     runtime: Handle,
     client: Result<Client>,
     events: mpsc::Sender<Queued>,
-    pub(crate) pods: Mirror<Pod>,
+    pub(crate) pods: WatchCache<Pod>,
     pub(crate) definitions: DefinitionCache,
 }
 
@@ -79,7 +79,7 @@ impl Api {
             runtime: Handle::current(),
             client,
             events,
-            pods: Mirror::default(),
+            pods: WatchCache::default(),
             definitions: DefinitionCache::default(),
         }
     }
@@ -87,7 +87,7 @@ impl Api {
     /// The pod that has the name of `id`. The watch's copy serves if it agrees with all that the runtime said.
     pub(crate) fn pod(&self, id: &PodId, told: Option<&Wishes>, need: Need) -> Result<Option<Pod>> {
         let agrees =
-            |pod: &Pod| !id.uid.is_empty() && pod.answers_to(id) && told.is_none_or(|told| *told == pod.wishes);
+            |pod: &Pod| !id.uid.is_empty() && id.matches(pod) && told.is_none_or(|told| *told == Wishes::of_pod(pod));
         match self.pods.get(&id.namespace, &id.name).filter(|pod| agrees(pod)) {
             Some(pod) => Ok(Some(Pod::clone(&pod))),
             None => self.fresh_pod(id, need),
@@ -95,9 +95,8 @@ impl Api {
     }
 
     pub(crate) fn fresh_pod(&self, id: &PodId, need: Need) -> Result<Option<Pod>> {
-        let pods = kube::Api::<PodObject>::namespaced(self.client.clone()?, &id.namespace);
-        let found = self.ask(&format!("get pod {id}"), need, || pods.get_opt(&id.name));
-        Ok(found.map_err(cni_error)?.map(Pod::from))
+        let pods = kube::Api::<Pod>::namespaced(self.client.clone()?, &id.namespace);
+        self.ask(&format!("get pod {id}"), need, || pods.get_opt(&id.name)).map_err(cni_error)
     }
 
     pub(crate) fn definition(
@@ -116,7 +115,7 @@ impl Api {
     /// Replaces a pod's network-status, provided that it still has the UID of `id`.
     pub(crate) fn write_status(&self, id: &PodId, text: &str, need: Need) -> Result<(), Unwritten> {
         let client = self.client.clone().map_err(Unwritten::Failed)?;
-        let pods = kube::core::Request::new(PodObject::url_path(&(), Some(&id.namespace)));
+        let pods = kube::core::Request::new(Pod::url_path(&(), Some(&id.namespace)));
         let action = format!("write the network-status of pod {id}");
         // A UID cannot be changed, which makes it a precondition.
         let patch = Patch::Merge(json!({"metadata": {"uid": id.uid, "annotations": {NETWORK_STATUS: text}}}));
@@ -161,7 +160,7 @@ impl Api {
     }
 
     fn is_replaced(&self, id: &PodId) -> bool {
-        self.fresh_pod(id, Need::Optional).is_ok_and(|found| found.is_none_or(|pod| pod.id.uid != id.uid))
+        self.fresh_pod(id, Need::Optional).is_ok_and(|found| found.is_none_or(|pod| pod.uid() != id.uid))
     }
 
     fn ask<T, F>(&self, action: &str, need: Need, call: impl Fn() -> F) -> Result<T, ApiError>

@@ -3,16 +3,19 @@
 //! The daemon watches only the names and versions of the cluster's definitions. It reads one when it is first needed
 //! and again when its version has changed, so one that no pod here uses costs no more than its name.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use braid_cluster::NetworkAttachmentDefinition;
 use braid_cni::Result;
-use kube::ResourceExt;
+use kube::core::{NamespaceResourceScope, ObjectMeta};
+use kube::{Resource, ResourceExt};
+use serde::{Deserialize, Deserializer};
 
 use crate::catalog::{Definition, NamedBy, RESOURCE_NAME};
-use crate::watch::{DefinitionVersion, Mirror};
+use crate::watch::WatchCache;
 
 const FORGET_UNUSED_AFTER: Duration = Duration::from_secs(300);
 /// How often a network of the node's config is asked for while the watch is down.
@@ -20,7 +23,7 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct DefinitionCache {
-    pub(crate) versions: Mirror<DefinitionVersion>,
+    pub(crate) versions: WatchCache<DefinitionVersion>,
     answers: Mutex<HashMap<(String, String), Answer>>,
 }
 
@@ -84,4 +87,67 @@ impl DefinitionCache {
 fn trim(object: NetworkAttachmentDefinition) -> (DefinitionVersion, Definition) {
     let resource = object.annotations().get(RESOURCE_NAME).filter(|name| !name.is_empty()).cloned();
     (DefinitionVersion(object.metadata.resource_version), Definition { config: object.spec.config, resource })
+}
+
+/// A `resourceVersion`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct DefinitionVersion(Option<String>);
+
+impl From<DefinitionMetadata> for DefinitionVersion {
+    fn from(object: DefinitionMetadata) -> Self {
+        Self(object.metadata.resource_version)
+    }
+}
+
+/// The metadata of a NetworkAttachmentDefinition, which is all that the API server is asked to send.
+#[derive(Debug, Clone, Deserialize)]
+pub(crate) struct DefinitionMetadata {
+    #[serde(deserialize_with = "name_and_version")]
+    metadata: ObjectMeta,
+}
+
+/// Skips labels, annotations and managed fields, which an object's author can make costly to parse.
+fn name_and_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Trimmed {
+        namespace: Option<String>,
+        name: Option<String>,
+        resource_version: Option<String>,
+    }
+    let Trimmed { namespace, name, resource_version } = Trimmed::deserialize(deserializer)?;
+    Ok(ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() })
+}
+
+impl Resource for DefinitionMetadata {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        NetworkAttachmentDefinition::kind(&())
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        NetworkAttachmentDefinition::group(&())
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        NetworkAttachmentDefinition::version(&())
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        NetworkAttachmentDefinition::plural(&())
+    }
+
+    fn metadata_api() -> bool {
+        true
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
 }

@@ -133,7 +133,8 @@ async fn run(flags: Flags) -> Result<(), Box<dyn std::error::Error>> {
         tokio::spawn(monitor::serve(listener, metrics::registry("multus"), move || health.get()));
     }
     let labelling = Arc::clone(&health);
-    tokio::spawn(crate::node_label::maintain(move || labelling.get().is_ok()));
+    let client = braid_cluster::connect(braid_cluster::Credentials::InCluster);
+    tokio::spawn(crate::node_label::maintain(client, move || labelling.get().is_ok()));
     let mut finder =
         Finder::new(&flags.multus_autoconfig_dir, &flags.multus_master_cni_file_name, flags.rename_conf_file);
     let mut publisher = Publisher::new(flags.cni_conf_dir.clone(), !flags.skip_config_watch);

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use braid_cluster::NetworkStatus;
 use braid_cni::runtime::Attachment;
 use braid_cni::{Args, CniResult, Version, json::Object};
 use braid_fuzz::{check, json, json_bytes, text};
@@ -136,7 +137,7 @@ fn any_result_that_a_plugin_can_give_makes_a_status_that_can_be_read() {
     check(json_bytes(vec![result]), |reply| {
         let Ok(result): Result<CniResult, _> = protocol::decode_result(&reply) else { return false };
         let entries = status::entries("lan", true, &result, None);
-        assert_eq!(status::parse(&status::render(&entries)), entries);
+        assert_eq!(NetworkStatus::parse(&NetworkStatus::render(&entries)), entries);
         result.to_json(Version::LATEST).unwrap();
         true
     });

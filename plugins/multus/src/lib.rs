@@ -46,7 +46,6 @@ pub use catalog::parse_definition;
 pub use lint::{lint_definition, lint_selection};
 pub use node_label::READY_LABEL;
 pub use selection::{DEFAULT_NETWORK, NETWORKS, Selection, parse_default_network, parse_networks};
-pub use status::{Entry as StatusEntry, NETWORK_STATUS, parse as parse_status};
 
 /// Runs the program called `name`. Any name that it does not know is the thin plugin.
 pub fn run(name: &str) -> ExitCode {

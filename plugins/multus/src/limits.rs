@@ -2,7 +2,7 @@
 //!
 //! They apply to new attachments. What is already on the node's disk is always read.
 
-use braid_cni::{Code, Error, Result, json};
+use braid_cni::{Error, Result, json};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -11,11 +11,7 @@ const MAX_VALUES: usize = 10_000;
 
 /// Parses a pod's annotation or a network's config. `what` names it in the error.
 pub(crate) fn parse(text: &str, what: &str) -> Result<Value> {
-    json::check_limits(text.as_bytes(), what)?;
-    if json::count_values(text.as_bytes()) > MAX_VALUES {
-        return Err(Error::new(Code::DECODING, format!("{what} has more than the limit of {MAX_VALUES} JSON values")));
-    }
-    json::parse(text.as_bytes(), what)
+    json::parse_limited(text.as_bytes(), what, MAX_VALUES)
 }
 
 /// Refuses more bytes than a sandbox's record may have.

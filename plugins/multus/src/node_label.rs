@@ -2,17 +2,14 @@
 //!
 //! It is never removed: the runtime's config outlives this process, and keeps pods from starting without Multus.
 
-use std::error::Error;
 use std::time::Duration;
 
-use braid_cluster::Credentials;
-use futures::{StreamExt, TryStreamExt};
-use k8s_openapi::api::core::v1::Node;
+use braid_cluster::{Change, ConnectError, Node};
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
-use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, ResourceExt};
+use kube::runtime::watcher;
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
-use tokio::time::Instant;
+use tokio::sync::watch;
 
 /// The label's key. Multus sets it to `true`, and any value lets pods onto a new node.
 pub const READY_LABEL: &str = "multus.braid/ready";
@@ -21,42 +18,52 @@ pub const READY_LABEL: &str = "multus.braid/ready";
 const NODE_VARIABLE: &str = "MULTUS_LABEL_NODE";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const READINESS_INTERVAL: Duration = Duration::from_millis(250);
-const FIRST_BACKOFF: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Labels the node once `is_ready`, and again whenever the label is lost, as when the kubelet registers the node anew.
-pub(crate) async fn maintain(is_ready: impl Fn() -> bool) {
-    let Some(node) = std::env::var(NODE_VARIABLE).ok().filter(|name| !name.is_empty()) else { return };
-    let mut backoff = FIRST_BACKOFF;
-    loop {
-        let started = Instant::now();
-        if let Err(error) = watch_and_label(&node, &is_ready).await {
-            tracing::warn!("cannot keep the label {READY_LABEL} on node {node}, which a new node needs: {error}");
+///
+/// `client` is awaited only if there is a node to label.
+pub(crate) async fn maintain(client: impl Future<Output = Result<Client, ConnectError>>, is_ready: impl Fn() -> bool) {
+    let Some(name) = std::env::var(NODE_VARIABLE).ok().filter(|name| !name.is_empty()) else { return };
+    let client = match client.await {
+        Ok(client) => client,
+        Err(error) => {
+            return tracing::error!("cannot label node {name} {READY_LABEL}, which a new node needs: {error}");
         }
-        if started.elapsed() > MAX_BACKOFF {
-            backoff = FIRST_BACKOFF;
-        }
-        // The jitter keeps all of a cluster's nodes from returning at the same instant.
-        tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        backoff = (backoff * 2).min(MAX_BACKOFF);
-    }
+    };
+    // The metadata alone spares the node its own status, which is large and changes often.
+    let nodes = Api::<PartialObjectMeta<Node>>::all(client);
+    let own = watcher::Config::default().fields(&format!("metadata.name={name}")).any_semantic();
+    let (sender, is_missing) = watch::channel(false);
+    let watching = braid_cluster::watch(nodes.clone(), own, |change| match change {
+        Change::Applied(node) => _ = sender.send_replace(node.labels().get(READY_LABEL).is_none_or(|it| it != "true")),
+        Change::Reset | Change::Deleted(_) => _ = sender.send_replace(false),
+        Change::Listed => {}
+    });
+    tokio::join!(watching, label_while_missing(&nodes, &name, is_missing, is_ready));
 }
 
-async fn watch_and_label(name: &str, is_ready: &impl Fn() -> bool) -> Result<(), Box<dyn Error + Send + Sync>> {
-    let nodes = Api::<PartialObjectMeta<Node>>::all(braid_cluster::connect(Credentials::InCluster).await?);
-    let own = watcher::Config::default().fields(&format!("metadata.name={name}")).any_semantic();
-    let mut versions = watcher(nodes.clone(), own).applied_objects().boxed();
+async fn label_while_missing(
+    nodes: &Api<PartialObjectMeta<Node>>,
+    name: &str,
+    mut is_missing: watch::Receiver<bool>,
+    is_ready: impl Fn() -> bool,
+) {
     let (params, patch) =
         (PatchParams::default(), Patch::Merge(json!({"metadata": {"labels": {READY_LABEL: "true"}}})));
-    while let Some(node) = versions.try_next().await? {
-        if node.labels().get(READY_LABEL).is_some_and(|value| value == "true") {
-            continue;
+    while is_missing.changed().await.is_ok() {
+        while *is_missing.borrow_and_update() {
+            if !is_ready() {
+                tokio::time::sleep(READINESS_INTERVAL).await;
+                continue;
+            }
+            let patched = braid_cluster::request("label the node", REQUEST_TIMEOUT, nodes.patch(name, &params, &patch));
+            let Err(error) = patched.await else {
+                tracing::info!("labelled node {name} {READY_LABEL}=true");
+                break;
+            };
+            tracing::warn!("cannot keep the label {READY_LABEL} on node {name}, which a new node needs: {error}");
+            tokio::time::sleep(RETRY_INTERVAL).await;
         }
-        while !is_ready() {
-            tokio::time::sleep(READINESS_INTERVAL).await;
-        }
-        braid_cluster::request("label the node", REQUEST_TIMEOUT, nodes.patch(name, &params, &patch)).await?;
-        tracing::info!("labelled node {name} {READY_LABEL}=true");
     }
-    Ok(())
 }

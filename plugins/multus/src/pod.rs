@@ -1,9 +1,9 @@
-//! The little that Multus needs to know of a pod.
+//! Which pod a call is for, and which networks its annotations request.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::net::IpAddr;
 
+use braid_cluster::Pod;
 use braid_cni::{Args, Call, json};
 
 use crate::selection::{DEFAULT_NETWORK, NETWORKS};
@@ -12,7 +12,7 @@ use crate::selection::{DEFAULT_NETWORK, NETWORKS};
 pub(crate) const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotations";
 
 /// The annotation in which the kubelet says where a pod comes from.
-pub(crate) const SOURCE: &str = "kubernetes.io/config.source";
+const SOURCE: &str = "kubernetes.io/config.source";
 
 /// A pod by name. The UID is empty if the runtime gave none.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -31,6 +31,16 @@ impl PodId {
 
     pub(crate) fn of_call(call: &Call) -> Option<Self> {
         Self::from_args(&Args::parse_lenient(&call.raw_args))
+    }
+
+    pub(crate) fn of_pod(pod: &Pod) -> Self {
+        Self { namespace: pod.namespace().to_owned(), name: pod.name().to_owned(), uid: pod.uid().to_owned() }
+    }
+
+    /// Whether the runtime means `pod` by this id. A mirror pod's UID is not the one that the runtime knows.
+    pub(crate) fn matches(&self, pod: &Pod) -> bool {
+        (pod.namespace(), pod.name()) == (&self.namespace, &self.name)
+            && (self.uid.is_empty() || self.uid == pod.uid() || is_static(pod))
     }
 }
 
@@ -54,7 +64,15 @@ impl Wishes {
         Self {
             networks: annotations.get(NETWORKS).cloned().unwrap_or_default(),
             default_network: annotations.get(DEFAULT_NETWORK).cloned(),
-            is_static: annotations.get(SOURCE).is_some_and(|source| source != "api"),
+            is_static: is_static_source(annotations.get(SOURCE).map(String::as_str)),
+        }
+    }
+
+    pub(crate) fn of_pod(pod: &Pod) -> Self {
+        Self {
+            networks: pod.networks_annotation().unwrap_or_default().to_owned(),
+            default_network: pod.default_network_annotation().map(str::to_owned),
+            is_static: is_static(pod),
         }
     }
 
@@ -70,22 +88,18 @@ impl Wishes {
     }
 }
 
-/// A pod as the API server has it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Pod {
-    pub(crate) id: PodId,
-    pub(crate) wishes: Wishes,
-    pub(crate) network_status: String,
-    pub(crate) host_network: bool,
-    pub(crate) addresses: Vec<IpAddr>,
-    /// The kubelet has reported a sandbox, and the pod has neither ended nor been deleted.
-    pub(crate) started: bool,
+/// Whether the kubelet has reported a sandbox, and the pod has neither ended nor been deleted.
+pub(crate) fn is_started(pod: &Pod) -> bool {
+    // A pod is Pending, with a sandbox, while its init containers run.
+    let has_sandbox = pod.status_phase() == "Running" || (pod.status_phase() == "Pending" && !pod.pod_ips().is_empty());
+    has_sandbox && !pod.is_terminating()
 }
 
-impl Pod {
-    /// Whether the runtime means this pod by `id`. A mirror pod's UID is not the one that the runtime knows.
-    pub(crate) fn answers_to(&self, id: &PodId) -> bool {
-        (&self.id.namespace, &self.id.name) == (&id.namespace, &id.name)
-            && (id.uid.is_empty() || id.uid == self.id.uid || self.wishes.is_static)
-    }
+/// Whether the pod comes from a file on the node, so that the API server has only a mirror of it.
+pub(crate) fn is_static(pod: &Pod) -> bool {
+    is_static_source(pod.source_annotation())
+}
+
+fn is_static_source(source: Option<&str>) -> bool {
+    source.is_some_and(|source| source != "api")
 }

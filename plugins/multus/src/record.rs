@@ -273,6 +273,19 @@ mod tests {
         assert_eq!(Record::read(Some(record.to_json().to_string().as_bytes()), vec![], &sandbox()), record);
     }
 
+    /// The last release's own records are in `tests/upgrade`. This one has every key and every origin.
+    #[test]
+    fn the_stored_format_stays_as_it_is() {
+        let text = include_bytes!("../../../tests/multus/fixtures/stored/record.json");
+        let record = Record::read(Some(text), vec![], &sandbox());
+        let origins: Vec<_> = record.delegates.iter().map(|each| each.origin).collect();
+        assert_eq!(
+            origins,
+            [Origin::Primary, Origin::Default, Origin::Annotation, Origin::Auxiliary, Origin::External]
+        );
+        assert_eq!(record.to_json(), serde_json::from_slice::<Value>(text).unwrap());
+    }
+
     #[test]
     fn cached_results_stand_in_for_a_damaged_record_or_config() {
         let added = delegate("a", Origin::External, "eth0");

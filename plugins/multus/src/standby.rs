@@ -90,3 +90,21 @@ fn on_host(host: &HostRoot, path: &Path) -> Option<PathBuf> {
         .map(|skipped| Path::new("/").join(PathBuf::from_iter(path.iter().skip(skipped))));
     tails.into_iter().find(|tail| identity(&host.locate(tail)) == Some(wanted))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The last release's own file is in `tests/upgrade`. This one has every key.
+    #[test]
+    fn the_stored_format_stays_as_it_is() {
+        let text = include_bytes!("../../../tests/multus/fixtures/stored/standby.json");
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::at(dir.path().to_owned());
+        file::write_atomic(&store.own(FILE), text, 0o600).unwrap();
+        Standby::load(&store).unwrap().save(&store).unwrap();
+        let [saved, pinned] =
+            [&std::fs::read(store.own(FILE)).unwrap(), &text[..]].map(serde_json::from_slice::<Value>);
+        assert_eq!(saved.unwrap(), pinned.unwrap());
+    }
+}

@@ -1,42 +1,21 @@
-//! The network-status annotation.
+//! What a network's result adds to the network-status annotation.
 
-use std::net::IpAddr;
-
-use braid_cni::{CniResult, Dns, Interface, json};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-
-/// The pod annotation that says what each network gave it.
-pub const NETWORK_STATUS: &str = "k8s.v1.cni.cncf.io/network-status";
-
-/// One interface of a pod. The order of the fields is the order on the wire.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Entry {
-    pub name: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub interface: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub ips: Vec<IpAddr>,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub mac: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    mtu: Option<u32>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub default: bool,
-    dns: Dns,
-    #[serde(rename = "device-info", skip_serializing_if = "Option::is_none")]
-    device_info: Option<Value>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    gateway: Vec<String>,
-}
+use braid_cluster::NetworkStatus;
+use braid_cni::{CniResult, Interface};
+use serde_json::Value;
 
 /// The entries for one attachment's result.
-pub(crate) fn entries(name: &str, primary: bool, result: &CniResult, device_info: Option<Value>) -> Vec<Entry> {
+pub(crate) fn entries(name: &str, primary: bool, result: &CniResult, device_info: Option<Value>) -> Vec<NetworkStatus> {
     let defaults = result.routes.iter().filter(|route| route.dst.prefix_len() == 0);
     let gateway = defaults.filter_map(|route| Some(route.gw?.to_string())).collect();
-    let shared = Entry { name: name.to_owned(), dns: result.dns.clone(), device_info, gateway, ..Entry::default() };
-    let describe = |link: &Interface| Entry {
+    let shared = NetworkStatus {
+        name: name.to_owned(),
+        dns: result.dns.clone(),
+        device_info,
+        gateway,
+        ..NetworkStatus::default()
+    };
+    let describe = |link: &Interface| NetworkStatus {
         interface: link.name.clone(),
         mac: link.mac.clone(),
         mtu: (link.mtu != 0).then_some(link.mtu),
@@ -45,7 +24,11 @@ pub(crate) fn entries(name: &str, primary: bool, result: &CniResult, device_info
     // A lone interface owns every address, even when it is the host's end of a veth, as with Calico.
     if let [only] = result.interfaces.as_slice() {
         let entry = if only.sandbox.is_empty() { shared.clone() } else { describe(only) };
-        return vec![Entry { ips: result.ips.iter().map(|ip| ip.address.addr()).collect(), default: primary, ..entry }];
+        return vec![NetworkStatus {
+            ips: result.ips.iter().map(|ip| ip.address.addr()).collect(),
+            default: primary,
+            ..entry
+        }];
     }
     let inside: Vec<_> = result.interfaces.iter().enumerate().filter(|(_, link)| !link.sandbox.is_empty()).collect();
     let (first, last) = (inside.first().map(|(index, _)| *index), inside.last().map(|(index, _)| *index));
@@ -54,25 +37,15 @@ pub(crate) fn entries(name: &str, primary: bool, result: &CniResult, device_info
     let entry = |(index, link): (usize, &Interface)| {
         let own = result.ips.iter().filter(|ip| ip.interface.or(last) == Some(index));
         let ips = own.map(|ip| ip.address.addr()).collect();
-        Entry { ips, default: primary && default == Some(index), ..describe(link) }
+        NetworkStatus { ips, default: primary && default == Some(index), ..describe(link) }
     };
     inside.into_iter().map(entry).collect()
-}
-
-/// The annotation's text, laid out as upstream lays it out.
-pub(crate) fn render(entries: &[Entry]) -> String {
-    let objects: Vec<_> = entries.iter().map(|entry| json::pretty(&json!(entry))).collect();
-    format!("[{}]", objects.join(","))
-}
-
-/// Anyone who may edit the pod may have written the text, so what cannot be read counts as empty.
-pub fn parse(text: &str) -> Vec<Entry> {
-    json::parse(text.as_bytes(), NETWORK_STATUS).and_then(|value| json::decode(&value)).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
     use braid_cni::Version;
+    use serde_json::json;
 
     use super::*;
 

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 pub use decode::{decode, decode_at, decode_noting};
-pub use parse::{MAX_INPUT, check_limits, count_values, parse};
+pub use parse::{MAX_INPUT, count_values, parse, parse_limited};
 
 /// A JSON object.
 pub type Object = Map<String, Value>;

@@ -12,20 +12,23 @@ use crate::{Code, Error, Result};
 pub const MAX_INPUT: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
 
-/// Refuses text that is too long or too deep. `what` names it in the error.
-pub fn check_limits(text: &[u8], what: &str) -> Result<()> {
+/// Parses JSON text, unless it is too long or too deep. `what` names it in the error, which gives the line and column.
+pub fn parse(text: &[u8], what: &str) -> Result<Value> {
+    parse_limited(text, what, usize::MAX)
+}
+
+/// Like [`parse`], but also refuses text that holds more than `max_values` [values](count_values).
+pub fn parse_limited(text: &[u8], what: &str, max_values: usize) -> Result<Value> {
     if text.len() > MAX_INPUT {
         return Err(Error::new(Code::DECODING, format!("{what} is larger than the limit of 4 MiB")));
     }
-    if measure(text).depth > MAX_DEPTH {
+    let size = measure(text);
+    if size.depth > MAX_DEPTH {
         return Err(Error::new(Code::DECODING, format!("{what} has more than {MAX_DEPTH} levels of nesting")));
     }
-    Ok(())
-}
-
-/// Parses JSON text. `what` names it in the error, which gives the line and column.
-pub fn parse(text: &[u8], what: &str) -> Result<Value> {
-    check_limits(text, what)?;
+    if size.values > max_values {
+        return Err(Error::new(Code::DECODING, format!("{what} has more than the limit of {max_values} JSON values")));
+    }
     // Go replaces invalid UTF-8. It refuses a byte-order mark, but nothing is gained by doing the same.
     let text = String::from_utf8_lossy(text);
     let mut reader = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
@@ -146,6 +149,8 @@ mod tests {
         assert!(parse(nested(65).as_bytes(), "it").unwrap_err().msg.contains("64 levels"));
         assert!(parse(format!(r#"["\"{0}", "\\", "{0}"]"#, "[".repeat(65)).as_bytes(), "it").is_ok());
         assert!(parse(&vec![b' '; MAX_INPUT + 1], "it").unwrap_err().msg.contains("4 MiB"));
+        assert!(parse_limited(b"[1, 2]", "it", 3).is_ok());
+        assert!(parse_limited(b"[1, 2]", "it", 2).unwrap_err().msg.contains("2 JSON values"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use braid_cluster::EventKind;
+use braid_cluster::{EventKind, Pod};
 use braid_cni::{Failures, Result, Verb};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -15,8 +15,7 @@ use super::queue::Queue;
 use super::sandboxes::Sandboxes;
 use crate::deadline::Deadline;
 use crate::engine::Engine;
-use crate::pod::Pod;
-use crate::status;
+use crate::pod::{self, PodId, Wishes};
 
 const TICK: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -47,15 +46,16 @@ impl Auditor {
         let mut examinations = FuturesUnordered::new();
         loop {
             let mut pods = self.daemon.api.pods.all();
-            pods.retain(|pod| pod.started);
-            let started: std::collections::HashSet<_> = pods.iter().map(|pod| &pod.id.uid).collect();
-            visits.retain(|uid, visit| visit.running || started.contains(uid));
+            pods.retain(|pod| pod::is_started(pod));
+            let started: std::collections::HashSet<_> = pods.iter().map(|pod| pod.uid()).collect();
+            visits.retain(|uid, visit| visit.running || started.contains(uid.as_str()));
             for pod in &pods {
-                let earlier = visits.get(&pod.id.uid);
+                let earlier = visits.get(pod.uid());
                 if earlier.is_none_or(|visit| visit.is_due(pod)) {
                     let (bypassed, retry) = earlier.map_or((false, None), |visit| (visit.bypassed, visit.retry));
-                    let retry = retry.filter(|_| earlier.is_some_and(|visit| visit.seen.wishes == pod.wishes));
-                    visits.insert(pod.id.uid.clone(), Visit { seen: Arc::clone(pod), running: true, bypassed, retry });
+                    let retry = retry.filter(|_| earlier.is_some_and(|visit| visit.has_same_annotations(pod)));
+                    visits
+                        .insert(pod.uid().to_owned(), Visit { seen: Arc::clone(pod), running: true, bypassed, retry });
                     examinations.push(Arc::clone(&self).examine(Arc::clone(pod)));
                 }
             }
@@ -84,7 +84,7 @@ impl Auditor {
         let mut failures = Failures::default();
         for container_id in owed {
             let Some(owner) = self.sandboxes().owner(&engine, &container_id) else { continue };
-            if let Some(pod) = self.daemon.api.pods.all().iter().find(|pod| pod.answers_to(&owner)) {
+            if let Some(pod) = self.daemon.api.pods.all().iter().find(|pod| owner.matches(pod)) {
                 failures.note(engine.catch_up_status(&container_id, pod));
             }
         }
@@ -93,19 +93,19 @@ impl Auditor {
 
     /// Gives the pod's UID and, unless it must be examined again, whether it was started without Multus.
     async fn examine(self: Arc<Self>, pod: Arc<Pod>) -> (String, Option<bool>) {
-        let uid = pod.id.uid.clone();
-        if pod.host_network {
-            if self.hot_plug && !pod.wishes.is_plain() {
-                let message = format!("pod [{}]: will not add interface to host networked pod", pod.id);
-                self.daemon.api.event(&pod.id, EventKind::Warning, "InterfaceAddRejected", message);
+        let (uid, id, wishes) = (pod.uid().to_owned(), PodId::of_pod(&pod), Wishes::of_pod(&pod));
+        if pod.is_host_network() {
+            if self.hot_plug && !wishes.is_plain() {
+                let message = format!("pod [{id}]: will not add interface to host networked pod");
+                self.daemon.api.event(&id, EventKind::Warning, "InterfaceAddRejected", message);
             }
             return (uid, Some(false));
         }
         if !self.hot_plug && !looks_bypassed(&pod) {
             return (uid, Some(false));
         }
-        let (daemon, settings, id) = (Arc::clone(&self.daemon), self.daemon.settings(), pod.id.clone());
-        let queue = Queue::of_pod(Verb::Add, &settings, &id.namespace, Some(&pod.wishes));
+        let (daemon, settings) = (Arc::clone(&self.daemon), self.daemon.settings());
+        let queue = Queue::of_pod(Verb::Add, &settings, &id.namespace, Some(&wishes));
         let deadline = Deadline::of(Verb::Add, &settings);
         let outcome = daemon.gate.run(&queue, deadline, move || self.inspect(&pod, deadline)).await;
         (uid, outcome.and_then(|outcome| outcome.inspect_err(|error| tracing::error!(pod = %id, "{error}")).ok()))
@@ -121,8 +121,9 @@ impl Auditor {
             None if looks_bypassed(pod) => {
                 let message = "the pod was started without Multus and has none of the networks that it asked for; \
                                delete it so that it starts again";
-                tracing::warn!(pod = %pod.id, "{message}");
-                self.daemon.api.event(&pod.id, EventKind::Warning, "NetworksMissing", message.to_owned());
+                let id = PodId::of_pod(pod);
+                tracing::warn!(pod = %id, "{message}");
+                self.daemon.api.event(&id, EventKind::Warning, "NetworksMissing", message.to_owned());
                 Ok(true)
             }
             _ => Ok(false),
@@ -144,8 +145,13 @@ impl Auditor {
 }
 
 impl Visit {
+    fn has_same_annotations(&self, pod: &Pod) -> bool {
+        self.seen.networks_annotation() == pod.networks_annotation()
+            && self.seen.default_network_annotation() == pod.default_network_annotation()
+    }
+
     fn is_due(&self, pod: &Pod) -> bool {
-        let changed = self.seen.wishes != pod.wishes || self.seen.addresses != pod.addresses;
+        let changed = !self.has_same_annotations(pod) || self.seen.pod_ips() != pod.pod_ips();
         !self.running && (changed || self.retry.is_some_and(|(at, _)| at <= Instant::now()))
     }
 
@@ -160,6 +166,8 @@ impl Visit {
 /// Multus writes a pod's address into network-status before the kubelet learns it. A status that is there may be from
 /// the sandbox before a reboot.
 fn looks_bypassed(pod: &Pod) -> bool {
-    let listed = || status::parse(&pod.network_status).into_iter().flat_map(|entry| entry.ips);
-    !pod.wishes.is_plain() && !pod.addresses.is_empty() && !listed().any(|address| pod.addresses.contains(&address))
+    let listed = || pod.network_status().into_iter().flat_map(|entry| entry.ips);
+    !Wishes::of_pod(pod).is_plain()
+        && !pod.pod_ips().is_empty()
+        && !listed().any(|address| pod.pod_ips().contains(&address))
 }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use braid_cluster::Credentials;
+use braid_cluster::{Credentials, Pod};
 use braid_cni::Verb;
 use braid_host::root::{self, HostRoot};
 use braid_service::{log, monitor, socket};
@@ -29,6 +29,7 @@ use self::metrics::Metrics;
 use crate::api::Api;
 use crate::autoconfig::{HOST_MOUNTS, Health, Publisher};
 use crate::deadline::Deadline;
+use crate::definitions::DefinitionMetadata;
 use crate::engine::{Engine, sweep};
 use crate::logging::LogKeys;
 use crate::protocol;
@@ -36,7 +37,6 @@ use crate::search_paths::SearchPaths;
 use crate::settings::Settings;
 use crate::standby::Standby;
 use crate::store::Store;
-use crate::watch::{DefinitionMetadata, PodObject};
 
 /// Within a pod's default grace period.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
@@ -159,6 +159,11 @@ fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_p
     let auditor = Auditor::new(Arc::clone(daemon), hot_plug);
     tokio::spawn(Arc::clone(&auditor).follow_pods(Arc::clone(&changed)));
 
+    let labelling = Arc::clone(daemon);
+    tokio::spawn(crate::node_label::maintain(std::future::ready(Ok(client.clone())), move || {
+        labelling.health.get().is_ok()
+    }));
+
     // A listing of any age comes from the API server's cache; a current one may cost a scan of every pod in etcd.
     let own_pods = watcher::Config::default().fields(&format!("spec.nodeName={node}")).any_semantic();
     let watching = Arc::clone(daemon);
@@ -166,13 +171,10 @@ fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_p
         let Api { pods, definitions, .. } = &watching.api;
         let networks = kube::Api::<DefinitionMetadata>::all(client.clone());
         tokio::join!(
-            pods.follow(kube::Api::<PodObject>::all(client), own_pods, || changed.notify_one()),
-            definitions.versions.follow(networks, watcher::Config::default().page_size(100), || ()),
+            pods.watch(kube::Api::<Pod>::all(client), own_pods, || changed.notify_one()),
+            definitions.versions.watch(networks, watcher::Config::default().page_size(100), || ()),
         )
     });
-
-    let labelling = Arc::clone(daemon);
-    tokio::spawn(crate::node_label::maintain(move || labelling.health.get().is_ok()));
 
     let keeper = Arc::clone(daemon);
     std::thread::Builder::new().name("config".into()).spawn(move || keeper.keep_config())?;

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 
+use braid_cluster::Pod;
 use braid_cni::Result;
 
 use crate::engine::Engine;
-use crate::pod::{Pod, PodId};
+use crate::pod::PodId;
 
 /// The pod and the network namespace of each sandbox, by container id. Neither ever changes.
 #[derive(Default)]
@@ -31,7 +32,7 @@ impl Sandboxes {
     /// The sandbox in which `pod` is running.
     pub(super) fn of(&self, engine: &Engine<'_>, pod: &Pod) -> Option<String> {
         let mut all = self.0.iter();
-        all.find(|(_, (owner, netns))| pod.answers_to(owner) && engine.is_alive(netns)).map(|(id, _)| id.clone())
+        all.find(|(_, (owner, netns))| owner.matches(pod) && engine.is_alive(netns)).map(|(id, _)| id.clone())
     }
 
     /// The pod of a sandbox that still exists.

@@ -134,6 +134,6 @@ async fn run(daemon: &Arc<Daemon>, received: Received, single: bool) -> Result<R
 
 fn queue_for(daemon: &Daemon, settings: &Settings, call: &Call) -> Queue {
     let Some(PodId { namespace, name, .. }) = PodId::of_call(call) else { return Queue::of_node(call.verb) };
-    let watched = || Some(daemon.api.pods.get(&namespace, &name)?.wishes.clone());
+    let watched = || daemon.api.pods.get(&namespace, &name).map(|pod| Wishes::of_pod(&pod));
     Queue::of_pod(call.verb, settings, &namespace, Wishes::of_call(call).or_else(watched).as_ref())
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use braid_cluster::{NetworkStatus, Pod};
 use braid_cni::runtime::Attachment;
 use braid_cni::{Call, CniResult, Code, Error, Finding, Result, quote};
 use braid_netlink::Netlink;
@@ -13,9 +14,8 @@ use crate::delegate::{self, Delegate, Origin};
 use crate::device;
 use crate::gateway::Steering;
 use crate::plan::{Planner, Refusal};
-use crate::pod::{PodId, Wishes};
+use crate::pod::{self, PodId, Wishes};
 use crate::record::Record;
-use crate::status;
 
 const READINESS_PATIENCE: Duration = Duration::from_secs(45);
 
@@ -144,9 +144,10 @@ impl Engine<'_> {
         let need = if sufficient.is_some() { Need::Optional } else { self.essential() };
         match (api.pod(&id, told.as_ref(), need), sufficient) {
             (Ok(found), Some(wishes)) if wishes.is_static => {
-                Ok(Subject { wishes, object: found.filter(|pod| pod.wishes.is_static).map(|mirror| mirror.id) })
+                Ok(Subject { wishes, object: found.as_ref().filter(|found| pod::is_static(found)).map(PodId::of_pod) })
             }
-            (Ok(found), _) => matching(found, &id).map(|pod| Subject { wishes: pod.wishes, object: Some(pod.id) }),
+            (Ok(found), _) => matching(found, &id)
+                .map(|pod| Subject { wishes: Wishes::of_pod(&pod), object: Some(PodId::of_pod(&pod)) }),
             (Err(error), Some(wishes)) => {
                 tracing::warn!("going by the runtime's copy of the pod's annotations: {error}");
                 Ok(Subject { wishes, object: None })
@@ -213,7 +214,7 @@ impl Engine<'_> {
             plan.iter().zip(results).flat_map(|(each, made)| self.status_entries(each, made)).collect();
         let Wishes { is_static, .. } = subject.wishes;
         let need = if is_static || subject.wishes.is_plain() { Need::Optional } else { self.essential() };
-        match api.write_status(pod, &status::render(&entries), need) {
+        match api.write_status(pod, &NetworkStatus::render(&entries), need) {
             Ok(()) => Ok(()),
             Err(Unwritten::NoSuchPod) if is_static => self.store.owe_status(&call.container_id),
             Err(Unwritten::NoSuchPod) => {
@@ -233,10 +234,10 @@ pub(super) fn named_pod(call: &Call) -> Result<PodId> {
     PodId::of_call(call).ok_or_else(unnamed)
 }
 
-pub(super) fn matching(found: Option<crate::pod::Pod>, id: &PodId) -> Result<crate::pod::Pod> {
+pub(super) fn matching(found: Option<Pod>, id: &PodId) -> Result<Pod> {
     let message = match found {
-        Some(pod) if pod.answers_to(id) => return Ok(pod),
-        Some(other) => format!("expected pod UID {} but got {} from Kube API", quote(&id.uid), quote(other.id.uid)),
+        Some(pod) if id.matches(&pod) => return Ok(pod),
+        Some(other) => format!("expected pod UID {} but got {} from Kube API", quote(&id.uid), quote(other.uid())),
         None => format!("pod {id} does not exist on the API server"),
     };
     Err(Error::new(Code::UNKNOWN_CONTAINER, message))

@@ -6,6 +6,7 @@ use braid_cni::{Call, CniResult, Code, Error, Result, Verb};
 use super::Engine;
 use super::add::{Failed, matching, named_pod};
 use crate::delegate::{self, Delegate, Origin};
+use crate::pod::PodId;
 use crate::selection::{self, Request};
 
 impl Engine<'_> {
@@ -31,7 +32,11 @@ impl Engine<'_> {
         let pod = matching(self.api.map(|api| api.fresh_pod(&id, self.essential())).transpose()?.flatten(), &id)?;
         // A hot-plug controller acts on the pod's annotation, and does not know of isolation.
         if self.settings.namespace_isolation {
-            let asked = selection::parse_networks(&pod.wishes.networks, &id.namespace, &mut Vec::new())?;
+            let asked = selection::parse_networks(
+                pod.networks_annotation().unwrap_or_default(),
+                &id.namespace,
+                &mut Vec::new(),
+            )?;
             for item in asked.iter().filter(|item| item.interface.as_ref().is_none_or(|name| *name == call.ifname)) {
                 self.settings.permit(item, &id.namespace)?;
             }
@@ -40,7 +45,7 @@ impl Engine<'_> {
         self.verify(&netlink, delegate)?;
         match self.attach(&netlink, delegate) {
             Ok(result) => {
-                self.announce(Some(&pod.id), delegate, &result);
+                self.announce(Some(&PodId::of_pod(&pod)), delegate, &result);
                 Ok(result)
             }
             Err(Failed { error, remains: None }) => Err(error),

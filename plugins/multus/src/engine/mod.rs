@@ -10,7 +10,7 @@ pub(crate) mod sweep;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use braid_cluster::EventKind;
+use braid_cluster::{EventKind, NetworkStatus};
 use braid_cni::exec::Executor;
 use braid_cni::runtime::Runtime;
 use braid_cni::{Call, CniResult, Code, Error, Result, Verb, Version};
@@ -131,7 +131,7 @@ impl<'a> Engine<'a> {
         self.runtime.cache.get(&delegate.network.name, &delegate.attachment).map(|cached| cached.result)
     }
 
-    fn status_entries(&self, delegate: &Delegate, result: &CniResult) -> Vec<status::Entry> {
+    fn status_entries(&self, delegate: &Delegate, result: &CniResult) -> Vec<NetworkStatus> {
         let primary = delegate.origin == Origin::Primary;
         status::entries(&delegate.name, primary, result, device::read_info(self.host, delegate))
     }

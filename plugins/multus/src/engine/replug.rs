@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use braid_cluster::{NetworkStatus, Pod};
 use braid_cni::runtime::Attachment;
 use braid_cni::{Error, Failures, Result};
 use braid_netlink::Netlink;
@@ -12,17 +13,17 @@ use crate::api::Unwritten;
 use crate::delegate::{Delegate, Origin};
 use crate::gateway::Steering;
 use crate::plan::{self, Changes, Planner};
-use crate::pod::Pod;
+use crate::pod::{self, PodId};
 use crate::record::Record;
 use crate::selection::{self, Selection};
-use crate::status;
 
 const FAILED_ADDING: &str = "FailedAddingInterface";
 
 impl Engine<'_> {
     /// Makes a running sandbox's networks those of its pod's annotation, and says whether there was anything to do.
     pub(crate) fn replug(&self, container_id: &str, seen: &Pod) -> Result<bool> {
-        let _span = tracing::error_span!("hot-plug", pod = %seen.id, sandbox = container_id).entered();
+        let id = PodId::of_pod(seen);
+        let _span = tracing::error_span!("hot-plug", pod = %id, sandbox = container_id).entered();
         let _lock = self.lock(container_id)?;
         let mut record = self.running_record(container_id, seen)?;
         let Some(primary) = record.delegates.first().filter(|first| first.origin == Origin::Primary) else {
@@ -35,20 +36,20 @@ impl Engine<'_> {
         }
         let sandbox = Attachment { capability_args: Default::default(), ..primary.attachment.clone() };
         // The watch may be behind the read that the sandbox's ADD went by.
-        let fresh = self.api.map(|api| api.fresh_pod(&seen.id, self.essential())).transpose()?.flatten();
-        let Some(pod) = fresh.filter(|pod| pod.id == seen.id && pod.started) else { return Ok(false) };
-        let edit = self.changes(&record, &pod).inspect_err(|error| self.warn(Some(&pod.id), FAILED_ADDING, error))?;
+        let fresh = self.api.map(|api| api.fresh_pod(&id, self.essential())).transpose()?.flatten();
+        let Some(pod) = fresh.filter(|pod| pod.uid() == id.uid && pod::is_started(pod)) else { return Ok(false) };
+        let edit = self.changes(&record, &pod).inspect_err(|error| self.warn(Some(&id), FAILED_ADDING, error))?;
         let netlink = self.enter(&sandbox.netns)?;
 
         self.store.owe_status(container_id)?;
         let mut failures = Failures::default();
         for ifname in &edit.remove {
-            failures.note(self.unplug(&mut record, &pod, ifname));
+            failures.note(self.unplug(&mut record, &id, ifname));
             self.store.save(container_id, &record)?;
         }
         for (item, ifname) in edit.add {
-            let plugged = self.plug(&netlink, &mut record, &pod, &item, Attachment { ifname, ..sandbox.clone() });
-            failures.note(plugged.inspect_err(|error| self.warn(Some(&pod.id), FAILED_ADDING, error)));
+            let plugged = self.plug(&netlink, &mut record, &id, &item, Attachment { ifname, ..sandbox.clone() });
+            failures.note(plugged.inspect_err(|error| self.warn(Some(&id), FAILED_ADDING, error)));
         }
         failures.note(self.report(container_id, &record, &pod));
         failures.finish().map(|()| true)
@@ -65,8 +66,8 @@ impl Engine<'_> {
     /// The record, with origins that upstream does not store worked out from the config and the pod's status.
     fn running_record(&self, container_id: &str, pod: &Pod) -> Result<Record> {
         let mut record = self.store.load_by_id(container_id)?;
-        let listed = status::parse(&pod.network_status);
-        let defaults = self.settings.default_networks_in(&pod.id.namespace);
+        let listed = pod.network_status();
+        let defaults = self.settings.default_networks_in(pod.namespace());
         for (position, delegate) in record.delegates.iter_mut().enumerate() {
             let default = position.checked_sub(1).and_then(|at| defaults.get(at));
             let entry = listed.iter().find(|entry| !entry.default && entry.interface == delegate.ifname());
@@ -87,7 +88,8 @@ impl Engine<'_> {
 
     /// An attachment without a result was cut short. It is removed first and, if still wanted, added afresh.
     fn changes(&self, record: &Record, pod: &Pod) -> Result<Changes> {
-        let wanted = selection::parse_networks(&pod.wishes.networks, &pod.id.namespace, &mut Vec::new())?;
+        let wanted =
+            selection::parse_networks(pod.networks_annotation().unwrap_or_default(), pod.namespace(), &mut Vec::new())?;
         let is_whole = |each: &Delegate| each.origin != Origin::Annotation || self.result_of(each).is_some();
         let (whole, cut_short): (Vec<_>, Vec<_>) = record.delegates.iter().cloned().partition(is_whole);
         let mut edit = plan::changes(&whole, &wanted);
@@ -95,28 +97,35 @@ impl Engine<'_> {
         Ok(edit)
     }
 
-    fn unplug(&self, record: &mut Record, pod: &Pod, ifname: &str) -> Result<()> {
+    fn unplug(&self, record: &mut Record, pod: &PodId, ifname: &str) -> Result<()> {
         let is_meant = |each: &Delegate| each.origin == Origin::Annotation && each.ifname() == ifname;
         let name =
             record.delegates.iter().find(|each| is_meant(each)).map(|each| each.name.clone()).unwrap_or_default();
-        self.detach_all(record, is_meant).inspect_err(|error| self.warn(Some(&pod.id), super::del::FAILED, error))?;
-        let message = format!("pod [{}]: removed interface {ifname} from network: {name}", pod.id);
-        self.tell(Some(&pod.id), "RemovedInterface", message);
+        self.detach_all(record, is_meant).inspect_err(|error| self.warn(Some(pod), super::del::FAILED, error))?;
+        let message = format!("pod [{pod}]: removed interface {ifname} from network: {name}");
+        self.tell(Some(pod), "RemovedInterface", message);
         Ok(())
     }
 
-    fn plug(&self, netlink: &Netlink, record: &mut Record, pod: &Pod, item: &Selection, at: Attachment) -> Result<()> {
-        let devices = || self.devices(crate::pod::PodId::from_args(&at.args).as_ref());
-        let mut planner = Planner::new(self.catalog(), &at, &pod.id.namespace, &devices);
+    fn plug(
+        &self,
+        netlink: &Netlink,
+        record: &mut Record,
+        pod: &PodId,
+        item: &Selection,
+        at: Attachment,
+    ) -> Result<()> {
+        let devices = || self.devices(PodId::from_args(&at.args).as_ref());
+        let mut planner = Planner::new(self.catalog(), &at, &pod.namespace, &devices);
         let delegate = planner.selected(item, Origin::Annotation, at.ifname.clone(), &record.delegates)?;
-        self.advise(Some(&pod.id), &planner.findings);
+        self.advise(Some(pod), &planner.findings);
         self.verify(netlink, &delegate)?;
 
         record.delegates.push(delegate.clone());
         let saved = self.store.save(&at.container_id, record).map_err(|error| Failed { error, remains: None });
         match saved.and_then(|()| self.attach_beside(netlink, &delegate, &record.delegates)) {
             Ok(result) => {
-                self.announce(Some(&pod.id), &delegate, &result);
+                self.announce(Some(pod), &delegate, &result);
                 Ok(())
             }
             Err(Failed { error, remains }) => {
@@ -158,9 +167,10 @@ impl Engine<'_> {
         let ours = record.delegates.iter().filter(|each| each.origin != Origin::External);
         let entries: Vec<_> =
             ours.filter_map(|each| Some(self.status_entries(each, &self.result_of(each)?))).flatten().collect();
-        let text = status::render(&entries);
+        let text = NetworkStatus::render(&entries);
         let api = self.api.ok_or_else(|| Error::other("network-status needs the API server"))?;
-        match (text != pod.network_status).then(|| api.write_status(&pod.id, &text, self.essential())) {
+        let is_outdated = pod.network_status_annotation() != Some(&text);
+        match is_outdated.then(|| api.write_status(&PodId::of_pod(pod), &text, self.essential())) {
             Some(Err(Unwritten::Failed(error))) => Err(error),
             // A static pod's mirror is replaced from time to time, and the next one is still owed its status.
             Some(Err(Unwritten::NoSuchPod)) => Ok(()),
