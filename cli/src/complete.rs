@@ -15,7 +15,7 @@ pub(crate) const PROGRAM: &str = "kubectl_complete-braid";
 const WITH_FILES: &str = ":0\n";
 const WITHOUT_FILES: &str = ":4\n";
 /// A key press must not hang the shell.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The answer for a command line whose last word is being typed.
 pub(crate) async fn answer(words: &[String]) -> String {
@@ -27,17 +27,18 @@ pub(crate) async fn answer(words: &[String]) -> String {
         Some((flag, value)) if flag.starts_with('-') => (Some(flag), value),
         _ => (before.last().map(String::as_str), typed),
     };
-    let awaited = flag.and_then(|flag| {
+    let flag_needing_value = flag.and_then(|flag| {
         command.get_arguments().find(|arg| arg.get_action().takes_values() && spellings(arg).any(|each| each == flag))
     });
-    let candidates = match awaited.or_else(|| command.get_positionals().next().filter(|_| !typed.starts_with('-'))) {
-        Some(arg) if ["files", "kubeconfig"].contains(&arg.get_id().as_str()) => return WITH_FILES.to_owned(),
-        Some(arg) => {
-            tokio::time::timeout(PATIENCE, values(arg, target(before))).await.ok().flatten().unwrap_or_default()
-        }
-        None if typed.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
-        None => command.get_subcommands().map(described).collect(),
-    };
+    let candidates =
+        match flag_needing_value.or_else(|| command.get_positionals().next().filter(|_| !typed.starts_with('-'))) {
+            Some(arg) if ["files", "kubeconfig"].contains(&arg.get_id().as_str()) => return WITH_FILES.to_owned(),
+            Some(arg) => {
+                tokio::time::timeout(TIMEOUT, values(arg, target(before))).await.ok().flatten().unwrap_or_default()
+            }
+            None if typed.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
+            None => command.get_subcommands().map(described).collect(),
+        };
     let matching = candidates.into_iter().filter(|candidate| candidate.starts_with(typed));
     matching.map(|candidate| candidate + "\n").chain([WITHOUT_FILES.to_owned()]).collect()
 }

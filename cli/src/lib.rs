@@ -29,7 +29,7 @@ use crate::output::{Severity, print, remark, show};
 use crate::session::Session;
 
 /// The status for a command that could not run. The parser of the command line uses it too.
-const TROUBLE: u8 = 2;
+const EXIT_ERROR: u8 = 2;
 
 /// Runs the program called `name`.
 pub fn run(name: &str) -> ExitCode {
@@ -39,20 +39,20 @@ pub fn run(name: &str) -> ExitCode {
             let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
             return print(runtime.block_on(complete::answer(&words)).as_bytes()).map(|()| true);
         }
-        runtime.block_on(perform(Options::parse()))
+        runtime.block_on(run_command(Options::parse()))
     });
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             remark(Severity::Error, &error);
-            if matches!(error, Error::Declined(_)) { ExitCode::FAILURE } else { TROUBLE.into() }
+            if matches!(error, Error::Declined(_)) { ExitCode::FAILURE } else { EXIT_ERROR.into() }
         }
     }
 }
 
 /// Says whether all is well.
-async fn perform(Options { command, target, output }: Options) -> Result<bool> {
+async fn run_command(Options { command, target, output }: Options) -> Result<bool> {
     let session = Session::open(&target);
     match command {
         Command::Lint { files, .. } if files.is_empty() => show(&lint::in_cluster(&session.await?).await?, output),

@@ -5,13 +5,13 @@ use std::process::Command;
 use braid_testkit::{braid, items, project};
 use serde_json::{Value, json};
 
-use crate::answer::Answer;
+use crate::output::Output;
 
 const MISTAKES: &str = include_str!("fixtures/mistakes.yaml");
 
-fn lint(arguments: &[&str], input: &[u8]) -> Answer {
+fn lint(arguments: &[&str], input: &[u8]) -> Output {
     let mut command = Command::new(braid("kubectl-braid"));
-    Answer::of(command.current_dir(project()).env("KUBECONFIG", "/nowhere").arg("lint").args(arguments), input)
+    Output::of(command.current_dir(project()).env("KUBECONFIG", "/nowhere").arg("lint").args(arguments), input)
 }
 
 /// Each finding without its place in the file.
@@ -82,7 +82,7 @@ fn a_file_that_cannot_be_parsed_is_a_finding_and_the_others_are_still_checked() 
 }
 
 #[test]
-fn no_input_is_trouble_and_not_a_pass() {
+fn no_input_is_an_error_and_not_a_pass() {
     lint(&["-f", "-"], b"# nothing\n").exits(2).says("error: <stdin> holds nothing to check");
     lint(&["-f", "absent.yaml"], b"").exits(2).says("error: cannot read absent.yaml: No such file");
     lint(&[], b"").exits(2).says("error: there is no kubeconfig");

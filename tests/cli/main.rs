@@ -1,7 +1,7 @@
 //! `kubectl braid` on files, on upstream's records in a real API server, and on the local cluster.
 
-mod answer;
 mod cluster;
-mod habits;
+mod conventions;
 mod lint;
+mod output;
 mod upstream;

@@ -4,7 +4,7 @@
 use braid_testkit::{ApiServer, items, text};
 use serde_json::{Value, json};
 
-use crate::answer::Answer;
+use crate::output::Output;
 
 const RECORDS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-public";
 const MULTUS_IMAGE: &str = "rancher/hardened-multus-cni:v4.2.1-build20250607";
@@ -12,7 +12,7 @@ const MULTUS_IMAGE: &str = "rancher/hardened-multus-cni:v4.2.1-build20250607";
 #[test]
 fn upstreams_records_are_shown_judged_and_released() {
     let api = ApiServer::start();
-    let run = |arguments: &str| Answer::from_server(&api, arguments);
+    let run = |arguments: &str| Output::from_server(&api, arguments);
     api.must("POST", "/api/v1/nodes", Some(&json!({"metadata": {"name": "node1"}})));
     daemon(&api, "rke2-multus", "kube-rke2-multus", MULTUS_IMAGE);
     daemon(&api, "rke2-whereabouts", "rke2-whereabouts", "rancher/hardened-whereabouts:v0.9.2-build20250612");
@@ -54,7 +54,7 @@ fn upstreams_records_are_shown_judged_and_released() {
 }
 
 fn releasing(api: &ApiServer) {
-    let run = |arguments: &str| Answer::from_server(api, arguments);
+    let run = |arguments: &str| Output::from_server(api, arguments);
     run("release 10.1.0.10").exits(1).says(r#"pass --network-name with one of "", "blue""#);
     run("release 10.1.0.10 --network-name=").exits(1).says("is held by pod default/web: its pod is alive");
     run("release 10.1.0.10 --network-name= --force --dry-run").exits(0).says("Would release 10.1.0.10");
@@ -77,7 +77,7 @@ fn releasing(api: &ApiServer) {
 }
 
 fn daemons(api: &ApiServer) {
-    let run = |arguments: &str| Answer::from_server(api, arguments);
+    let run = |arguments: &str| Output::from_server(api, arguments);
     let sets = "/apis/apps/v1/namespaces/kube-system/daemonsets";
     let newer = json!([{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "multus:v4.2.2"}]);
     api.must("PATCH", &format!("{sets}/rke2-multus"), Some(&newer));

@@ -34,7 +34,7 @@ fn a_status_write_waits_as_the_server_asks_but_not_past_the_adds_limit() {
     relay.turn_away_once("/pods/waits/status", 429, 5);
     let waits = node.pod("waits", "lan");
     assert!(waits.cni.timed("ADD").1 >= Duration::from_secs(5));
-    assert_eq!(waits.outline(), "primary@eth0 lan@net1");
+    assert_eq!(waits.status_summary(), "primary@eth0 lan@net1");
 
     relay.turn_away_once("/pods/refused/status", 429, 600);
     let refused = node.pod("refused", "lan");

@@ -118,7 +118,7 @@ fn the_nodes_config_adds_networks_that_a_pod_can_replace_or_be_exempt_from() {
 
     let pod = node.annotated_pod("p", &json!({DEFAULT_NETWORK: "own", NETWORKS: "filed"}));
     assert_eq!(pod.cni.add()["ips"][0]["address"], "192.168.1.2/24");
-    assert_eq!(pod.outline(), "own@eth0 everyone@net1 filed@net2");
+    assert_eq!(pod.status_summary(), "own@eth0 everyone@net1 filed@net2");
     assert_eq!(
         (&pod.status()[0]["default"], pod.sandbox.addresses("net2")),
         (&json!(true), vec!["192.168.3.2/24".into()])
@@ -129,7 +129,7 @@ fn the_nodes_config_adds_networks_that_a_pod_can_replace_or_be_exempt_from() {
     let _daemon = node.daemon(&keys);
     let exempt = node.pod("exempt", "");
     exempt.cni.add();
-    assert_eq!((exempt.outline().as_str(), exempt.sandbox.links()), ("primary@eth0", vec!["eth0".into()]));
+    assert_eq!((exempt.status_summary().as_str(), exempt.sandbox.links()), ("primary@eth0", vec!["eth0".into()]));
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn drop_ins_follow_the_primary_and_the_auxiliary_chain_follows_everything() {
     let pod = node.pod("p", "lan");
     pod.cni.add();
     assert_eq!(pod.sandbox.sh("cd /proc/sys/net/ipv4/conf; cat eth0/arp_filter net1/arp_ignore"), "1\n1\n");
-    assert_eq!(pod.outline(), "primary@eth0 lan@net1");
+    assert_eq!(pod.status_summary(), "primary@eth0 lan@net1");
     pod.cni.del();
     node.assert_clean();
 }
@@ -175,7 +175,7 @@ fn a_static_pod_starts_before_its_mirror_exists_and_the_mirror_gets_the_status()
     pod.cni.add();
     assert_eq!(pod.sandbox.links(), ["eth0", "net1"]);
     API.create_pod(&node.name, "static", &node.name, &annotations);
-    assert_eq!(pod.outline(), "primary@eth0 lan@net1");
+    assert_eq!(pod.status_summary(), "primary@eth0 lan@net1");
 }
 
 #[test]
@@ -214,15 +214,15 @@ fn a_burst_queues_behind_a_bounded_number_of_plugins_and_plain_pods_pass_it() {
     let node = Node::new();
     let _daemon = node.daemon(&json!({}));
     node.stand_in_network("slow");
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let pods: Vec<_> = (0..12).map(|index| node.pod(&format!("p{index}"), "slow")).collect();
     std::thread::scope(|scope| {
         scope.spawn(|| in_parallel(&pods, pods.len(), |pod| pod.cni.add()));
         node.wait_for_metric("braid_multus_queue_depth 4");
         let running = wait_for("the first plugins", || Some(node.calls().len()).filter(|count| *count >= 8));
         node.pod("plain", "").cni.add();
-        node.revoke("slow.ADD.hangs");
+        node.clear_behaviour("slow.ADD.hangs");
         assert_eq!(running, 8);
     });
-    assert!(pods.iter().all(|pod| pod.outline() == "primary@eth0 slow@net1"));
+    assert!(pods.iter().all(|pod| pod.status_summary() == "primary@eth0 slow@net1"));
 }

@@ -79,14 +79,14 @@ fn a_pod_that_is_replaced_during_its_add_is_undone_and_its_successor_gets_no_sta
     let node = Node::new();
     let _daemon = node.daemon(&json!({}));
     node.stand_in_network("slow");
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let pod = node.pod("p", "slow");
     std::thread::scope(|scope| {
         let add = scope.spawn(|| pod.cni.must_fail("ADD"));
         node.call("slow", "ADD");
         pod.delete_object();
         API.create_pod(&node.name, "p", &node.name, &json!({}));
-        node.revoke("slow.ADD.hangs");
+        node.clear_behaviour("slow.ADD.hangs");
         assert!(add.join().unwrap().msg.contains("was deleted while its networks were added"));
     });
     assert_eq!(pod.status_text(), None);

@@ -72,7 +72,7 @@ fn in_thin_mode_a_chained_plugin_stays_and_also_through_a_change_of_mode() {
 }
 
 #[test]
-fn a_leftover_list_that_the_runtime_does_not_use_lends_no_plugin() {
+fn a_leftover_list_that_the_runtime_does_not_use_contributes_no_plugin() {
     let node = Node::new();
     node.daemon(&json!({})).terminate();
     let leftover =

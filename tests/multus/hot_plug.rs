@@ -11,9 +11,9 @@ pub fn daemon(node: &Node, keys: &Value) -> Daemon {
     node.ready(Daemon::start(command))
 }
 
-pub fn edit(pod: &Pod, networks: &str, outline: &str) {
+pub fn edit(pod: &Pod, networks: &str, status_summary: &str) {
     pod.annotate(NETWORKS, networks);
-    wait_until(outline, || pod.outline() == outline);
+    wait_until(status_summary, || pod.status_summary() == status_summary);
 }
 
 #[test]
@@ -68,11 +68,11 @@ fn a_failed_edit_is_reported_leaves_the_rest_alone_and_is_tried_again() {
     for (networks, cause) in mistakes {
         pod.annotate(NETWORKS, &networks);
         pod.wait_for_event(&format!("Warning FailedAddingInterface: {cause}"));
-        assert_eq!(pod.outline(), "primary@eth0 everyone@net1 a@net2");
+        assert_eq!(pod.status_summary(), "primary@eth0 everyone@net1 a@net2");
     }
     assert_eq!((pod.sandbox.links().len(), pod.default_routes()), (3, routes));
     node.network("late", &node.macvlan(3));
-    wait_until("the retry", || pod.outline() == "primary@eth0 everyone@net1 a@net2 late@net3");
+    wait_until("the retry", || pod.status_summary() == "primary@eth0 everyone@net1 a@net2 late@net3");
     edit(&pod, "", "primary@eth0 everyone@net1");
 }
 
@@ -80,7 +80,7 @@ fn a_failed_edit_is_reported_leaves_the_rest_alone_and_is_tried_again() {
 fn an_edit_waits_for_a_daemon_with_hot_plug_and_survives_one_that_is_killed_midway() {
     let node = Node::new();
     node.stand_in_network("slow");
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let mut without = node.daemon(&json!({}));
     let pod = node.pod("p", "");
     pod.start();
@@ -92,9 +92,9 @@ fn an_edit_waits_for_a_daemon_with_hot_plug_and_survives_one_that_is_killed_midw
     let mut killed = daemon(&node, &json!({}));
     node.call("slow", "ADD");
     killed.kill();
-    node.revoke("slow.ADD.hangs");
+    node.clear_behaviour("slow.ADD.hangs");
     let _daemon = daemon(&node, &json!({}));
-    wait_until("the interface", || pod.outline() == "primary@eth0 slow@net1");
+    wait_until("the interface", || pod.status_summary() == "primary@eth0 slow@net1");
     assert_eq!(node.history(), "slow ADD, slow DEL, slow ADD");
 }
 

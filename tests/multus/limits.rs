@@ -24,7 +24,7 @@ fn wide_then_deep() -> String {
     format!("{{\"a\":[{}{}", "[0],".repeat(LIMIT / 4 - 100), "[".repeat(65))
 }
 
-fn cap(host: &Host, daemon: &Daemon) {
+fn limit_memory(host: &Host, daemon: &Daemon) {
     host.sh(&format!("prlimit --pid {} {DAEMON_CAPS}", daemon.id()));
 }
 
@@ -62,7 +62,7 @@ fn every_plugin_refuses_a_config_that_is_endless_or_too_deep() {
 fn the_multus_daemon_refuses_a_pod_past_a_limit_and_serves_the_next() {
     let node = Node::new();
     let daemon = node.daemon(&json!({}));
-    cap(&node.host, &daemon);
+    limit_memory(&node.host, &daemon);
     let mut large = node.macvlan(1);
     node.network("lan", &large);
     large["padding"] = "x".repeat(1 << 20).into();
@@ -121,7 +121,7 @@ fn the_multus_daemon_serves_eight_pods_at_the_limits_at_once() {
 fn the_multus_daemon_refuses_a_request_past_a_limit_and_serves_the_next() {
     let node = Node::new();
     let daemon = node.daemon(&json!({}));
-    cap(&node.host, &daemon);
+    limit_memory(&node.host, &daemon);
     let head = b"POST /cni HTTP/1.1\r\nHost: dummy\r\n";
     flood(&node.host, "/run/multus/multus.sock", head, b"a");
     flood(&node.host, "/run/multus/multus.sock", &[&head[..], b"Content-Length: 9999999999\r\n\r\n"].concat(), b" ");
@@ -145,7 +145,7 @@ fn the_whereabouts_agent_hangs_up_on_an_endless_request_and_greets_the_next() {
     command.args(["-metrics-address=", "-kubeconfig"]).arg(API.kubeconfig()).env("NODENAME", &node.name);
     let agent = Daemon::start(command);
     agent.wait_for_log("serving the plugin");
-    cap(&node.host, &agent);
+    limit_memory(&node.host, &agent);
     flood(&node.host, SOCKET, b"{\"add\":", b"[");
     flood(&node.host, SOCKET, b"{\"add\":{\"wanted\":[", b"null,");
     UnixStream::connect(node.host.path(SOCKET)).unwrap().read_exact(&mut [0]).unwrap();
@@ -161,7 +161,7 @@ fn the_dhcp_daemon_hangs_up_on_an_endless_request_and_serves_the_next() {
     let daemon = Daemon::start(command);
     let status = Cni::on(&host, &json!({"cniVersion": "1.1.0", "name": "lan", "type": "dhcp", "ipam": {}}));
     wait_until("the daemon", || status.run("STATUS").answer.is_ok());
-    cap(&host, &daemon);
+    limit_memory(&host, &daemon);
     flood(&host, SOCKET, b"CONNECT ", b"a");
     // In gob: a message of 2^63 bytes, and then a definition, again and again, of a struct with 60,000 fields.
     flood(&host, SOCKET, &[GREETING, &[0xf8, 0x80]].concat(), &[0]);

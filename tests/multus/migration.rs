@@ -47,7 +47,7 @@ fn the_same_results_give_upstreams_network_status_to_the_byte() {
     let node = Node::new();
     for (network, ifname) in [("primary", "eth0"), ("wb", "net1"), ("dhcp", "net2")] {
         node.stand_in_network(network);
-        node.order(
+        node.set_behaviour(
             &format!("{network}.result"),
             &upstream_file(&format!("results/{network}-{SANDBOX}-{ifname}"))["result"],
         );
@@ -131,7 +131,7 @@ fn status_is_still_written_under_upstreams_role_which_lacks_patch() {
     node.network("lan", &node.macvlan(1));
     let pod = node.pod("p", "lan");
     pod.cni.add();
-    assert_eq!(pod.outline(), "primary@eth0 lan@net1");
+    assert_eq!(pod.status_summary(), "primary@eth0 lan@net1");
 }
 
 #[test]

@@ -195,7 +195,7 @@ impl Pod {
     }
 
     /// Each entry of network-status as `name@interface`, without the test's namespace.
-    pub fn outline(&self) -> String {
+    pub fn status_summary(&self) -> String {
         let text = |value: &Value| value.as_str().unwrap_or_default().replace(&format!("{}/", self.namespace), "");
         let entry = |entry: &Value| format!("{}@{}", text(&entry["name"]), text(&entry["interface"]));
         self.status().as_array().unwrap().iter().map(entry).collect::<Vec<_>>().join(" ")

@@ -32,7 +32,7 @@ fn without_the_daemon_only_a_plain_pod_starts_and_its_status_comes_later() {
     plain.cni.add();
     assert_eq!((&plain.sandbox.ip("link show eth0")[0]["mtu"], plain.status_text()), (&json!(1400), None));
     let _daemon = node.daemon(&keys);
-    assert_eq!(plain.outline(), "primary@eth0");
+    assert_eq!(plain.status_summary(), "primary@eth0");
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn a_status_that_the_api_server_refuses_does_not_hold_up_the_others() {
     full.cni.add();
     next.cni.add();
     let _daemon = node.daemon(&json!({}));
-    assert_eq!((next.outline().as_str(), full.status_text()), ("primary@eth0", None));
+    assert_eq!((next.status_summary().as_str(), full.status_text()), ("primary@eth0", None));
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_frozen_daemon_holds_up_neither_a_plain_pod_nor_a_del() {
     old.cni.del();
     new.cni.add();
     daemon.signal(Signal::SIGCONT);
-    assert_eq!((old.sandbox.links().len(), new.outline().as_str()), (0, "primary@eth0"));
+    assert_eq!((old.sandbox.links().len(), new.status_summary().as_str()), (0, "primary@eth0"));
 }
 
 #[test]
@@ -81,18 +81,18 @@ fn an_add_whose_daemon_is_killed_under_it_is_finished_by_the_next_daemon() {
     let mut daemon = node.daemon(&keys);
     node.network("lan", &node.macvlan(1));
     node.stand_in_network("slow");
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let pod = node.pod("p", "lan,slow");
     let _daemon = std::thread::scope(|scope| {
         scope.spawn(|| pod.cni.add());
         let interrupted = node.call("slow", "ADD");
         daemon.kill();
         wait_until_gone(&interrupted);
-        node.revoke("slow.ADD.hangs");
+        node.clear_behaviour("slow.ADD.hangs");
         node.daemon(&keys)
     });
     assert_eq!(node.history(), "slow ADD, slow DEL, slow ADD");
-    assert_eq!((pod.outline().as_str(), node.leases().len()), ("primary@eth0 lan@net1 slow@net2", 3));
+    assert_eq!((pod.status_summary().as_str(), node.leases().len()), ("primary@eth0 lan@net1 slow@net2", 3));
 }
 
 #[test]
@@ -100,17 +100,17 @@ fn a_daemon_that_is_told_to_stop_first_finishes_the_calls_that_it_began() {
     let node = Node::new();
     let mut daemon = node.daemon(&json!({}));
     node.stand_in_network("slow");
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let pod = node.pod("p", "slow");
     std::thread::scope(|scope| {
         scope.spawn(|| pod.cni.add());
         node.call("slow", "ADD");
         daemon.signal(Signal::SIGTERM);
         daemon.wait_for_log("shutting down");
-        node.revoke("slow.ADD.hangs");
+        node.clear_behaviour("slow.ADD.hangs");
     });
     assert!(daemon.wait().success());
-    assert_eq!(pod.outline(), "primary@eth0 slow@net1");
+    assert_eq!(pod.status_summary(), "primary@eth0 slow@net1");
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_revoked_token_stops_only_pods_that_ask_for_networks_until_it_is_renewed() {
 
     API.mount_service_account(&node.host, braid_testkit::ApiServer::TOKEN);
     asking.cni.add();
-    assert_eq!(plain.outline(), "primary@eth0");
+    assert_eq!(plain.status_summary(), "primary@eth0");
     assert!(!daemon.log().contains("revoked") && !daemon.log().contains(braid_testkit::ApiServer::TOKEN));
 }
 

@@ -82,8 +82,8 @@ fn stand_ins_for_rke2s_primaries_get_their_whole_config_and_give_the_right_statu
         let rest = chained.iter().map(|kind| json!({"type": kind, "capabilities": {capability(kind): true}}));
         let plugins: Vec<_> = [plugin.clone()].into_iter().chain(rest).collect();
         chained.iter().chain([&kind]).for_each(|kind| drop(node.stand_in(kind)));
-        node.order(&format!("{kind}.insists"), insists);
-        node.order(&format!("{kind}.result"), result);
+        node.set_behaviour(&format!("{kind}.insists"), insists);
+        node.set_behaviour(&format!("{kind}.result"), result);
         let config = json!({"name": name, "cniVersion": "0.3.1", "plugins": plugins});
         node.host.write(&format!("/etc/cni/net.d/{file}"), config.to_string());
         let _daemon = node.daemon(&json!({}));
@@ -209,7 +209,7 @@ fn an_operators_own_config_is_installed_with_what_the_shim_needs_to_act_alone() 
         node.daemon(&json!({"multusConfigFile": "/run/01-own.conflist", "cniDir": "/var/lib/cni/elsewhere"}));
     let (served, alone) = (node.pod("served", ""), node.pod("alone", ""));
     served.cni.add();
-    assert_eq!(served.outline(), "main@eth0");
+    assert_eq!(served.status_summary(), "main@eth0");
     daemon.kill();
     alone.cni.add();
     served.cni.del();

@@ -18,15 +18,15 @@ fn plugins_get_the_runtimes_path_also_in_a_hot_plug_by_the_next_daemon() {
     let mut pod = node.pod("p", "lan");
     pod.cni = pod.cni.env("PATH", RUNTIME_PATH);
     pod.start();
-    let standby = || node.host.read(&format!("{STATE}/braid/standby.json")).unwrap();
-    wait_until("the path to be remembered", || standby().contains(RUNTIME_PATH));
+    let fallback = || node.host.read(&format!("{STATE}/braid/standby.json")).unwrap();
+    wait_until("the path to be remembered", || fallback().contains(RUNTIME_PATH));
     daemon.kill();
 
     let mut command = node.daemon_command(&json!({}));
     command.arg("--hot-plug");
     let _daemon = node.ready(Daemon::start(command));
     pod.annotate(NETWORKS, "lan,lan");
-    wait_until("the hot-plug", || pod.outline() == "primary@eth0 lan@net1 lan@net2");
+    wait_until("the hot-plug", || pod.status_summary() == "primary@eth0 lan@net1 lan@net2");
     pod.cni.del();
     assert_eq!(node.history(), "noted ADD, noted ADD, noted DEL, noted DEL");
 }

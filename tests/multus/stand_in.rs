@@ -17,13 +17,13 @@ impl Node {
         self.network(name, &self.stand_in(name));
     }
 
-    /// Gives a stand-in an order, such as `KIND.ADD.hangs` or `KIND.result`.
-    pub fn order(&self, order: &str, content: impl ToString) {
-        self.host.write(&format!("/run/stand-in/{order}"), content.to_string());
+    /// Tells a stand-in how to behave, by a name such as `KIND.ADD.hangs` or `KIND.result`.
+    pub fn set_behaviour(&self, name: &str, content: impl ToString) {
+        self.host.write(&format!("/run/stand-in/{name}"), content.to_string());
     }
 
-    pub fn revoke(&self, order: &str) {
-        std::fs::remove_file(self.host.path(format!("/run/stand-in/{order}"))).unwrap();
+    pub fn clear_behaviour(&self, name: &str) {
+        std::fs::remove_file(self.host.path(format!("/run/stand-in/{name}"))).unwrap();
     }
 
     pub fn calls(&self) -> Vec<Value> {

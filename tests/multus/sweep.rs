@@ -7,15 +7,15 @@ use crate::node::{Node, Pod, STATE};
 use crate::thin::entrypoint;
 use crate::verbs::request;
 
-const REFUSAL: &str = r#"{"code": 999, "msg": "the switch said no"}"#;
+const PLUGIN_ERROR: &str = r#"{"code": 999, "msg": "the switch said no"}"#;
 
 fn fail_add(node: &Node) -> Pod {
     node.network(
         "lan",
         &json!({"cniVersion": "1.0.0", "plugins": [node.stand_in("holder"), node.stand_in("culprit")]}),
     );
-    node.order("culprit.ADD.fails", REFUSAL);
-    node.order("holder.DEL.fails", REFUSAL);
+    node.set_behaviour("culprit.ADD.fails", PLUGIN_ERROR);
+    node.set_behaviour("holder.DEL.fails", PLUGIN_ERROR);
     let pod = node.pod("forgotten", "lan");
     pod.cni.must_fail("ADD");
     pod
@@ -45,7 +45,7 @@ fn the_daemon_repeats_the_del_of_a_forgotten_sandbox_until_it_works_also_after_a
     wait_until("a third DEL", || dels_of(&node, "holder") > 2);
     node.wait_for_metric("braid_multus_gone_sandboxes 1");
     daemon.kill();
-    node.revoke("holder.DEL.fails");
+    node.clear_behaviour("holder.DEL.fails");
     let _daemon = node.daemon(&json!({}));
     wait_until_clean(&node);
     node.wait_for_metric("braid_multus_gone_sandboxes 0");
@@ -56,7 +56,7 @@ fn thin_mode_repeats_it_with_no_further_call() {
     let node = Node::new();
     let _entrypoint = node.ready(entrypoint(&node, ApiServer::TOKEN, "--skip-multus-binary-copy"));
     fail_and_forget(&node);
-    node.revoke("holder.DEL.fails");
+    node.clear_behaviour("holder.DEL.fails");
     wait_until_clean(&node);
     assert!(dels_of(&node, "holder") > 2);
 }
@@ -66,13 +66,13 @@ fn thin_mode_finishes_a_del_that_hung_until_the_runtime_killed_it() {
     let node = Node::new();
     let _entrypoint = node.ready(entrypoint(&node, ApiServer::TOKEN, "--skip-multus-binary-copy"));
     let pod = fail_add(&node);
-    node.revoke("holder.DEL.fails");
-    node.order("holder.DEL.hangs", "");
+    node.clear_behaviour("holder.DEL.fails");
+    node.set_behaviour("holder.DEL.hangs", "");
     let mut del = pod.cni.spawn("DEL");
     // Several sweeps find the namespace still there.
     std::thread::sleep(std::time::Duration::from_secs(21));
     del.kill().and_then(|()| del.wait()).unwrap();
-    node.revoke("holder.DEL.hangs");
+    node.clear_behaviour("holder.DEL.hangs");
     pod.sandbox.destroy();
     wait_until_clean(&node);
 }
@@ -130,7 +130,7 @@ fn a_failed_del_never_has_the_words_that_containerd_takes_for_success() {
     let pod = node.pod("p", "lan");
     pod.cni.add();
     let cause = json!({"code": 999, "msg": "iptables not found", "details": "open /x: no such file or directory"});
-    node.order("lan.DEL.fails", cause);
+    node.set_behaviour("lan.DEL.fails", cause);
     let printed = || String::from_utf8(pod.cni.spawn("DEL").wait_with_output().unwrap().stdout).unwrap();
 
     let for_upstreams_shim = node.socket("POST", "/cni", &request(&pod, "DEL", "", &node.runtime_config()).to_string());

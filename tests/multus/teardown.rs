@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::node::{API, Node, PRIMARY, STATE};
 use crate::stand_in::wait_until_gone;
 
-const REFUSAL: &str = r#"{"code": 999, "msg": "the switch said no"}"#;
+const PLUGIN_ERROR: &str = r#"{"code": 999, "msg": "the switch said no"}"#;
 
 #[test]
 fn del_needs_no_pod_network_namespace_api_server_primary_file_or_daemon() {
@@ -50,7 +50,7 @@ fn a_failing_del_stops_no_other_is_reported_and_is_all_that_a_retry_repeats() {
     ["a", "b", "c"].iter().for_each(|name| node.stand_in_network(name));
     let pod = node.pod("p", "a,b,c");
     pod.cni.add();
-    node.order("b.DEL.fails", REFUSAL);
+    node.set_behaviour("b.DEL.fails", PLUGIN_ERROR);
 
     let error = pod.cni.must_fail("DEL");
     assert_eq!(error.msg, format!("the switch said no (network {}/b, interface net2)", node.name));
@@ -58,7 +58,7 @@ fn a_failing_del_stops_no_other_is_reported_and_is_all_that_a_retry_repeats() {
     assert_eq!((node.leases().len(), pod.sandbox.links().len()), (0, 0));
     node.wait_for_metric(r#"braid_multus_call_duration_seconds_count{verb="DEL",outcome="failure"} 1"#);
 
-    node.revoke("b.DEL.fails");
+    node.clear_behaviour("b.DEL.fails");
     pod.cni.del();
     assert_eq!(node.history(), "a ADD, b ADD, c ADD, c DEL, b DEL, a DEL, b DEL");
     assert_eq!(node.call("b", "DEL")["ifname"], "net2");
@@ -66,14 +66,14 @@ fn a_failing_del_stops_no_other_is_reported_and_is_all_that_a_retry_repeats() {
 }
 
 #[test]
-fn a_failed_add_is_undone_in_reverse_and_what_resists_is_left_for_del() {
+fn a_failed_add_is_undone_in_reverse_and_what_cannot_be_undone_is_left_for_del() {
     let node = Node::new();
     let _daemon = node.daemon(&json!({}));
     ["first", "last"].iter().for_each(|name| node.stand_in_network(name));
     let plugins = ["head", "culprit", "tail"].map(|kind| node.stand_in(kind));
     node.network("chain", &json!({"cniVersion": "1.0.0", "plugins": plugins}));
     for order in ["culprit.ADD.fails", "culprit.DEL.fails", "head.DEL.fails"] {
-        node.order(order, REFUSAL);
+        node.set_behaviour(order, PLUGIN_ERROR);
     }
     let pod = node.pod("p", "first,chain,last");
     assert!(pod.cni.must_fail("ADD").msg.starts_with("the switch said no"));
@@ -81,7 +81,7 @@ fn a_failed_add_is_undone_in_reverse_and_what_resists_is_left_for_del() {
     assert_eq!((node.leases().len(), pod.status_text()), (0, None));
 
     pod.cni.must_fail("DEL");
-    node.revoke("head.DEL.fails");
+    node.clear_behaviour("head.DEL.fails");
     pod.cni.del();
     assert!(node.history().ends_with("first DEL, head DEL, head DEL"), "{}", node.history());
     node.assert_clean();
@@ -92,16 +92,16 @@ fn a_hung_plugin_is_killed_at_the_deadline_and_undone() {
     let node = Node::new();
     let _daemon = node.daemon(&json!({"pluginTimeoutSeconds": 10}));
     node.stand_in_network("stuck");
-    node.order("stuck.ADD.hangs", "");
-    node.order("stuck.DEL.fails", REFUSAL);
+    node.set_behaviour("stuck.ADD.hangs", "");
+    node.set_behaviour("stuck.DEL.fails", PLUGIN_ERROR);
     let pod = node.pod("p", "stuck");
     let error = pod.cni.must_fail("ADD");
     assert!(error.code == 11 && error.msg.starts_with("plugin \"stuck\" did not finish ADD in 10s"), "{error:?}");
     wait_until_gone(&node.call("stuck", "ADD"));
     assert_eq!(pod.sandbox.links(), [""; 0]);
 
-    // A plugin that was killed cannot have cleaned up, so its DEL is owed until it succeeds.
-    node.revoke("stuck.DEL.fails");
+    // A plugin that was killed cannot have cleaned up, so its DEL is repeated until it succeeds.
+    node.clear_behaviour("stuck.DEL.fails");
     pod.cni.del();
     assert_eq!(node.history(), "stuck ADD, stuck DEL, stuck DEL");
     node.assert_clean();
@@ -112,7 +112,7 @@ fn an_add_that_the_runtime_gave_up_on_goes_no_further_and_is_undone() {
     let node = Node::new();
     let _daemon = node.daemon(&json!({}));
     ["slow", "never"].iter().for_each(|name| node.stand_in_network(name));
-    node.order("slow.ADD.hangs", "");
+    node.set_behaviour("slow.ADD.hangs", "");
     let pod = node.pod("p", "slow,never");
     let mut shim = pod.cni.spawn("ADD");
     node.call("slow", "ADD");
@@ -120,7 +120,7 @@ fn an_add_that_the_runtime_gave_up_on_goes_no_further_and_is_undone() {
     shim.wait().unwrap();
     // The daemon serves its sockets on one thread, so by this answer it has seen the hang-up.
     node.socket("GET", "/healthz", "");
-    node.revoke("slow.ADD.hangs");
+    node.clear_behaviour("slow.ADD.hangs");
     wait_until("the ADD to be undone", || node.host.files(STATE) == ["braid/standby.json"]);
     assert_eq!(node.history(), "slow ADD, slow DEL");
     node.assert_clean();

@@ -28,7 +28,7 @@ fn the_entrypoint_installs_a_plugin_that_attaches_reports_and_deletes() {
     let pod = node.pod("p", "lan");
     pod.cni.add();
     assert_eq!(
-        (pod.outline().as_str(), pod.sandbox.addresses("net1")),
+        (pod.status_summary().as_str(), pod.sandbox.addresses("net1")),
         ("primary@eth0 lan@net1", vec!["192.168.1.2/24".into()])
     );
     pod.wait_for_event("Add eth0");

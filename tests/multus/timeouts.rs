@@ -10,7 +10,7 @@ use crate::node::{Node, Pod};
 
 fn hanging_network(node: &Node, name: &str) {
     node.stand_in_network(name);
-    node.order(&format!("{name}.ADD.hangs"), "");
+    node.set_behaviour(&format!("{name}.ADD.hangs"), "");
 }
 
 fn pods(node: &Node, prefix: &str, networks: &str, count: usize) -> Vec<Pod> {
@@ -29,7 +29,7 @@ fn hung_networks_hold_up_no_other_network_no_del_and_no_status() {
     node.stand_in_network("dead");
     let (old, new) = (node.pod("old", "dead"), node.pod("new", "lan"));
     old.cni.add();
-    node.order("dead.ADD.hangs", "");
+    node.set_behaviour("dead.ADD.hangs", "");
     hanging_network(&node, "other");
     // More than the daemon's shared slots, and some of them also want the healthy network.
     let stuck: Vec<_> = pods(&node, "a", "lan,dead", 9).into_iter().chain(pods(&node, "b", "other", 8)).collect();
@@ -40,7 +40,7 @@ fn hung_networks_hold_up_no_other_network_no_del_and_no_status() {
         old.cni.del();
         new.cni.clone().with("cniVersion", "1.1.0").must("STATUS");
         assert!(!waiting.is_finished());
-        ["dead", "other"].iter().for_each(|name| node.revoke(&format!("{name}.ADD.hangs")));
+        ["dead", "other"].iter().for_each(|name| node.clear_behaviour(&format!("{name}.ADD.hangs")));
     });
 }
 
@@ -60,7 +60,7 @@ fn a_gc_that_waits_for_a_hung_network_holds_up_nobody() {
         node.wait_for_metric("braid_multus_queue_depth 1");
         new.cni.add();
         assert!(!waiting.is_finished());
-        node.revoke("dead.ADD.hangs");
+        node.clear_behaviour("dead.ADD.hangs");
     });
 }
 
@@ -90,7 +90,7 @@ fn a_del_that_hangs_leaves_time_for_the_other_networks() {
     node.stand_in_network("dead");
     let pod = node.pod("p", "dead");
     pod.cni.add();
-    node.order("dead.DEL.hangs", "");
+    node.set_behaviour("dead.DEL.hangs", "");
     let error = pod.cni.clone().with("addTimeoutSeconds", 12).must_fail("DEL");
     assert!(error.msg.starts_with("plugin \"dead\" did not finish DEL") && !error.msg.contains("90s"), "{error:?}");
     assert_eq!(node.leases(), [""; 0]);
@@ -114,7 +114,7 @@ fn a_dhcp_network_with_no_server_says_so_before_its_plugin_is_killed() {
 }
 
 #[test]
-fn a_daemon_whose_backlog_is_full_counts_as_away() {
+fn a_daemon_whose_backlog_is_full_counts_as_down() {
     let node = Node::new();
     node.daemon(&json!({"daemonWaitSeconds": 0})).kill();
     node.network("lan", &node.macvlan(1));

@@ -72,7 +72,7 @@ fn status_asks_the_networks_that_every_pod_needs_and_keeps_their_code() {
     cni.must("STATUS");
     assert_eq!(node.history(), "main STATUS, everyone STATUS");
 
-    node.order("main.STATUS.fails", r#"{"code": 51, "msg": "no uplink"}"#);
+    node.set_behaviour("main.STATUS.fails", r#"{"code": 51, "msg": "no uplink"}"#);
     let error = cni.must_fail("STATUS");
     assert_eq!((error.code, error.msg.as_str()), (51, "no uplink (network primary)"));
     let body = request(&node.pod("p", ""), "STATUS", "", &node.runtime_config());
@@ -82,7 +82,7 @@ fn status_asks_the_networks_that_every_pod_needs_and_keeps_their_code() {
     // A runtime that asks at boot, before the daemon can have started, must get an answer.
     daemon.kill();
     assert_eq!(cni.must_fail("STATUS"), error);
-    node.revoke("main.STATUS.fails");
+    node.clear_behaviour("main.STATUS.fails");
     cni.must("STATUS");
 }
 
@@ -93,12 +93,12 @@ fn a_default_network_that_is_full_or_missing_fails_its_pods_and_not_the_node() {
     let _daemon = node.daemon(&json!({"multusNamespace": node.name, "defaultNetworks": ["everyone"]}));
     let status = Cni::on(&node.host, &node.runtime_config()).with("cniVersion", "1.1.0");
     for verb in ["ADD", "STATUS"] {
-        node.order(&format!("everyone.{verb}.fails"), r#"{"code": 50, "msg": "the range is full"}"#);
+        node.set_behaviour(&format!("everyone.{verb}.fails"), r#"{"code": 50, "msg": "the range is full"}"#);
     }
     status.must("STATUS");
     assert!(node.pod("p", "").cni.must_fail("ADD").msg.starts_with("the range is full"));
 
-    node.order("everyone.STATUS.fails", r#"{"code": 51, "msg": "no uplink"}"#);
+    node.set_behaviour("everyone.STATUS.fails", r#"{"code": 51, "msg": "no uplink"}"#);
     assert_eq!(status.must_fail("STATUS").code, 51);
     API.must("DELETE", &node.network_path("everyone"), None);
     wait_until("the node to be ready without the network", || status.run("STATUS").answer.is_ok());
@@ -158,7 +158,7 @@ fn delegate_attaches_one_network_which_the_sandboxs_del_then_removes() {
     }
     assert_eq!((pod.sandbox.addresses("x"), pod.sandbox.links().len()), (vec!["192.168.1.7/24".into()], 2));
     pod.wait_for_event("Add x [192.168.1.7/24] from plugged");
-    assert_eq!(pod.outline(), "primary@eth0");
+    assert_eq!(pod.status_summary(), "primary@eth0");
 
     pod.annotate(NETWORKS, "kube-system/plugged@z");
     assert!(send("ADD", "z", "192.168.1.9").1.starts_with("namespace isolation enabled"));

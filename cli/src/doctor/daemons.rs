@@ -77,7 +77,7 @@ impl Role {
         }
     }
 
-    fn serves(self, view: &View<'_>, pod: &Pod) -> bool {
+    fn is_needed_by(self, view: &View<'_>, pod: &Pod) -> bool {
         let definitions = pod.asked.iter().flatten().map(|asked| view.definitions.get(&asked.qualified_name()));
         self.ipam().map_or(pod.asks_for_networks(), |kind| definitions.flatten().any(|each| each.uses_ipam(kind)))
     }
@@ -137,9 +137,9 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
             Some(workload) => faults.extend(view.nodes.iter().filter_map(|node| not_ready(view, workload, node))),
         }
     }
-    faults.extend(view.nodes.iter().filter_map(|node| silent(view, node)));
-    faults.extend(view.nodes.iter().filter_map(|node| held(view, node)));
-    faults.extend(view.workloads.iter().flat_map(|each| [pinned(each), half_rolled_out(view, each)]).flatten());
+    faults.extend(view.nodes.iter().filter_map(|node| unreachable_node(view, node)));
+    faults.extend(view.nodes.iter().filter_map(|node| node_awaiting_label(view, node)));
+    faults.extend(view.workloads.iter().flat_map(|each| [pinned_image(each), half_rolled_out(view, each)]).flatten());
     faults.extend(mixed_releases(view));
     faults
 }
@@ -158,7 +158,7 @@ fn not_installed(view: &View<'_>, role: Role) -> Option<Fault> {
         Role::Multus => "Install Braid's chart.",
         Role::Whereabouts => "Set the chart's value rke2-whereabouts.enabled to true.",
         // A pod that has its lease shows that the daemon runs outside the cluster, as under systemd.
-        Role::Dhcp if view.pods.iter().any(|pod| pod.is_settled() && role.serves(view, pod)) => return None,
+        Role::Dhcp if view.pods.iter().any(|pod| pod.is_settled() && role.is_needed_by(view, pod)) => return None,
         Role::Dhcp => "Set the chart's value manifests.dhcpDaemonSet to true.",
     };
     Some(no_daemon(title.to_owned(), format!("no DaemonSet runs the {title} daemon{need}"), remedy, Vec::new()))
@@ -183,17 +183,19 @@ fn not_ready(view: &View<'_>, workload: &Workload, (name, node): (&String, &Node
         return Some(no_daemon(subject, message, "Remove the cause that its events or its log give:", commands));
     }
     // Leaving out a node that no such pod can reach, such as a dedicated server, is a choice.
-    (is_schedulable(node) || view.pods.iter().any(|pod| pod.node() == *name && role.serves(view, pod))).then(|| {
-        let message = format!("DaemonSet {} has no pod on {name}", workload.qualified_name());
-        let remedy =
-            "Make the node's labels and taints fit the chart's nodeSelector and tolerations, which this shows:";
-        no_daemon(
-            subject,
-            message,
-            remedy,
-            vec![kubectl(&["describe", "daemonset", "-n", &workload.namespace, &workload.name])],
-        )
-    })
+    (is_schedulable(node) || view.pods.iter().any(|pod| pod.node() == *name && role.is_needed_by(view, pod))).then(
+        || {
+            let message = format!("DaemonSet {} has no pod on {name}", workload.qualified_name());
+            let remedy =
+                "Make the node's labels and taints fit the chart's nodeSelector and tolerations, which this shows:";
+            no_daemon(
+                subject,
+                message,
+                remedy,
+                vec![kubectl(&["describe", "daemonset", "-n", &workload.namespace, &workload.name])],
+            )
+        },
+    )
 }
 
 /// Whether a pod with no tolerations could be scheduled there, once it is ready. It may be unready for want of a daemon.
@@ -202,7 +204,7 @@ fn is_schedulable(node: &Node) -> bool {
 }
 
 /// One finding for all the daemons of a node that does not report.
-fn silent(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
+fn unreachable_node(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
     matches!(node.state(), NodeState::UnreachableSince(_)).then(|| {
         let message = format!("no daemon on {name} is known to be ready, because the node is unreachable");
         let remedy = "Bring the node back, or delete it if it is gone for good. This shows when it last reported:";
@@ -211,7 +213,7 @@ fn silent(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
 }
 
 /// A node that is new and Ready, and that the chart's policy keeps pods off until Multus labels it.
-fn held(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
+fn node_awaiting_label(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
     // Only the taint that a node is created with has no time.
     let is_new = node.taints().iter().any(|t| t.key == NOT_READY && t.effect == "NoSchedule" && t.time_added.is_none());
     (is_new && node.is_ready() && node.label(READY_LABEL).is_none()).then(|| {
@@ -223,7 +225,7 @@ fn held(view: &View<'_>, (name, node): (&String, &Node)) -> Option<Fault> {
     })
 }
 
-fn skew(subject: String, message: String, remedy: &str, commands: Vec<String>) -> Fault {
+fn version_skew(subject: String, message: String, remedy: &str, commands: Vec<String>) -> Fault {
     Fault { check: Check::VersionSkew, severity: Severity::Warning, subject, message, remedy: remedy.into(), commands }
 }
 
@@ -235,14 +237,14 @@ fn tag(image: &str) -> &str {
 }
 
 /// A tag that is no release's number, such as a digest or a build's name, says nothing.
-fn pinned(workload: &Workload) -> Option<Fault> {
+fn pinned_image(workload: &Workload) -> Option<Fault> {
     let chart = workload.chart.as_ref()?;
     let release = tag(&workload.image).trim_start_matches('v').split(['-', '_']).next()?;
     let is_number = release.split('.').count() == 3 && release.split('.').all(|part| part.parse::<u32>().is_ok());
     (is_number && Some(release) != chart.trim_start_matches('v').split(['-', '+']).next()).then(|| {
         let name = workload.qualified_name();
         let message = format!("DaemonSet {name} has the image of Braid {release}, and its chart is for {chart}");
-        skew(
+        version_skew(
             format!("image of {name}"),
             message,
             "Remove that image's tag from the chart's values, and upgrade.",
@@ -253,16 +255,21 @@ fn pinned(workload: &Workload) -> Option<Fault> {
 
 fn half_rolled_out(view: &View<'_>, workload: &Workload) -> Option<Fault> {
     let own = view.daemons.iter().filter(|pod| pod.namespace == workload.namespace && pod.owner == workload.name);
-    // A silent node's pod cannot be replaced, and has a finding of its own.
-    let is_in_reach =
+    // An unreachable node's pod cannot be replaced, and has a finding of its own.
+    let is_reachable =
         |pod: &DaemonPod| view.nodes.get(&pod.node).is_some_and(|node| node.unreachable_since().is_none());
-    let behind: Vec<_> = own.filter(|pod| is_in_reach(pod) && tag(&pod.image) != tag(&workload.image)).collect();
+    let behind: Vec<_> = own.filter(|pod| is_reachable(pod) && tag(&pod.image) != tag(&workload.image)).collect();
     let (name, wanted) = (workload.qualified_name(), tag(&workload.image));
     let nodes = listed(behind.iter().map(|pod| format!("{} runs {}", pod.node, tag(&pod.image))), ", ");
     (!behind.is_empty()).then(|| {
         let message = format!("DaemonSet {name} is at {wanted}, but {nodes}");
         let remedy = "If the rollout is not moving and the new version works, replace those pods, one node at a time:";
-        skew(name, message, remedy, behind.iter().map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect())
+        version_skew(
+            name,
+            message,
+            remedy,
+            behind.iter().map(|pod| view.delete_pod(&pod.namespace, &pod.name)).collect(),
+        )
     })
 }
 
@@ -276,7 +283,7 @@ fn mixed_releases(view: &View<'_>) -> Option<Fault> {
     (releases.len() > 1).then(|| {
         let each = releases.iter().map(|(release, names)| format!("{release} ({})", listed(names, ", ")));
         let message = format!("the daemons come from different releases: {}", listed(each, " and "));
-        skew(
+        version_skew(
             "releases".to_owned(),
             message,
             "Run them all from one release of the chart, and remove the others.",
@@ -303,7 +310,7 @@ mod tests {
             let (namespace, name, chart) = (String::new(), String::new(), Some("0.1.0".to_owned()));
             let workload =
                 Workload { role: Role::Multus, namespace, name, image: image.into(), chart, stores_per_address: false };
-            assert_eq!(pinned(&workload).is_some(), expected, "{image}");
+            assert_eq!(pinned_image(&workload).is_some(), expected, "{image}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `doctor`: what is wrong with the cluster's extra networks, and the cure for each fault.
+//! `doctor`: what is wrong with the cluster's extra networks, and the remedy for each fault.
 
 mod addresses;
 mod daemons;
@@ -16,8 +16,8 @@ use crate::error::Result;
 use crate::output::{BOLD, GOOD, Page, Report, Severity, counted, plain, span};
 use crate::session::Session;
 
-/// Pods start and stop while the lists are read, so a fault counts only if a second look finds it too.
-const SECOND_LOOK: Duration = Duration::from_secs(1);
+/// Pods start and stop while the lists are read, so a fault counts only if a second check finds it too.
+const RECHECK_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize)]
 pub(crate) struct DoctorReport {
@@ -65,10 +65,10 @@ pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
     if first.findings.is_empty() {
         return Ok(first);
     }
-    tokio::time::sleep(SECOND_LOOK).await;
-    let seen: HashSet<_> = first.findings.into_iter().map(|fault| (fault.check, fault.subject)).collect();
+    tokio::time::sleep(RECHECK_DELAY).await;
+    let found_first: HashSet<_> = first.findings.into_iter().map(|fault| (fault.check, fault.subject)).collect();
     let mut second = examine(session).await?;
-    second.findings.retain(|fault| seen.contains(&(fault.check, fault.subject.clone())));
+    second.findings.retain(|fault| found_first.contains(&(fault.check, fault.subject.clone())));
     Ok(second)
 }
 

@@ -10,7 +10,8 @@ use crate::pods::Pod;
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let pods = view.pods.iter().filter(|pod| view.covers(pod.namespace()));
     let pods = pods.filter(|pod| pod.asks_for_networks() && !pod.is_terminating());
-    pods.filter_map(|pod| if pod.has_sandbox() { running_without(view, pod) } else { stuck(view, pod) }).collect()
+    pods.filter_map(|pod| if pod.has_sandbox() { running_without(view, pod) } else { cannot_start(view, pod) })
+        .collect()
 }
 
 fn running_without(view: &View<'_>, pod: &Pod) -> Option<Fault> {
@@ -35,7 +36,7 @@ fn running_without(view: &View<'_>, pod: &Pod) -> Option<Fault> {
     Some(fault_of(pod, &fault, remedy, vec![view.delete_pod(pod.namespace(), pod.name())]))
 }
 
-fn stuck(view: &View<'_>, pod: &Pod) -> Option<Fault> {
+fn cannot_start(view: &View<'_>, pod: &Pod) -> Option<Fault> {
     let failure = view.failures.get(pod.uid()).or_else(|| view.failures.get(pod.static_uid()?))?;
     let lint = view.session.kubectl(&["braid", "lint", "-n", pod.namespace()]);
     let remedy =

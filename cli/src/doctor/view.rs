@@ -1,4 +1,4 @@
-//! One look at the cluster.
+//! The cluster's objects, as one run of the checks reads them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

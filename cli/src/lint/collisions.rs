@@ -9,15 +9,15 @@ use braid_netconf::whereabouts::Range;
 use braid_netconf::whereabouts::Storage;
 use serde_json::Value;
 
-use super::Place;
+use super::Location;
 use crate::networks::Definition;
 
 /// Addresses that one network gives out.
-struct Supply<'a> {
-    place: &'a Place,
+struct NetworkRange<'a> {
+    location: &'a Location,
     definition: &'a Definition,
     segment: Option<Segment>,
-    source: Source,
+    ipam: Ipam,
 }
 
 /// The node's link and the VLAN that a network's interfaces are on.
@@ -27,7 +27,7 @@ struct Segment {
     vlan: String,
 }
 
-enum Source {
+enum Ipam {
     Whereabouts {
         range: Range,
         network_name: String,
@@ -39,38 +39,37 @@ enum Source {
 
 /// Each collision of one of `networks` with an earlier one, or with one of `others`.
 pub(super) fn find<'a>(
-    networks: &'a [(Place, Definition)],
-    others: &'a [(Place, Definition)],
-) -> Vec<(&'a Place, Finding)> {
-    let mut earlier: Vec<_> = others.iter().flat_map(supplies).collect();
+    networks: &'a [(Location, Definition)],
+    others: &'a [(Location, Definition)],
+) -> Vec<(&'a Location, Finding)> {
+    let mut earlier: Vec<_> = others.iter().flat_map(ranges_of).collect();
     let mut findings = Vec::new();
     for network in networks {
-        let own = supplies(network);
-        for supply in &own {
-            // The first rival is enough to act on, and a hundred copies of a network would have thousands.
-            findings
-                .extend(earlier.iter().find_map(|rival| supply.collision(rival)).map(|found| (supply.place, found)));
+        let own = ranges_of(network);
+        for ours in &own {
+            // The first collision is enough to act on, and a hundred copies of a network would have thousands.
+            findings.extend(earlier.iter().find_map(|other| ours.collision(other)).map(|found| (ours.location, found)));
         }
         earlier.extend(own);
     }
     findings
 }
 
-fn supplies((place, definition): &(Place, Definition)) -> Vec<Supply<'_>> {
+fn ranges_of((location, definition): &(Location, Definition)) -> Vec<NetworkRange<'_>> {
     let mut all = Vec::new();
     for plugin in definition.plugins() {
         let config = Value::from(plugin.config.clone());
         let shared = braid_netconf::whereabouts::Network::all_in(&config, &definition.name, None).into_iter().flatten();
         let shared =
             shared.flat_map(|braid_netconf::whereabouts::Network { ranges, network_name, storage, .. }| {
-                ranges.into_iter().map(move |range| Source::Whereabouts {
+                ranges.into_iter().map(move |range| Ipam::Whereabouts {
                     range,
                     network_name: network_name.clone(),
                     storage,
                 })
             });
-        let sources = shared.chain(braid_netconf::issued_addresses(&config).into_iter().map(Source::Local));
-        all.extend(sources.map(|source| Supply { place, definition, segment: segment(plugin), source }));
+        let ipams = shared.chain(braid_netconf::issued_addresses(&config).into_iter().map(Ipam::Local));
+        all.extend(ipams.map(|ipam| NetworkRange { location, definition, segment: segment(plugin), ipam }));
     }
     all
 }
@@ -90,32 +89,32 @@ fn segment(plugin: &PluginConfig) -> Option<Segment> {
     Some(Segment { link: link.to_owned(), vlan: vlan.to_owned() })
 }
 
-impl Supply<'_> {
-    fn collision(&self, rival: &Self) -> Option<Finding> {
-        let (ours, theirs) = (self.definition, rival.definition);
+impl NetworkRange<'_> {
+    fn collision(&self, other: &Self) -> Option<Finding> {
+        let (ours, theirs) = (self.definition, other.definition);
         // Files may hold two versions of one object.
         if !ours.namespace.is_empty() && ours.qualified_name() == theirs.qualified_name() {
             return None;
         }
-        let shared = self.source.first_shared_with(&rival.source)?;
-        let harm = self.harm(rival)?;
-        let name = rival.place.object.as_ref().or(rival.place.file.as_ref())?;
-        let (ours, theirs) = (self.source.describe(), rival.source.describe());
-        Some(Finding::warning(format!("{ours} overlaps {theirs} of {name} from {shared}, {harm}")))
+        let shared = self.ipam.first_shared_with(&other.ipam)?;
+        let consequence = self.consequence(other)?;
+        let name = other.location.object.as_ref().or(other.location.file.as_ref())?;
+        let (ours, theirs) = (self.ipam.describe(), other.ipam.describe());
+        Some(Finding::warning(format!("{ours} overlaps {theirs} of {name} from {shared}, {consequence}")))
     }
 
     /// What comes of an overlap, if it is not a way to share addresses or to keep them apart on purpose.
-    fn harm(&self, rival: &Self) -> Option<&'static str> {
-        let same_segment = self.segment.is_some() && self.segment == rival.segment;
+    fn consequence(&self, other: &Self) -> Option<&'static str> {
+        let same_segment = self.segment.is_some() && self.segment == other.segment;
         let (
-            Source::Whereabouts { range, network_name, storage },
-            Source::Whereabouts { range: their_range, network_name: their_name, storage: their_storage },
-        ) = (&self.source, &rival.source)
+            Ipam::Whereabouts { range, network_name, storage },
+            Ipam::Whereabouts { range: their_range, network_name: their_name, storage: their_storage },
+        ) = (&self.ipam, &other.ipam)
         else {
-            let name = |supply: &'_ Self| supply.definition.network.as_ref().map(|network| network.name.clone());
+            let name = |range: &'_ Self| range.definition.network.as_ref().map(|network| network.name.clone());
             // host-local keeps one set of files for networks of one name.
             let one_store =
-                [self, rival].iter().all(|each| each.definition.uses_ipam("host-local")) && name(self) == name(rival);
+                [self, other].iter().all(|each| each.definition.uses_ipam("host-local")) && name(self) == name(other);
             return (same_segment && !one_store)
                 .then_some("so two pods on one link can get the same address; separate them");
         };
@@ -126,18 +125,18 @@ impl Supply<'_> {
         }
         let (storages, same_pool) = ([*storage, *their_storage], range.subnet() == their_range.subnet());
         if storages.contains(&Storage::PoolOnly) && (!same_pool || storages.contains(&Storage::PerAddress)) {
-            let apart = self.segment.is_some() && rival.segment.is_some() && !same_segment;
+            let apart = self.segment.is_some() && other.segment.is_some() && !same_segment;
             return (!apart).then_some(
                 "so two pods can get the same address; separate them, or turn enable_overlapping_ranges on",
             );
         }
-        let on_other_vlans = self.segment.as_ref().zip(rival.segment.as_ref()).is_some_and(|(a, b)| a.vlan != b.vlan);
+        let on_other_vlans = self.segment.as_ref().zip(other.segment.as_ref()).is_some_and(|(a, b)| a.vlan != b.vlan);
         (!same_pool || on_other_vlans)
             .then_some("so each uses up the other's addresses; separate them, or set network_name if the links differ")
     }
 }
 
-impl Source {
+impl Ipam {
     fn describe(&self) -> String {
         match self {
             Self::Whereabouts { range, .. } => format!("range {range}"),
@@ -206,12 +205,15 @@ mod tests {
             (on("eth2", json!({"type": "static", "addresses": [{"address": "10.0.0.9/24"}]})), None),
         ] {
             let networks = [("a", &first), ("b", &second)].map(|(name, config)| {
-                let place = Place { object: Some(name.into()), ..Place::default() };
-                (place, Definition::new("ns".into(), name.into(), config.to_string()))
+                let location = Location { object: Some(name.into()), ..Location::default() };
+                (location, Definition::new("ns".into(), name.into(), config.to_string()))
             });
             let found: Vec<_> = find(&networks, &[]).into_iter().map(|(_, finding)| finding.message).collect();
             assert_eq!(found.len(), usize::from(expected.is_some()), "{second}: {found:?}");
-            assert!(found.iter().zip(expected).all(|(message, harm)| message.contains(harm)), "{second}: {found:?}");
+            assert!(
+                found.iter().zip(expected).all(|(message, consequence)| message.contains(consequence)),
+                "{second}: {found:?}"
+            );
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use braid_cni::{Finding, closest, quote};
 
 use super::document::{self, Node, Syntax, Value};
-use super::{Inventory, Place, PodSpec, error};
+use super::{LintInput, Location, PodSpec, error};
 use crate::error::{Error, Result};
 use crate::networks::Definition;
 
@@ -18,19 +18,19 @@ const MAX_FILE: u64 = 256 << 20;
 const TEMPLATES: [&[&str]; 3] = [&["spec", "template"], &["spec", "jobTemplate", "spec", "template"], &["template"]];
 
 /// Reads files, folders and `-`. Objects that name no namespace are in `namespace`.
-pub(super) fn read(paths: &[PathBuf], recursive: bool, namespace: &str) -> Result<Inventory> {
-    let (mut inventory, mut has_content) = (Inventory::default(), false);
+pub(super) fn read(paths: &[PathBuf], recursive: bool, namespace: &str) -> Result<LintInput> {
+    let (mut input, mut has_content) = (LintInput::default(), false);
     for path in paths {
         for file in if path.is_dir() { files_in(path, recursive)? } else { vec![path.clone()] } {
             let text = document::decode(&content(&file).map_err(|source| Error::Read { path: file.clone(), source })?);
-            has_content |= File { name: label(&file), text: &text, namespace, inventory: &mut inventory }.read();
+            has_content |= File { name: label(&file), text: &text, namespace, input: &mut input }.read();
         }
     }
     // The command before us in a pipe has probably failed.
     if !has_content {
         return Err(Error::Empty(crate::output::listed(paths.iter().map(|path| label(path)), ", ")));
     }
-    Ok(inventory)
+    Ok(input)
 }
 
 fn label(path: &Path) -> String {
@@ -65,7 +65,7 @@ fn files_in(folder: &Path, recursive: bool) -> Result<Vec<PathBuf>> {
 }
 
 /// Passing over an object whose kind is misspelt would look like approval.
-fn meant_kind(node: &Node, kind: &str) -> Option<&'static str> {
+fn intended_kind(node: &Node, kind: &str) -> Option<&'static str> {
     let by_shape = match node.text_at(&["apiVersion"]) {
         Some(API_VERSION) if node.at(&["spec", "config"]).is_some() => Some(DEFINITION),
         Some("v1") if node.at(&["spec", "containers"]).is_some() => Some("Pod"),
@@ -78,7 +78,7 @@ struct File<'a> {
     name: String,
     text: &'a str,
     namespace: &'a str,
-    inventory: &'a mut Inventory,
+    input: &'a mut LintInput,
 }
 
 impl File<'_> {
@@ -86,13 +86,13 @@ impl File<'_> {
     fn read(&mut self) -> bool {
         match document::parse(self.text) {
             Err(Syntax { line, column, message }) => {
-                self.inventory.note(&Place { column: Some(column), ..self.place(line, "") }, error(message));
+                self.input.note(&Location { column: Some(column), ..self.location(line, "") }, error(message));
             }
             Ok(documents) => match &documents[..] {
                 [] => return false,
                 [only] if self.is_bare_config(only) => {
                     let definition = Definition::new(String::new(), "file".to_owned(), self.text.to_owned());
-                    self.inventory.networks.push((self.config_place(1, "", self.text), definition));
+                    self.input.networks.push((self.config_location(1, "", self.text), definition));
                 }
                 all => all.iter().for_each(|document| self.object(document, None)),
             },
@@ -129,8 +129,8 @@ impl File<'_> {
             self.definition(node, &object, namespace, name);
         } else if kind == "Pod" {
             self.pod(node, &object, namespace);
-        } else if let Some(meant) = meant_kind(node, kind) {
-            self.note(node, "", error(format!("kind {} is unknown; did you mean {meant:?}?", quote(kind))));
+        } else if let Some(intended) = intended_kind(node, kind) {
+            self.note(node, "", error(format!("kind {} is unknown; did you mean {intended:?}?", quote(kind))));
         } else if kind.is_empty() && ["apiVersion", "metadata", "spec"].iter().any(|key| node.at(&[key]).is_some()) {
             self.note(node, "", error("the object has no \"kind\""));
         } else if let Some(template) = TEMPLATES.iter().find_map(|path| node.at(path)).filter(|_| !kind.is_empty()) {
@@ -170,7 +170,7 @@ impl File<'_> {
             }
         };
         let definition = Definition::new(namespace.to_owned(), name.to_owned(), config.to_owned());
-        self.inventory.networks.push((self.config_place(line, object, config), definition));
+        self.input.networks.push((self.config_location(line, object, config), definition));
     }
 
     fn pod(&mut self, node: &Node, object: &str, namespace: &str) {
@@ -178,19 +178,19 @@ impl File<'_> {
         pod.host_network = node.at(&["spec", "hostNetwork"]).is_some_and(|flag| flag.value == Value::Flag(true));
         for (key, value) in node.at(&["metadata", "annotations"]).and_then(Node::members).into_iter().flatten() {
             match &value.value {
-                Value::Text(text) => pod.add(self.config_place(value.line, object, text), key, text),
+                Value::Text(text) => pod.add(self.config_location(value.line, object, text), key, text),
                 Value::Null => {}
-                _ if super::pods::meant_key(key).is_some() => {
+                _ if super::pods::intended_key(key).is_some() => {
                     self.note(value, object, error(format!("annotation {key} must be a string; put it in quotes")));
                 }
                 _ => {}
             }
         }
-        self.inventory.pods.push(pod);
+        self.input.pods.push(pod);
     }
 
-    /// The place of a string of JSON that starts at `line`, or of its syntax error if the file has that line verbatim.
-    fn config_place(&self, line: usize, object: &str, json: &str) -> Place {
+    /// The location of a string of JSON that starts at `line`, or of its syntax error if the file has that line verbatim.
+    fn config_location(&self, line: usize, object: &str, json: &str) -> Location {
         let fault = || {
             let is_json = json.trim_start().starts_with(['{', '[']);
             let error = is_json.then(|| serde_json::from_str::<serde_json::Value>(json).err())??;
@@ -198,17 +198,17 @@ impl File<'_> {
             // A block's text starts on the line after its `|`.
             let mut near = (1..).zip(self.text.lines()).skip((line + number).saturating_sub(2)).take(2);
             let (line, start) = near.find_map(|(line, text)| Some((line, text.rfind(at_fault)?)))?;
-            Some(Place { column: Some(start + error.column()), ..self.place(line, object) })
+            Some(Location { column: Some(start + error.column()), ..self.location(line, object) })
         };
-        fault().unwrap_or_else(|| self.place(line, object))
+        fault().unwrap_or_else(|| self.location(line, object))
     }
 
-    fn place(&self, line: usize, object: &str) -> Place {
+    fn location(&self, line: usize, object: &str) -> Location {
         let object = Some(object.to_owned()).filter(|object| !object.is_empty());
-        Place { file: Some(self.name.clone()), line: Some(line), column: None, object }
+        Location { file: Some(self.name.clone()), line: Some(line), column: None, object }
     }
 
     fn note(&mut self, node: &Node, object: &str, finding: Finding) {
-        self.inventory.note(&self.place(node.line, object), finding);
+        self.input.note(&self.location(node.line, object), finding);
     }
 }

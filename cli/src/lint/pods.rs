@@ -3,7 +3,7 @@
 use braid_cni::{Finding, closest, quote};
 use braid_multus::{DEFAULT_NETWORK, NETWORKS, Selection};
 
-use super::{Place, error};
+use super::{Location, error};
 use crate::networks::Definitions;
 
 pub(crate) const HOST_NETWORK: &str = "a pod with hostNetwork gets no extra networks; remove one or the other";
@@ -15,18 +15,18 @@ pub(super) struct PodSpec {
     pub(super) namespace: String,
     pub(super) host_network: bool,
     /// Those that are Multus's, or were meant to be.
-    pub(super) annotations: Vec<(Place, String, String)>,
+    pub(super) annotations: Vec<(Location, String, String)>,
 }
 
 /// The networks that pods can name.
 pub(super) struct Catalog<'a> {
     pub(super) definitions: Definitions,
     /// Whether a namespace is known to have no others.
-    pub(super) is_whole: &'a dyn Fn(&str) -> bool,
+    pub(super) is_complete: &'a dyn Fn(&str) -> bool,
 }
 
 /// The annotation of Multus's that `key` is, or is a misspelling of.
-pub(super) fn meant_key(key: &str) -> Option<&'static str> {
+pub(super) fn intended_key(key: &str) -> Option<&'static str> {
     closest(key, [NETWORKS, DEFAULT_NETWORK]).or_else(|| {
         // The domain has five parts, which people shuffle and drop.
         key.strip_suffix("/networks").filter(|domain| domain.contains("cni.cncf")).map(|_| NETWORKS)
@@ -34,15 +34,15 @@ pub(super) fn meant_key(key: &str) -> Option<&'static str> {
 }
 
 impl PodSpec {
-    pub(super) fn add(&mut self, place: Place, key: &str, value: &str) {
-        if meant_key(key).is_some() {
-            self.annotations.push((place, key.to_owned(), value.to_owned()));
+    pub(super) fn add(&mut self, location: Location, key: &str, value: &str) {
+        if intended_key(key).is_some() {
+            self.annotations.push((location, key.to_owned(), value.to_owned()));
         }
     }
 
-    pub(super) fn check(&self, catalog: &Catalog<'_>) -> Vec<(&Place, Finding)> {
+    pub(super) fn check(&self, catalog: &Catalog<'_>) -> Vec<(&Location, Finding)> {
         let mut all = Vec::new();
-        for (place, key, value) in &self.annotations {
+        for (location, key, value) in &self.annotations {
             let mut findings = Vec::new();
             let outcome = match key.as_str() {
                 NETWORKS => braid_multus::parse_networks(value, &self.namespace, &mut findings)
@@ -50,16 +50,16 @@ impl PodSpec {
                 DEFAULT_NETWORK => {
                     braid_multus::parse_default_network(value, MULTUS_NAMESPACE, &mut findings).map(drop)
                 }
-                slip => {
-                    let meant = meant_key(slip).unwrap_or(NETWORKS);
+                misspelt => {
+                    let intended = intended_key(misspelt).unwrap_or(NETWORKS);
                     findings.push(Finding::warning(format!(
-                        "annotation {} is ignored; did you mean {meant:?}?",
-                        quote(slip)
+                        "annotation {} is ignored; did you mean {intended:?}?",
+                        quote(misspelt)
                     )));
                     Ok(())
                 }
             };
-            all.extend(findings.into_iter().chain(outcome.err().map(Finding::from)).map(|finding| (place, finding)));
+            all.extend(findings.into_iter().chain(outcome.err().map(Finding::from)).map(|finding| (location, finding)));
         }
         all
     }
@@ -95,20 +95,21 @@ impl Catalog<'_> {
     fn undefined(&self, selection: &Selection) -> Option<Finding> {
         let all = || self.definitions.values();
         let nearby = all().filter(|each| each.namespace == selection.namespace).map(|each| each.name.as_str());
-        let slip = closest(&selection.name, nearby);
+        let similar = closest(&selection.name, nearby);
         let name = selection.qualified_name();
-        if (self.is_whole)(&selection.namespace) {
+        if (self.is_complete)(&selection.namespace) {
             let elsewhere = || all().find(|each| each.name == selection.name).map(|each| each.qualified_name());
-            let advice = slip.map(str::to_owned).or_else(elsewhere).map(|meant| format!("did you mean {meant:?}?"));
+            let advice =
+                similar.map(str::to_owned).or_else(elsewhere).map(|intended| format!("did you mean {intended:?}?"));
             let advice = advice.unwrap_or_else(|| "create it, or correct the annotation".to_owned());
             return Some(error(format!("network {name} does not exist; {advice}")));
         }
-        // It may be defined elsewhere. Siblings such as vlan10 and vlan11, or lan-a and lan-b, are no slips.
+        // It may be defined elsewhere. Siblings such as vlan10 and vlan11, or lan-a and lan-b, are no misspellings.
         let stem = |name: &str| {
             let stem = name.rsplit_once('-').filter(|(_, end)| end.len() == 1).map_or(name, |(stem, _)| stem);
             stem.replace(|c: char| c.is_ascii_digit(), "")
         };
-        let meant = slip.filter(|meant| stem(meant) != stem(&selection.name))?;
-        Some(Finding::warning(format!("network {name} is not in these files; did you mean {meant:?}?")))
+        let intended = similar.filter(|intended| stem(intended) != stem(&selection.name))?;
+        Some(Finding::warning(format!("network {name} is not in these files; did you mean {intended:?}?")))
     }
 }

@@ -71,16 +71,16 @@ impl Credentials {
 pub async fn connect(credentials: Credentials) -> Result<Client, ConnectError> {
     let first = credentials.load().await?;
     let namespace = first.default_namespace().to_owned();
-    let renewing = Arc::new(Renewing { credentials, current: Mutex::new(first) });
+    let renewing = Arc::new(RenewingClient { credentials, current: Mutex::new(first) });
     Ok(with_limits(Client::new(tower::service_fn(move |request| Arc::clone(&renewing).send(request)), namespace)))
 }
 
-struct Renewing {
+struct RenewingClient {
     credentials: Credentials,
     current: Mutex<Client>,
 }
 
-impl Renewing {
+impl RenewingClient {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, kube::Error> {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;

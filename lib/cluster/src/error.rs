@@ -41,7 +41,7 @@ impl ApiError {
     /// Classifies kube's error. `action` reads like "create IPPool kube-system/10.0.0.0-24".
     pub fn new(action: impl Display, error: &kube::Error) -> Self {
         let (failure, cause) = match error {
-            kube::Error::Api(status) => refusal(status),
+            kube::Error::Api(status) => classify_status(status),
             kube::Error::Service(_) | kube::Error::HyperError(_) | kube::Error::ReadEvents(_) => {
                 (Failure::Unavailable, format!("the API server is unreachable: {}", root_cause(error)))
             }
@@ -75,7 +75,7 @@ impl ApiError {
     }
 }
 
-fn refusal(status: &kube::core::Status) -> (Failure, String) {
+fn classify_status(status: &kube::core::Status) -> (Failure, String) {
     let message = status.message.trim();
     match status.code {
         401 => (Failure::Unauthorized, "the API server refused the credentials as unauthorized".to_owned()),

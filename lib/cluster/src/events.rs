@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::PostParams;
 use kube::{Api, Client};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The pod that an event is about. `kubectl describe` shows the event only if the UID is right.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -64,7 +64,7 @@ impl Events {
         };
         let events = Api::<Event>::namespaced(self.client.clone(), &pod.namespace);
         let action = format!("record event {reason} on pod {}/{}", pod.namespace, pod.name);
-        if let Err(error) = crate::request(action, PATIENCE, events.create(&PostParams::default(), &event)).await {
+        if let Err(error) = crate::request(action, TIMEOUT, events.create(&PostParams::default(), &event)).await {
             tracing::warn!("{error}");
         }
     }

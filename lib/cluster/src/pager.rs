@@ -18,8 +18,8 @@ use crate::{ApiError, Failure, request};
 const PAGE_BYTES: usize = 2 << 20;
 /// A page that grows past this is dropped, and asked for again with fewer objects.
 const MAX_PAGE_BYTES: usize = 6 << 20;
-const FIRST_PAGE: usize = 16;
-const LONGEST_PAGE: usize = 500;
+const FIRST_PAGE_OBJECTS: usize = 16;
+const MAX_PAGE_OBJECTS: usize = 500;
 
 /// An object's metadata without `managedFields`, which is often most of the object.
 #[derive(Default, Deserialize)]
@@ -102,12 +102,14 @@ impl Pager {
             (Request::new(K::url_path(&(), query.namespace)), format!("list {}", K::plural(&())));
         let (label_selector, field_selector) = (query.labels.map(str::to_owned), query.fields.map(str::to_owned));
         let mut params = ListParams { label_selector, field_selector, ..ListParams::default() };
-        let (mut limit, mut requests, mut body) = (if query.small { LONGEST_PAGE } else { FIRST_PAGE }, 0, Vec::new());
+        let (mut limit, mut requests, mut body) =
+            (if query.small { MAX_PAGE_OBJECTS } else { FIRST_PAGE_OBJECTS }, 0, Vec::new());
         loop {
             (params.limit, requests) = (limit.try_into().ok(), requests + 1);
             let list = if K::metadata_api() { collection.list_metadata(&params) } else { collection.list(&params) };
-            let most = if limit == 1 { usize::MAX } else { MAX_PAGE_BYTES };
-            let Some(page) = request(&action, self.timeout, self.read::<Page<T>>(list, &mut body, most)).await? else {
+            let max_bytes = if limit == 1 { usize::MAX } else { MAX_PAGE_BYTES };
+            let Some(page) = request(&action, self.timeout, self.read::<Page<T>>(list, &mut body, max_bytes)).await?
+            else {
                 limit = limit.div_ceil(4);
                 continue;
             };
@@ -116,7 +118,7 @@ impl Pager {
             if params.continue_token.is_none() {
                 return Ok(requests);
             }
-            limit = (limit * PAGE_BYTES / body.len().max(1)).clamp(1, LONGEST_PAGE);
+            limit = (limit * PAGE_BYTES / body.len().max(1)).clamp(1, MAX_PAGE_OBJECTS);
         }
     }
 
@@ -140,18 +142,18 @@ impl Pager {
         }
     }
 
-    /// `None` if the reply has more than `most` bytes.
+    /// `None` if the reply has more than `max_bytes` bytes.
     async fn read<T: DeserializeOwned>(
         &self,
         request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
         body: &mut Vec<u8>,
-        most: usize,
+        max_bytes: usize,
     ) -> kube::Result<Option<T>> {
         let mut response = self.client.send(request.map_err(kube::Error::BuildRequest)?.map(Into::into)).await?;
         body.clear();
         while let Some(frame) = response.body_mut().frame().await {
             body.extend_from_slice(&frame?.into_data().unwrap_or_default());
-            if body.len() > most {
+            if body.len() > max_bytes {
                 return Ok(None);
             }
         }

@@ -22,7 +22,7 @@ use crate::request::is_watch;
 /// starting many pods at once can be slow to finish.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(7);
 /// A connection that has been quiet for this long is probed, and is dead if the answer takes as long again.
-const PROBE_AFTER: Duration = Duration::from_secs(10);
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(10);
 /// The most that the server may send ahead of a watcher's reading.
 const WATCH_WINDOW: u32 = 256 << 10;
 
@@ -58,7 +58,10 @@ async fn send(
         if stream.connected().is_negotiated_h2() {
             let mut options = http2::Builder::new(TokioExecutor::new());
             options.timer(TokioTimer::new()).initial_stream_window_size(WATCH_WINDOW);
-            options.keep_alive_interval(PROBE_AFTER).keep_alive_timeout(PROBE_AFTER).keep_alive_while_idle(true);
+            options
+                .keep_alive_interval(KEEPALIVE_AFTER)
+                .keep_alive_timeout(KEEPALIVE_AFTER)
+                .keep_alive_while_idle(true);
             let (mut sender, connection) = options.handshake(stream).await?;
             // It ends with the response's body, which also reports its failure.
             tokio::spawn(connection);
@@ -73,8 +76,8 @@ fn connector(config: &Config, protocols: &[&str]) -> Result<Connector, BoxError>
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     // Otherwise each pooled connection to a server that has vanished would cost a request its whole timeout.
-    tcp.set_keepalive(Some(PROBE_AFTER));
-    tcp.set_keepalive_interval(Some(PROBE_AFTER / 4));
+    tcp.set_keepalive(Some(KEEPALIVE_AFTER));
+    tcp.set_keepalive_interval(Some(KEEPALIVE_AFTER / 4));
     tcp.set_keepalive_retries(Some(4));
     let mut tls = config.rustls_client_config()?;
     tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();

@@ -9,8 +9,8 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 /// What a watch has to tell.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ pub async fn watch<K>(api: Api<K>, config: watcher::Config, mut visit: impl FnMu
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = FIRST_BACKOFF;
     visit(Change::Reset);
     loop {
         let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
@@ -44,10 +44,10 @@ where
                 Ok(Event::InitDone) => visit(Change::Listed),
                 Ok(Event::Delete(object)) => visit(Change::Deleted(object)),
                 Err(error) => {
-                    if started.elapsed() > LONGEST_PAUSE * 4 {
-                        pause = FIRST_PAUSE;
+                    if started.elapsed() > MAX_BACKOFF * 4 {
+                        backoff = FIRST_BACKOFF;
                     }
-                    if pause == FIRST_PAUSE {
+                    if backoff == FIRST_BACKOFF {
                         tracing::warn!("the watch on {} failed and will start again: {error}", K::plural(&()));
                     }
                     break;
@@ -55,9 +55,9 @@ where
             }
         }
         visit(Change::Reset);
-        // The spread keeps all of a cluster's nodes from returning at the same instant.
-        tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        // The jitter keeps all of a cluster's nodes from returning at the same instant.
+        tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        backoff = (backoff * 2).min(MAX_BACKOFF);
     }
 }
 
@@ -97,12 +97,12 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_pause_after_a_failure_doubles_up_to_its_limit() {
+    async fn the_backoff_after_a_failure_doubles_up_to_its_limit() {
         let (changes, _) = watch_for_a_while(vec![(500, json!({})); 9]).await;
-        let pauses: Vec<_> = changes[1..].windows(2).map(|pair| pair[1].1 - pair[0].1).collect();
-        assert_eq!(pauses.len(), 8);
-        for (pause, most) in pauses.iter().zip([500, 1000, 2000, 4000, 8000, 10_000, 10_000, 10_000]) {
-            assert!((most / 2..=most + 1).contains(&pause.as_millis()), "{pauses:?}");
+        let backoffs: Vec<_> = changes[1..].windows(2).map(|pair| pair[1].1 - pair[0].1).collect();
+        assert_eq!(backoffs.len(), 8);
+        for (backoff, most) in backoffs.iter().zip([500, 1000, 2000, 4000, 8000, 10_000, 10_000, 10_000]) {
+            assert!((most / 2..=most + 1).contains(&backoff.as_millis()), "{backoffs:?}");
         }
     }
 }

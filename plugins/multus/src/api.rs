@@ -16,19 +16,19 @@ use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::catalog::{Definition, NamedBy};
+use crate::catalog::{Definition, RequestedBy};
 use crate::deadline::Deadline;
 use crate::definitions::DefinitionCache;
 use crate::device::Device;
-use crate::pod::{PodId, Wishes};
+use crate::pod::{NetworkAnnotations, PodId};
 use crate::watch::WatchCache;
 
 const EVENT_QUEUE: usize = 4096;
 /// The kubelet retries a failed call every few seconds, and each would otherwise draw the same Warning.
 const REPEAT_AFTER: Duration = Duration::from_secs(300);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// For one try that gets no answer. Waits that the server asks for are limited only by the call's deadline.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
 /// For a server that is restarting.
 const RETRY_FOR: Duration = Duration::from_millis(2500);
 const OPTIONAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -36,14 +36,14 @@ const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8
 
 /// How much a request matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+pub(crate) enum Importance {
     /// The call fails without it, so a slow or restarting server is waited for, but not past the call's deadline.
-    Essential(Deadline),
+    Required(Deadline),
     /// It gets one short try.
     Optional,
 }
 
-enum Queued {
+enum EventQueueItem {
     Event(PodRef, EventKind, &'static str, String),
     Flush(oneshot::Sender<()>),
 }
@@ -51,13 +51,13 @@ enum Queued {
 pub(crate) struct Api {
     runtime: Handle,
     client: Result<Client>,
-    events: mpsc::Sender<Queued>,
+    events: mpsc::Sender<EventQueueItem>,
     pub(crate) pods: WatchCache<Pod>,
     pub(crate) definitions: DefinitionCache,
 }
 
 /// Why network-status was not written.
-pub(crate) enum Unwritten {
+pub(crate) enum StatusWriteError {
     /// The pod is gone, or another has its name.
     NoSuchPod,
     Failed(Error),
@@ -72,7 +72,7 @@ impl Api {
     pub(crate) fn new(client: Result<Client, ConnectError>, node: Option<&str>) -> Self {
         let (events, queue) = mpsc::channel(EVENT_QUEUE);
         if let Ok(client) = &client {
-            tokio::spawn(publish(Events::new(client.clone(), "multus", node), queue));
+            tokio::spawn(publish_events(Events::new(client.clone(), "multus", node), queue));
         }
         let client = client.map_err(|error| Error::new(Code::TRY_AGAIN, error));
         Self {
@@ -85,41 +85,50 @@ impl Api {
     }
 
     /// The pod that has the name of `id`. The watch's copy serves if it agrees with all that the runtime said.
-    pub(crate) fn pod(&self, id: &PodId, told: Option<&Wishes>, need: Need) -> Result<Option<Pod>> {
-        let agrees =
-            |pod: &Pod| !id.uid.is_empty() && id.matches(pod) && told.is_none_or(|told| *told == Wishes::of_pod(pod));
+    pub(crate) fn pod(
+        &self,
+        id: &PodId,
+        from_runtime: Option<&NetworkAnnotations>,
+        importance: Importance,
+    ) -> Result<Option<Pod>> {
+        let agrees = |pod: &Pod| {
+            !id.uid.is_empty()
+                && id.matches(pod)
+                && from_runtime.is_none_or(|from_runtime| *from_runtime == NetworkAnnotations::of_pod(pod))
+        };
         match self.pods.get(&id.namespace, &id.name).filter(|pod| agrees(pod)) {
             Some(pod) => Ok(Some(Pod::clone(&pod))),
-            None => self.fresh_pod(id, need),
+            None => self.fresh_pod(id, importance),
         }
     }
 
-    pub(crate) fn fresh_pod(&self, id: &PodId, need: Need) -> Result<Option<Pod>> {
+    pub(crate) fn fresh_pod(&self, id: &PodId, importance: Importance) -> Result<Option<Pod>> {
         let pods = kube::Api::<Pod>::namespaced(self.client.clone()?, &id.namespace);
-        self.ask(&format!("get pod {id}"), need, || pods.get_opt(&id.name)).map_err(cni_error)
+        self.request_with_retries(&format!("get pod {id}"), importance, || pods.get_opt(&id.name)).map_err(cni_error)
     }
 
     pub(crate) fn definition(
         &self,
         namespace: &str,
         name: &str,
-        by: NamedBy,
-        need: Need,
+        by: RequestedBy,
+        importance: Importance,
     ) -> Result<Option<Definition>> {
         self.definitions.get(namespace, name, by, || {
             let networks = kube::Api::<NetworkAttachmentDefinition>::namespaced(self.client.clone()?, namespace);
-            self.ask(&format!("get network {namespace}/{name}"), need, || networks.get_opt(name)).map_err(cni_error)
+            self.request_with_retries(&format!("get network {namespace}/{name}"), importance, || networks.get_opt(name))
+                .map_err(cni_error)
         })
     }
 
     /// Replaces a pod's network-status, provided that it still has the UID of `id`.
-    pub(crate) fn write_status(&self, id: &PodId, text: &str, need: Need) -> Result<(), Unwritten> {
-        let client = self.client.clone().map_err(Unwritten::Failed)?;
+    pub(crate) fn write_status(&self, id: &PodId, text: &str, importance: Importance) -> Result<(), StatusWriteError> {
+        let client = self.client.clone().map_err(StatusWriteError::Failed)?;
         let pods = kube::core::Request::new(Pod::url_path(&(), Some(&id.namespace)));
         let action = format!("write the network-status of pod {id}");
         // A UID cannot be changed, which makes it a precondition.
         let patch = Patch::Merge(json!({"metadata": {"uid": id.uid, "annotations": {NETWORK_STATUS: text}}}));
-        let patched = self.ask(&action, need, || async {
+        let patched = self.request_with_retries(&action, importance, || async {
             let built = pods.patch_subresource("status", &id.name, &PatchParams::default(), &patch);
             let mut request = built.map_err(kube::Error::BuildRequest)?;
             request.headers_mut().insert(ACCEPT, HeaderValue::from_static(METADATA_ONLY));
@@ -128,21 +137,22 @@ impl Api {
         let written = match patched {
             // Upstream's role, which is back in force during a rollback, allows only `update`.
             Err(error) if error.failure == Failure::Forbidden => {
-                self.ask(&action, need, || replace_status(&client, &pods, id, text))
+                self.request_with_retries(&action, importance, || replace_status(&client, &pods, id, text))
             }
             other => other,
         };
         written.map_err(|error| match error.failure {
-            Failure::NotFound => Unwritten::NoSuchPod,
-            Failure::Invalid | Failure::Conflict if self.is_replaced(id) => Unwritten::NoSuchPod,
-            _ => Unwritten::Failed(cni_error(error)),
+            Failure::NotFound => StatusWriteError::NoSuchPod,
+            Failure::Invalid | Failure::Conflict if self.is_replaced(id) => StatusWriteError::NoSuchPod,
+            _ => StatusWriteError::Failed(cni_error(error)),
         })
     }
 
     /// Queues an event. No call waits for its events, or fails for want of them.
     pub(crate) fn event(&self, pod: &PodId, kind: EventKind, reason: &'static str, message: String) {
         let PodId { namespace, name, uid } = pod.clone();
-        if self.events.try_send(Queued::Event(PodRef { namespace, name, uid }, kind, reason, message)).is_err() {
+        if self.events.try_send(EventQueueItem::Event(PodRef { namespace, name, uid }, kind, reason, message)).is_err()
+        {
             tracing::debug!("event {reason} was dropped");
         }
     }
@@ -150,8 +160,8 @@ impl Api {
     /// Gives the queued events a moment to go out before the process ends.
     pub(crate) async fn flush_events(&self) {
         let (done, flushed) = oneshot::channel();
-        if self.events.try_send(Queued::Flush(done)).is_ok() {
-            let _ = tokio::time::timeout(FLUSH_PATIENCE, flushed).await; // events are best effort
+        if self.events.try_send(EventQueueItem::Flush(done)).is_ok() {
+            let _ = tokio::time::timeout(FLUSH_TIMEOUT, flushed).await; // events are best effort
         }
     }
 
@@ -160,20 +170,25 @@ impl Api {
     }
 
     fn is_replaced(&self, id: &PodId) -> bool {
-        self.fresh_pod(id, Need::Optional).is_ok_and(|found| found.is_none_or(|pod| pod.uid() != id.uid))
+        self.fresh_pod(id, Importance::Optional).is_ok_and(|found| found.is_none_or(|pod| pod.uid() != id.uid))
     }
 
-    fn ask<T, F>(&self, action: &str, need: Need, call: impl Fn() -> F) -> Result<T, ApiError>
+    fn request_with_retries<T, F>(
+        &self,
+        action: &str,
+        importance: Importance,
+        call: impl Fn() -> F,
+    ) -> Result<T, ApiError>
     where
         F: Future<Output = kube::Result<T>>,
     {
         let start = Instant::now();
-        let (deadline, retry_for) = match need {
-            Need::Essential(deadline) => (deadline.instant(), RETRY_FOR.min(deadline.time_left())),
-            Need::Optional => (start + OPTIONAL_TIMEOUT, Duration::ZERO),
+        let (deadline, retry_for) = match importance {
+            Importance::Required(deadline) => (deadline.instant(), RETRY_FOR.min(deadline.time_left())),
+            Importance::Optional => (start + OPTIONAL_TIMEOUT, Duration::ZERO),
         };
         loop {
-            match self.runtime.block_on(request_until(action, deadline, |sent| sent + SILENCE_TIMEOUT, call())) {
+            match self.runtime.block_on(request_until(action, deadline, |sent| sent + RESPONSE_TIMEOUT, call())) {
                 Err(error) if (error.is_transient() || error.failure == Failure::Conflict) => {
                     // With `retry_at`, the server has asked for a wait that the deadline does not allow.
                     if start.elapsed() >= retry_for || error.retry_at.is_some() {
@@ -201,11 +216,11 @@ fn cni_error(error: ApiError) -> Error {
     Error::new(if error.is_transient() { Code::TRY_AGAIN } else { Code::OTHER }, error)
 }
 
-async fn publish(events: Events, mut queue: mpsc::Receiver<Queued>) {
+async fn publish_events(events: Events, mut queue: mpsc::Receiver<EventQueueItem>) {
     let mut recent: HashMap<(PodRef, String), Instant> = HashMap::new();
     while let Some(queued) = queue.recv().await {
         match queued {
-            Queued::Event(pod, kind, reason, message) => {
+            EventQueueItem::Event(pod, kind, reason, message) => {
                 recent.retain(|_, at| at.elapsed() < REPEAT_AFTER);
                 let key = (pod.clone(), message.clone());
                 if recent.contains_key(&key) {
@@ -216,7 +231,7 @@ async fn publish(events: Events, mut queue: mpsc::Receiver<Queued>) {
                 }
                 events.publish(&pod, kind, reason, &message).await;
             }
-            Queued::Flush(done) => done.send(()).unwrap_or_default(),
+            EventQueueItem::Flush(done) => done.send(()).unwrap_or_default(),
         }
     }
 }

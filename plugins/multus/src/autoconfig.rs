@@ -21,7 +21,7 @@ pub(crate) const HOST_MOUNTS: &str = "/host";
 
 /// Why new pods may not get their networks.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Trouble {
+pub(crate) enum AutoconfigError {
     #[error("waiting for the primary CNI to write its config in {}", root::display(.0))]
     NoPrimary(PathBuf),
     #[error("waiting for the primary CNI's config {}; if another CNI has replaced it, restart this pod", root::display(.0))]
@@ -37,7 +37,7 @@ pub(crate) enum Trouble {
 }
 
 /// Finds the primary CNI's config.
-pub(crate) struct Finder {
+pub(crate) struct PrimaryFinder {
     dir: PathBuf,
     named: Option<PathBuf>,
     /// Moves the file to `NAME.old`, where the runtime does not look.
@@ -45,13 +45,13 @@ pub(crate) struct Finder {
     chosen: Option<PathBuf>,
 }
 
-impl Finder {
+impl PrimaryFinder {
     pub(crate) fn new(dir: &Path, file_name: &str, rename: bool) -> Self {
         Self { dir: dir.to_owned(), named: (!file_name.is_empty()).then(|| dir.join(file_name)), rename, chosen: None }
     }
 
     /// The path of the config that the runtime would use without Multus, and its network.
-    pub(crate) fn primary(&mut self) -> Result<(PathBuf, Network), Trouble> {
+    pub(crate) fn primary(&mut self) -> Result<(PathBuf, Network), AutoconfigError> {
         let (name, network) = self.first()?;
         self.chosen = Some(name.clone());
         if !self.rename {
@@ -64,7 +64,7 @@ impl Finder {
         Ok((aside, network))
     }
 
-    fn first(&self) -> Result<(PathBuf, Network), Trouble> {
+    fn first(&self) -> Result<(PathBuf, Network), AutoconfigError> {
         for name in self.named.clone().map_or_else(|| self.candidates(), |named| Ok(vec![named]))? {
             // A primary that is gone for a moment, as in an upgrade, must not hand its pods to a leftover config.
             if self.chosen.as_ref().is_some_and(|chosen| *chosen < name) {
@@ -81,10 +81,10 @@ impl Finder {
             }
         }
         let awaited = self.named.clone().or_else(|| self.chosen.clone());
-        Err(awaited.map_or_else(|| Trouble::NoPrimary(self.dir.clone()), Trouble::PrimaryGone))
+        Err(awaited.map_or_else(|| AutoconfigError::NoPrimary(self.dir.clone()), AutoconfigError::PrimaryGone))
     }
 
-    fn candidates(&self) -> Result<Vec<PathBuf>, Trouble> {
+    fn candidates(&self) -> Result<Vec<PathBuf>, AutoconfigError> {
         let is_config = |path: &PathBuf| path.extension().is_some_and(|end| end == "conf" || end == "conflist");
         let mut names = catalog::files_ending(&self.dir, &["conf", "conflist"])?;
         if self.rename {
@@ -105,14 +105,14 @@ pub(crate) fn capabilities(primary: &Network) -> Object {
 
 /// A config for the runtime.
 #[derive(Clone)]
-pub(crate) struct Rendered {
+pub(crate) struct RenderedConfig {
     pub(crate) file_name: PathBuf,
     pub(crate) text: Vec<u8>,
 }
 
-impl Rendered {
+impl RenderedConfig {
     /// The operator's own config, under its own name.
-    pub(crate) fn copy_of(path: &Path) -> Result<Self, Trouble> {
+    pub(crate) fn copy_of(path: &Path) -> Result<Self, AutoconfigError> {
         let missing = || braid_cni::Error::config(format!("the Multus config {} does not exist", root::display(path)));
         let text = file::read(path, json::MAX_INPUT)?.ok_or_else(missing)?;
         Network::new(json::parse(&text, &root::display(path))?)?;
@@ -125,15 +125,15 @@ impl Rendered {
 }
 
 /// Writes the runtime's config, and notices when it does not take effect. It never removes the config.
-pub(crate) struct Publisher {
+pub(crate) struct ConfigWriter {
     dir: PathBuf,
     /// Whether to render again after the first success.
     follow: bool,
     /// The last good config, and the file that holds it.
-    published: Option<(Rendered, PathBuf)>,
+    published: Option<(RenderedConfig, PathBuf)>,
 }
 
-impl Publisher {
+impl ConfigWriter {
     pub(crate) fn new(dir: PathBuf, follow: bool) -> Self {
         Self { dir, follow, published: None }
     }
@@ -144,14 +144,17 @@ impl Publisher {
     }
 
     /// If `render` fails, the last good config stays.
-    pub(crate) fn refresh(&mut self, render: impl FnOnce() -> Result<Rendered, Trouble>) -> Result<(), Trouble> {
+    pub(crate) fn refresh(
+        &mut self,
+        render: impl FnOnce() -> Result<RenderedConfig, AutoconfigError>,
+    ) -> Result<(), AutoconfigError> {
         let taken = |path: &Path| path.with_added_extension("cilium_bak");
         // Writing it again would only have Cilium rename it again.
         if let Some((_, path)) = &self.published
             && !path.exists()
             && taken(path).exists()
         {
-            return Err(Trouble::CiliumExclusive(taken(path)));
+            return Err(AutoconfigError::CiliumExclusive(taken(path)));
         }
         let earlier = self.published.as_ref().filter(|_| !self.follow).map(|(rendered, _)| rendered.clone());
         let rendered = earlier.map_or_else(render, Ok)?;
@@ -181,7 +184,7 @@ impl Publisher {
         self.published = Some((rendered, path.clone()));
         names.iter().filter(|stale| **stale != path).try_for_each(|stale| file::remove(stale))?;
         match catalog::config_files(&self.dir)?.into_iter().next() {
-            Some(first) if first < path => Err(Trouble::Shadowed(first)),
+            Some(first) if first < path => Err(AutoconfigError::Shadowed(first)),
             _ => Ok(()),
         }
     }

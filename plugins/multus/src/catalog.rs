@@ -23,13 +23,13 @@ pub(crate) struct Definition {
 
 /// A network, under the name that network-status gives it.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Found {
+pub(crate) struct ResolvedNetwork {
     pub(crate) name: String,
     pub(crate) network: Network,
     pub(crate) resource: Option<String>,
 }
 
-impl From<Network> for Found {
+impl From<Network> for ResolvedNetwork {
     fn from(network: Network) -> Self {
         Self { name: network.name.clone(), network, resource: None }
     }
@@ -37,14 +37,14 @@ impl From<Network> for Found {
 
 /// Who asks for a NetworkAttachmentDefinition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum NamedBy {
+pub(crate) enum RequestedBy {
     Pod,
     NodeConfig,
 }
 
 /// Where NetworkAttachmentDefinitions come from.
 pub(crate) trait Definitions {
-    fn definition(&self, namespace: &str, name: &str, named_by: NamedBy) -> Result<Option<Definition>>;
+    fn definition(&self, namespace: &str, name: &str, requested_by: RequestedBy) -> Result<Option<Definition>>;
 }
 
 pub(crate) struct Catalog<'a> {
@@ -55,9 +55,14 @@ pub(crate) struct Catalog<'a> {
 
 impl Catalog<'_> {
     /// The network of a NetworkAttachmentDefinition, if there is one of that name.
-    pub(crate) fn defined(&self, namespace: &str, name: &str, named_by: NamedBy) -> Result<Option<Found>> {
+    pub(crate) fn defined(
+        &self,
+        namespace: &str,
+        name: &str,
+        requested_by: RequestedBy,
+    ) -> Result<Option<ResolvedNetwork>> {
         let Some(definitions) = self.definitions else { return Ok(None) };
-        let Some(Definition { config, resource }) = definitions.definition(namespace, name, named_by)? else {
+        let Some(Definition { config, resource }) = definitions.definition(namespace, name, requested_by)? else {
             return Ok(None);
         };
         let network = if config.trim().is_empty() {
@@ -70,11 +75,11 @@ impl Catalog<'_> {
         };
         let name = format!("{namespace}/{name}");
         let network = network.map_err(|error| error.within(format_args!("network {name}")))?;
-        Ok(Some(Found { name, network, resource }))
+        Ok(Some(ResolvedNetwork { name, network, resource }))
     }
 
     /// The first network of every pod that does not choose its own.
-    pub(crate) fn primary(&self) -> Result<Found> {
+    pub(crate) fn primary(&self) -> Result<ResolvedNetwork> {
         let mut found = match (self.settings.cluster_network.as_str(), self.settings.delegates.first()) {
             ("", None) => return Err(Error::config("the Multus config needs \"delegates\" or \"clusterNetwork\"")),
             ("", Some(config)) => inline(config, 0)?,
@@ -87,7 +92,7 @@ impl Catalog<'_> {
     }
 
     /// The networks that follow the primary in every pod of `namespace`.
-    pub(crate) fn defaults(&self, namespace: &str) -> Result<Vec<Found>> {
+    pub(crate) fn defaults(&self, namespace: &str) -> Result<Vec<ResolvedNetwork>> {
         if self.settings.cluster_network.is_empty() {
             return self.settings.delegates.iter().enumerate().skip(1).map(|(at, config)| inline(config, at)).collect();
         }
@@ -95,7 +100,7 @@ impl Catalog<'_> {
     }
 
     /// The chain of drop-in plugins that runs after all of a pod's networks, if it has any.
-    pub(crate) fn auxiliary(&self) -> Result<Option<Found>> {
+    pub(crate) fn auxiliary(&self) -> Result<Option<ResolvedNetwork>> {
         let Settings { auxiliary_chain: name, cluster_network, cni_version, .. } = self.settings;
         if name.is_empty() {
             return Ok(None);
@@ -118,13 +123,13 @@ impl Catalog<'_> {
     }
 
     /// A value of `clusterNetwork` or `defaultNetworks`.
-    fn referenced(&self, reference: &str) -> Result<Found> {
+    fn referenced(&self, reference: &str) -> Result<ResolvedNetwork> {
         if !reference.contains('/') {
             let namespace = &self.settings.multus_namespace;
-            if let Some(found) = self.defined(namespace, reference, NamedBy::NodeConfig)? {
+            if let Some(found) = self.defined(namespace, reference, RequestedBy::NodeConfig)? {
                 return Ok(found);
             }
-            return self.named_on_disk(reference)?.map(Found::from).ok_or_else(|| {
+            return self.named_on_disk(reference)?.map(ResolvedNetwork::from).ok_or_else(|| {
                 let (name, dir) = (quote(reference), root::display(&self.settings.conf_dir));
                 Error::new(Code::TRY_AGAIN, format!("network {name} is neither in namespace {namespace} nor in {dir}"))
             });
@@ -137,7 +142,7 @@ impl Catalog<'_> {
         } else {
             load_with_drop_ins(&path)
         };
-        network.map(Found::from)
+        network.map(ResolvedNetwork::from)
     }
 
     fn named_on_disk(&self, name: &str) -> Result<Option<Network>> {
@@ -233,8 +238,10 @@ fn read(path: &Path) -> Result<Value> {
     json::parse(&text, &root::display(path))
 }
 
-fn inline(config: &Value, position: usize) -> Result<Found> {
-    Network::new(config.clone()).map(Found::from).map_err(|error| error.within(format_args!("delegates[{position}]")))
+fn inline(config: &Value, position: usize) -> Result<ResolvedNetwork> {
+    Network::new(config.clone())
+        .map(ResolvedNetwork::from)
+        .map_err(|error| error.within(format_args!("delegates[{position}]")))
 }
 
 #[cfg(test)]
@@ -244,12 +251,12 @@ mod tests {
     use super::*;
 
     impl Definitions for Vec<(&str, Definition)> {
-        fn definition(&self, namespace: &str, name: &str, _: NamedBy) -> Result<Option<Definition>> {
+        fn definition(&self, namespace: &str, name: &str, _: RequestedBy) -> Result<Option<Definition>> {
             Ok(self.iter().find(|(key, _)| *key == format!("{namespace}/{name}")).map(|(_, found)| found.clone()))
         }
     }
 
-    fn kinds(found: &Found) -> Vec<&str> {
+    fn kinds(found: &ResolvedNetwork) -> Vec<&str> {
         found.network.plugins.iter().map(|plugin| plugin.kind.as_str()).collect()
     }
 

@@ -85,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn a_config_without_multus_lends_no_plugins() {
+    fn a_config_without_multus_contributes_no_plugins() {
         assert_eq!(merge(&list(&["multus"]), Some(&list(&["bridge", "portmap"]))), None);
     }
 }

@@ -14,24 +14,24 @@ use kube::core::{NamespaceResourceScope, ObjectMeta};
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Deserializer};
 
-use crate::catalog::{Definition, NamedBy, RESOURCE_NAME};
+use crate::catalog::{Definition, RESOURCE_NAME, RequestedBy};
 use crate::watch::WatchCache;
 
-const FORGET_UNUSED_AFTER: Duration = Duration::from_secs(300);
+const EVICT_UNUSED_AFTER: Duration = Duration::from_secs(300);
 /// How often a network of the node's config is asked for while the watch is down.
-const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
+const REFETCH_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct DefinitionCache {
     pub(crate) versions: WatchCache<DefinitionVersion>,
-    answers: Mutex<HashMap<(String, String), Answer>>,
+    entries: Mutex<HashMap<(String, String), CacheEntry>>,
 }
 
 /// What the API server last said of one name.
 #[derive(Clone)]
-struct Answer {
+struct CacheEntry {
     found: Option<(DefinitionVersion, Definition)>,
-    asked: Instant,
+    fetched: Instant,
     used: Instant,
 }
 
@@ -44,43 +44,43 @@ impl DefinitionCache {
         &self,
         namespace: &str,
         name: &str,
-        named_by: NamedBy,
+        requested_by: RequestedBy,
         fetch: impl FnOnce() -> Result<Option<NetworkAttachmentDefinition>>,
     ) -> Result<Option<Definition>> {
         let key = (namespace.to_owned(), name.to_owned());
-        let last = self.answers().get_mut(&key).map(|answer| {
-            answer.used = Instant::now();
-            answer.clone()
+        let last = self.entries().get_mut(&key).map(|entry| {
+            entry.used = Instant::now();
+            entry.clone()
         });
-        let last_version = last.as_ref().and_then(|answer| Some(&answer.found.as_ref()?.0));
-        let is_recent = last.as_ref().is_some_and(|answer| answer.asked.elapsed() < ASK_AGAIN_AFTER);
-        let for_node = named_by == NamedBy::NodeConfig;
+        let last_version = last.as_ref().and_then(|entry| Some(&entry.found.as_ref()?.0));
+        let is_recent = last.as_ref().is_some_and(|entry| entry.fetched.elapsed() < REFETCH_AFTER);
+        let for_node = requested_by == RequestedBy::NodeConfig;
         let is_known = match self.versions.look_up(namespace, name) {
             Some(Some(version)) => last_version == Some(&version),
-            Some(None) if for_node => return Ok(self.remember(key, None)),
+            Some(None) if for_node => return Ok(self.insert(key, None)),
             // A pod's network may have been created a moment ago, with the pod.
             Some(None) => false,
             None => for_node && is_recent,
         };
         match last {
             Some(last) if is_known => Ok(last.found.map(|(_, definition)| definition)),
-            Some(last) if for_node => Ok(self.remember(key, fetch().map_or(last.found, |found| found.map(trim)))),
-            _ => Ok(self.remember(key, fetch()?.map(trim))),
+            Some(last) if for_node => Ok(self.insert(key, fetch().map_or(last.found, |found| found.map(trim)))),
+            _ => Ok(self.insert(key, fetch()?.map(trim))),
         }
     }
 
-    pub(crate) fn forget_unused(&self) {
-        self.answers().retain(|_, answer| answer.used.elapsed() < FORGET_UNUSED_AFTER);
+    pub(crate) fn evict_unused(&self) {
+        self.entries().retain(|_, entry| entry.used.elapsed() < EVICT_UNUSED_AFTER);
     }
 
-    fn remember(&self, key: (String, String), found: Option<(DefinitionVersion, Definition)>) -> Option<Definition> {
+    fn insert(&self, key: (String, String), found: Option<(DefinitionVersion, Definition)>) -> Option<Definition> {
         let now = Instant::now();
-        self.answers().insert(key, Answer { found: found.clone(), asked: now, used: now });
+        self.entries().insert(key, CacheEntry { found: found.clone(), fetched: now, used: now });
         found.map(|(_, definition)| definition)
     }
 
-    fn answers(&self) -> MutexGuard<'_, HashMap<(String, String), Answer>> {
-        self.answers.lock().unwrap_or_else(PoisonError::into_inner)
+    fn entries(&self) -> MutexGuard<'_, HashMap<(String, String), CacheEntry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

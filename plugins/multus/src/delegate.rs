@@ -5,17 +5,15 @@ use std::net::IpAddr;
 use braid_cni::json::{self, Object};
 use braid_cni::runtime::{Attachment, Network};
 use braid_cni::{Args, Call, Error, Result};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::catalog::{self, Found};
+use crate::catalog::{self, ResolvedNetwork};
 use crate::device::{self, Device};
 use crate::pod::PodId;
 use crate::selection::{Bandwidth, PortMapping, Request};
 
-/// Why a sandbox has a network. It is stored on disk.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// Why a sandbox has a network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     Primary,
     /// The config gives it to every pod.
@@ -81,20 +79,20 @@ pub(crate) fn requested_capabilities(request: &Request) -> Object {
 
 impl Delegate {
     /// A network of which nothing special is asked.
-    pub(crate) fn bare(name: String, origin: Origin, network: Network, attachment: Attachment) -> Self {
+    pub(crate) fn without_request(name: String, origin: Origin, network: Network, attachment: Attachment) -> Self {
         let (mac, infiniband_guid) = (String::new(), String::new());
         Self { name, origin, network, attachment, mac, ips: vec![], infiniband_guid, default_route: None, device: None }
     }
 
     /// Applies a pod's request, and the device allotted to it, to a network.
     pub(crate) fn new(
-        found: Found,
+        found: ResolvedNetwork,
         origin: Origin,
         mut attachment: Attachment,
         request: &Request,
         device: Option<Device>,
     ) -> Result<Self> {
-        let Found { name, network, .. } = found;
+        let ResolvedNetwork { name, network, .. } = found;
         catalog::refuse_recursion(&network)?;
         let network = customise(network, &request.cni_args, device.as_ref())
             .map_err(|error| error.within(format_args!("network {name}")))?;
@@ -116,7 +114,7 @@ impl Delegate {
             infiniband_guid: request.infiniband_guid.clone(),
             default_route: request.default_route.clone(),
             device,
-            ..Self::bare(name, origin, network, attachment)
+            ..Self::without_request(name, origin, network, attachment)
         })
     }
 
@@ -125,7 +123,7 @@ impl Delegate {
     }
 
     /// Whether it needs the name `ifname` for itself.
-    pub(crate) fn holds(&self, ifname: &str) -> bool {
+    pub(crate) fn uses_ifname(&self, ifname: &str) -> bool {
         self.origin != Origin::Auxiliary && self.ifname() == ifname
     }
 
@@ -145,7 +143,7 @@ impl Delegate {
     }
 
     /// The same attachment with only some of its plugins, if that leaves any.
-    pub(crate) fn part(&self, plugins: std::ops::Range<usize>) -> Option<Self> {
+    pub(crate) fn with_plugins(&self, plugins: std::ops::Range<usize>) -> Option<Self> {
         let mut part = self.clone();
         part.network.plugins = self.network.plugins.get(plugins).filter(|kept| !kept.is_empty())?.to_vec();
         if let Some(list) = part.network.config.as_object_mut().filter(|_| self.network.is_list) {
@@ -155,8 +153,8 @@ impl Delegate {
         Some(part)
     }
 
-    /// Names this attachment after an error's cause.
-    pub(crate) fn blame(&self, error: Error) -> Error {
+    /// Adds this attachment's network and interface to an error.
+    pub(crate) fn add_context(&self, error: Error) -> Error {
         error.within(format_args!("network {}, interface {}", self.name, self.ifname()))
     }
 }

@@ -42,7 +42,7 @@ fn own_info(host: &HostRoot, delegate: &Delegate) -> PathBuf {
 }
 
 /// Copies the device plugin's description, if it wrote one, to where the attachment's plugins look.
-pub(crate) fn lend_info(host: &HostRoot, delegate: &Delegate) -> Result<()> {
+pub(crate) fn copy_info(host: &HostRoot, delegate: &Delegate) -> Result<()> {
     let Some(Device { resource, id }) = &delegate.device else { return Ok(()) };
     let source = Path::new(INFO_DIR).join("dp").join(format!("{resource}-{id}-device.json").replace('/', "-"));
     if let Some(info) = file::read(&host.locate(&source), json::MAX_INPUT)? {

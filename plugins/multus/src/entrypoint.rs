@@ -12,7 +12,7 @@ use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 use serde_json::json;
 
-use crate::autoconfig::{self, Finder, HOST_MOUNTS, Health, Publisher, Rendered, Trouble};
+use crate::autoconfig::{self, AutoconfigError, ConfigWriter, HOST_MOUNTS, Health, PrimaryFinder, RenderedConfig};
 use crate::catalog;
 use crate::settings::{THIN, is_blank};
 
@@ -136,22 +136,22 @@ async fn run(flags: Flags) -> Result<(), Box<dyn std::error::Error>> {
     let client = braid_cluster::connect(braid_cluster::Credentials::InCluster);
     tokio::spawn(crate::node_label::maintain(client, move || labelling.get().is_ok()));
     let mut finder =
-        Finder::new(&flags.multus_autoconfig_dir, &flags.multus_master_cni_file_name, flags.rename_conf_file);
-    let mut publisher = Publisher::new(flags.cni_conf_dir.clone(), !flags.skip_config_watch);
+        PrimaryFinder::new(&flags.multus_autoconfig_dir, &flags.multus_master_cni_file_name, flags.rename_conf_file);
+    let mut writer = ConfigWriter::new(flags.cni_conf_dir.clone(), !flags.skip_config_watch);
     loop {
         let renewed = kubeconfig.refresh().map(drop).map_err(|error| error.to_string());
-        let published = publisher.refresh(|| flags.render(&mut finder)).map_err(|trouble| trouble.to_string());
+        let published = writer.refresh(|| flags.render(&mut finder)).map_err(|error| error.to_string());
         health.set(published.and(renewed));
-        if tokio::time::timeout(publisher.pause(), &mut termination).await.is_ok() {
+        if tokio::time::timeout(writer.pause(), &mut termination).await.is_ok() {
             return Ok(());
         }
     }
 }
 
 impl Flags {
-    fn render(&self, finder: &mut Finder) -> Result<Rendered, Trouble> {
+    fn render(&self, finder: &mut PrimaryFinder) -> Result<RenderedConfig, AutoconfigError> {
         if self.multus_conf_file != Path::new("auto") {
-            return Rendered::copy_of(&self.multus_conf_file);
+            return RenderedConfig::copy_of(&self.multus_conf_file);
         }
         let (_, mut primary) = finder.primary()?;
         let asked = self.cni_version.as_deref().filter(|text| !text.is_empty());
@@ -185,6 +185,6 @@ impl Flags {
             plugin.for_each(|(key, value)| config[key] = value);
             autoconfig::CONF
         };
-        Ok(Rendered { file_name: file_name.into(), text: format!("{config:#}\n").into() })
+        Ok(RenderedConfig { file_name: file_name.into(), text: format!("{config:#}\n").into() })
     }
 }

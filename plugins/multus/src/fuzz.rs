@@ -120,7 +120,7 @@ fn a_request_on_the_socket_reads_the_same_when_it_is_sent_again() {
         "env": {"CNI_COMMAND": "ADD", "CNI_CONTAINERID": "c", "CNI_NETNS": "/run/netns/c", "CNI_IFNAME": "eth0",
             "CNI_ARGS": "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web"}});
     check(json_bytes(vec![request]), |body| {
-        let Ok(protocol::Received { call, .. }) = protocol::decode_call(&body) else { return false };
+        let Ok(protocol::ReceivedCall { call, .. }) = protocol::decode_call(&body) else { return false };
         let again = protocol::decode_call(protocol::encode_call(&call, None, Default::default()).as_bytes());
         let again = again.unwrap().call;
         assert_eq!(delegate::sandbox_of(&again), delegate::sandbox_of(&call));

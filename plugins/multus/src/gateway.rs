@@ -12,25 +12,25 @@ use crate::delegate::Delegate;
 /// Unwanted routes go right after the ADD that made them, so that the next plugin finds none in its way. Which families
 /// an empty `default-route` claims is known only once that attachment exists, so the others' routes are set aside and
 /// come back at the end if nothing took their place.
-pub(crate) struct Steering<'a> {
+pub(crate) struct DefaultRoutes<'a> {
     pod: &'a Netlink,
     named: Vec<IpAddr>,
-    someone_keeps_its_own: bool,
+    has_empty_request: bool,
     kept: Vec<Route>,
-    set_aside: Vec<Route>,
+    removed: Vec<Route>,
 }
 
-impl<'a> Steering<'a> {
-    /// Nothing is steered unless one of `delegates` has a `default-route`.
+impl<'a> DefaultRoutes<'a> {
+    /// `None` unless one of `delegates` has a `default-route`.
     pub(crate) fn new(pod: &'a Netlink, delegates: &[Delegate]) -> Option<Self> {
         let requests: Vec<_> = delegates.iter().filter_map(|each| each.default_route.clone()).collect();
-        let someone_keeps_its_own = requests.iter().any(Vec::is_empty);
-        let steering = Self { pod, named: requests.concat(), someone_keeps_its_own, kept: vec![], set_aside: vec![] };
-        (!requests.is_empty()).then_some(steering)
+        let has_empty_request = requests.iter().any(Vec::is_empty);
+        let default_routes = Self { pod, named: requests.concat(), has_empty_request, kept: vec![], removed: vec![] };
+        (!requests.is_empty()).then_some(default_routes)
     }
 
     /// Deals with the default routes that have appeared since the last call, which are those of `added`.
-    pub(crate) fn settle(&mut self, added: Option<&Delegate>) -> Result<()> {
+    pub(crate) fn update(&mut self, added: Option<&Delegate>) -> Result<()> {
         let request = added.and_then(|delegate| delegate.default_route.as_deref());
         for route in self.pod.routes(MAIN_TABLE).map_err(Error::other)? {
             let same = |kept: &Route| {
@@ -42,9 +42,9 @@ impl<'a> Steering<'a> {
             let named = self.is_named(route.destination.addr());
             if !named && request.is_some_and(<[_]>::is_empty) {
                 self.kept.push(route);
-            } else if named || self.someone_keeps_its_own {
+            } else if named || self.has_empty_request {
                 self.pod.delete_route(&route).map_err(Error::other)?;
-                self.set_aside.push(route);
+                self.removed.push(route);
             }
         }
         let Some(delegate) = added else { return Ok(()) };
@@ -59,7 +59,7 @@ impl<'a> Steering<'a> {
 
     /// Puts back the routes of each family that is left without a default route.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        for route in std::mem::take(&mut self.set_aside) {
+        for route in std::mem::take(&mut self.removed) {
             if !self.is_claimed(route.destination.addr()) {
                 self.pod.add_route(&route).map_err(Error::other)?;
             }
@@ -68,24 +68,24 @@ impl<'a> Steering<'a> {
     }
 
     /// Puts back every route, after the attachment that was to replace them has been undone.
-    pub(crate) fn abandon(&mut self) -> Result<()> {
+    pub(crate) fn restore(&mut self) -> Result<()> {
         self.kept.clear();
         self.finish()
     }
 
     /// A delegate's result with the default routes that it really has, so that a later CHECK passes.
-    pub(crate) fn amend(&self, delegate: &Delegate, result: &CniResult) -> CniResult {
-        let keeps_its_own = delegate.default_route.as_ref().is_some_and(Vec::is_empty);
-        let mut amended = result.clone();
-        amended.routes.retain(|route| {
+    pub(crate) fn corrected_result(&self, delegate: &Delegate, result: &CniResult) -> CniResult {
+        let keeps_own_routes = delegate.default_route.as_ref().is_some_and(Vec::is_empty);
+        let mut corrected = result.clone();
+        corrected.routes.retain(|route| {
             let is_default = route.dst.prefix_len() == 0 && route.table.is_none_or(|table| table == MAIN_TABLE);
             let family = route.dst.addr();
-            !is_default || !self.is_claimed(family) || (keeps_its_own && !self.is_named(family))
+            !is_default || !self.is_claimed(family) || (keeps_own_routes && !self.is_named(family))
         });
         for gateway in delegate.default_route.iter().flatten() {
-            amended.routes.push(braid_cni::Route::new(Route::default_via(*gateway, 0).destination, Some(*gateway)));
+            corrected.routes.push(braid_cni::Route::new(Route::default_via(*gateway, 0).destination, Some(*gateway)));
         }
-        amended
+        corrected
     }
 
     fn is_named(&self, family: IpAddr) -> bool {

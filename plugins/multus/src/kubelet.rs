@@ -14,8 +14,8 @@ use crate::device::{self, Device};
 use crate::pod::PodId;
 
 const SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
-const PATIENCE: Duration = Duration::from_secs(10);
-const MAX_ANSWER: usize = 16 << 20;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_RESPONSE: usize = 16 << 20;
 
 #[derive(prost::Message)]
 struct Listing {
@@ -53,7 +53,7 @@ pub(crate) async fn devices(host: &HostRoot, pod: &PodId) -> Result<Vec<Device>>
     if !socket.exists() {
         return device::from_checkpoint(host, &pod.uid);
     }
-    let listed = tokio::time::timeout(PATIENCE, list(socket)).await.unwrap_or_else(|late| Err(late.into()));
+    let listed = tokio::time::timeout(TIMEOUT, list(socket)).await.unwrap_or_else(|late| Err(late.into()));
     let listing = listed.map_err(|error| {
         Error::new(Code::TRY_AGAIN, format!("cannot get the pod's devices from the kubelet at {SOCKET}: {error}"))
     })?;
@@ -71,7 +71,7 @@ async fn list(socket: PathBuf) -> Result<Listing, tower::BoxError> {
         async move { UnixStream::connect(socket).await.map(TokioIo::new) }
     });
     let channel = Endpoint::from_static("http://localhost").connect_with_connector(connect).await?;
-    let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(MAX_ANSWER);
+    let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(MAX_RESPONSE);
     client.ready().await?;
     let method = PathAndQuery::from_static("/v1.PodResourcesLister/List");
     let codec = tonic_prost::ProstCodec::<(), Listing>::default();

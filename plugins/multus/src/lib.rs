@@ -14,6 +14,7 @@ mod delegate;
 mod device;
 mod engine;
 mod entrypoint;
+mod fallback;
 #[cfg(test)]
 mod fuzz;
 mod gateway;
@@ -32,7 +33,6 @@ mod search_paths;
 mod selection;
 mod settings;
 mod shim;
-mod standby;
 mod status;
 mod store;
 mod thin_sweep;

@@ -5,17 +5,17 @@ use std::cell::OnceCell;
 use braid_cni::runtime::Attachment;
 use braid_cni::{Error, Finding, Result, quote};
 
-use crate::catalog::{Catalog, Found, NamedBy};
+use crate::catalog::{Catalog, RequestedBy, ResolvedNetwork};
 use crate::delegate::{Delegate, Origin};
 use crate::device::{self, Device};
 use crate::limits::Size;
 use crate::lint;
-use crate::pod::Wishes;
+use crate::pod::NetworkAnnotations;
 use crate::selection::{self, Request, Selection};
 
 /// Why a pod's networks cannot be worked out.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum PlanError {
     #[error(
         "cannot find a network-attachment-definition ({name}) in namespace ({namespace}): create it, or correct the pod's annotation"
     )]
@@ -24,11 +24,11 @@ pub(crate) enum Refusal {
     Other(#[from] Error),
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::NoSuchNetwork { .. } => Self::config(refusal),
-            Refusal::Other(error) => error,
+impl From<PlanError> for Error {
+    fn from(failure: PlanError) -> Self {
+        match failure {
+            PlanError::NoSuchNetwork { .. } => Self::config(failure),
+            PlanError::Other(error) => error,
         }
     }
 }
@@ -65,13 +65,13 @@ impl<'a> Planner<'a> {
     }
 
     /// All of a new sandbox's networks.
-    pub(crate) fn plan(&mut self, wishes: &Wishes) -> Result<Vec<Delegate>, Refusal> {
+    pub(crate) fn plan(&mut self, annotations: &NetworkAnnotations) -> Result<Vec<Delegate>, PlanError> {
         let multus_namespace = &self.catalog.settings.multus_namespace;
-        let own_primary = wishes.default_network.as_deref();
+        let own_primary = annotations.default_network.as_deref();
         let own_primary = own_primary
             .map(|text| selection::parse_default_network(text, multus_namespace, &mut self.findings))
             .transpose()?;
-        let selections = selection::parse_networks(&wishes.networks, self.namespace, &mut self.findings)?;
+        let selections = selection::parse_networks(&annotations.networks, self.namespace, &mut self.findings)?;
         selection::check_gateways(own_primary.iter().chain(&selections))?;
 
         let ifname = self.sandbox.ifname.clone();
@@ -80,14 +80,14 @@ impl<'a> Planner<'a> {
             None => self.build(self.catalog.primary()?, Origin::Primary, ifname, &Request::default(), &[])?,
         }];
         for found in self.catalog.defaults(self.namespace)? {
-            plan.push(self.build(found, Origin::Default, numbered(plan.len()), &Request::default(), &plan)?);
+            plan.push(self.build(found, Origin::Default, numbered_ifname(plan.len()), &Request::default(), &plan)?);
         }
         for selection in &selections {
-            let ifname = selection.interface.clone().unwrap_or_else(|| numbered(plan.len()));
+            let ifname = selection.interface.clone().unwrap_or_else(|| numbered_ifname(plan.len()));
             plan.push(self.selected(selection, Origin::Annotation, ifname, &plan)?);
         }
         if let Some(found) = self.catalog.auxiliary()? {
-            plan.push(self.build(found, Origin::Auxiliary, numbered(plan.len()), &Request::default(), &[])?);
+            plan.push(self.build(found, Origin::Auxiliary, numbered_ifname(plan.len()), &Request::default(), &[])?);
         }
         Ok(plan)
     }
@@ -99,15 +99,16 @@ impl<'a> Planner<'a> {
         origin: Origin,
         ifname: String,
         attached: &[Delegate],
-    ) -> Result<Delegate, Refusal> {
-        self.catalog.settings.permit(selection, self.namespace)?;
+    ) -> Result<Delegate, PlanError> {
+        self.catalog.settings.check_isolation(selection, self.namespace)?;
         let Selection { namespace, name, request, .. } = selection;
         if self.catalog.definitions.is_none() {
             let name = selection.qualified_name();
             return Err(Error::config(format!("network {name} needs the API server; set \"kubeconfig\"")).into());
         }
-        let found = self.catalog.defined(namespace, name, NamedBy::Pod)?;
-        let found = found.ok_or_else(|| Refusal::NoSuchNetwork { namespace: namespace.clone(), name: name.clone() })?;
+        let found = self.catalog.defined(namespace, name, RequestedBy::Pod)?;
+        let found =
+            found.ok_or_else(|| PlanError::NoSuchNetwork { namespace: namespace.clone(), name: name.clone() })?;
         // Before the copies are made: every plugin gets the item's cni-args.
         self.selected.add(&found.network.config, 1)?;
         if !request.cni_args.is_empty() {
@@ -127,13 +128,13 @@ impl<'a> Planner<'a> {
 
     fn build(
         &self,
-        found: Found,
+        found: ResolvedNetwork,
         origin: Origin,
         ifname: String,
         request: &Request,
         attached: &[Delegate],
     ) -> Result<Delegate> {
-        if let Some(holder) = attached.iter().find(|other| other.holds(&ifname)) {
+        if let Some(holder) = attached.iter().find(|other| other.uses_ifname(&ifname)) {
             let (ifname, first, second) = (quote(ifname), &holder.name, &found.name);
             return Err(Error::config(format!(
                 "interface {ifname} is meant for both {first} and {second}; rename one"
@@ -148,7 +149,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn numbered(position: usize) -> String {
+fn numbered_ifname(position: usize) -> String {
     format!("net{position}")
 }
 
@@ -173,8 +174,8 @@ pub(crate) fn changes(attached: &[Delegate], wanted: &[Selection]) -> Changes {
         spare.iter().position(suits).map(|at| spare.remove(at)).is_none()
     });
     let remove: Vec<String> = spare.iter().rev().map(|each| each.ifname().to_owned()).collect();
-    let is_kept = |ifname: &String| attached.iter().any(|each| each.holds(ifname)) && !remove.contains(ifname);
-    let mut free = (1..).map(numbered).filter(|ifname| !is_kept(ifname) && !is_named(ifname));
+    let is_kept = |ifname: &String| attached.iter().any(|each| each.uses_ifname(ifname)) && !remove.contains(ifname);
+    let mut free = (1..).map(numbered_ifname).filter(|ifname| !is_kept(ifname) && !is_named(ifname));
     let name = |item: &Selection| (item.clone(), item.interface.clone().or_else(|| free.next()).unwrap_or_default());
     let add = missing.into_iter().map(name).collect();
     Changes { remove, add }
@@ -189,7 +190,7 @@ mod tests {
     use crate::catalog::Definition;
     use crate::settings::Settings;
 
-    fn plan(config: &Value, namespace: &str, wishes: &Wishes) -> Result<Vec<Delegate>, Refusal> {
+    fn plan(config: &Value, namespace: &str, annotations: &NetworkAnnotations) -> Result<Vec<Delegate>, PlanError> {
         let plain = Definition { config: r#"{"type":"t"}"#.into(), resource: None };
         let sriov = Definition { resource: Some("vf".into()), ..plain.clone() };
         let names = ["ns/a", "ns/b", "kube-system/main", "kube-system/all"];
@@ -202,11 +203,11 @@ mod tests {
             let device = |(resource, id): (&str, &str)| Device { resource: resource.into(), id: id.into() };
             Ok([("vf", "9"), ("gpu", "0"), ("vf", "10"), ("vf", "9")].map(device).into())
         };
-        Planner::new(catalog, &sandbox, namespace, &devices).plan(wishes)
+        Planner::new(catalog, &sandbox, namespace, &devices).plan(annotations)
     }
 
-    fn asking(networks: &str) -> Wishes {
-        Wishes { networks: networks.into(), ..Wishes::default() }
+    fn asking(networks: &str) -> NetworkAnnotations {
+        NetworkAnnotations { networks: networks.into(), ..NetworkAnnotations::default() }
     }
 
     fn outline(plan: &[Delegate]) -> String {
@@ -226,18 +227,21 @@ mod tests {
     #[test]
     fn one_interface_name_cannot_serve_two_networks() {
         for networks in ["a@eth0", "a@net2,b", "a@x,b@x"] {
-            let refusal = plan(&json!({"clusterNetwork": "main"}), "ns", &asking(networks)).unwrap_err();
-            assert!(refusal.to_string().contains("is meant for both"), "{networks}: {refusal}");
+            let failure = plan(&json!({"clusterNetwork": "main"}), "ns", &asking(networks)).unwrap_err();
+            assert!(failure.to_string().contains("is meant for both"), "{networks}: {failure}");
         }
     }
 
     #[test]
     fn isolation_covers_the_default_network_annotation_and_spares_the_nodes_config() {
         let config = json!({"clusterNetwork": "main", "namespaceIsolation": true});
-        let own = |name: &str| Wishes { default_network: Some(name.into()), ..Wishes::default() };
+        let own =
+            |name: &str| NetworkAnnotations { default_network: Some(name.into()), ..NetworkAnnotations::default() };
         assert_eq!(outline(&plan(&config, "ns", &own("ns/a")).unwrap()), "ns/a@eth0");
-        for wishes in [own("all"), asking("kube-system/all")] {
-            assert!(plan(&config, "ns", &wishes).unwrap_err().to_string().starts_with("namespace isolation enabled"));
+        for annotations in [own("all"), asking("kube-system/all")] {
+            assert!(
+                plan(&config, "ns", &annotations).unwrap_err().to_string().starts_with("namespace isolation enabled")
+            );
         }
     }
 

@@ -14,19 +14,19 @@ use crate::settings::Settings;
 use crate::thin_sweep;
 
 /// Hands calls to the daemon.
-pub(crate) const SHIM: AnyVerb = AnyVerb { oldest: Version::V0_1_0, serve: crate::shim::serve };
+pub(crate) const SHIM: FnPlugin = FnPlugin { oldest: Version::V0_1_0, serve: crate::shim::serve };
 /// Does all of the work in its own process.
-pub(crate) const THIN: AnyVerb = AnyVerb { oldest: Version::V0_1_0, serve: thin };
+pub(crate) const THIN: FnPlugin = FnPlugin { oldest: Version::V0_1_0, serve: thin };
 /// Heads the auxiliary chain, whose other plugins insist on a previous result.
-pub(crate) const PASSTHRU: AnyVerb = AnyVerb { oldest: Version::V0_3_0, serve: |_| Ok(None) };
+pub(crate) const PASSTHRU: FnPlugin = FnPlugin { oldest: Version::V0_3_0, serve: |_| Ok(None) };
 
 /// A plugin that has one function for all the verbs.
-pub(crate) struct AnyVerb {
+pub(crate) struct FnPlugin {
     oldest: Version,
     serve: fn(&Call) -> Result<Option<CniResult>>,
 }
 
-impl Plugin for AnyVerb {
+impl Plugin for FnPlugin {
     fn oldest_version(&self) -> Version {
         self.oldest
     }

@@ -52,14 +52,14 @@ impl Display for PodId {
 
 /// The annotations that decide a pod's networks.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Wishes {
+pub(crate) struct NetworkAnnotations {
     pub(crate) networks: String,
     pub(crate) default_network: Option<String>,
     /// The pod comes from a file on the node, and the API server has at most a mirror of it.
     pub(crate) is_static: bool,
 }
 
-impl Wishes {
+impl NetworkAnnotations {
     pub(crate) fn new(annotations: &BTreeMap<String, String>) -> Self {
         Self {
             networks: annotations.get(NETWORKS).cloned().unwrap_or_default(),
@@ -83,7 +83,7 @@ impl Wishes {
     }
 
     /// Whether the pod leaves its networks to the node's config.
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(crate) fn requests_no_networks(&self) -> bool {
         self.networks.trim().is_empty() && self.default_network.is_none()
     }
 }

@@ -23,7 +23,7 @@ pub(crate) const JSON: &str = "application/json";
 const TIME_LEFT: &str = "BRAID_TIME_LEFT_MS";
 
 /// A request on the socket.
-pub(crate) struct Received {
+pub(crate) struct ReceivedCall {
     pub(crate) call: Call,
     /// What `/delegate` asks of its interface.
     pub(crate) request: Request,
@@ -65,7 +65,7 @@ pub(crate) fn encode_call(call: &Call, path: Option<&str>, time_left: Duration) 
     json!({"env": env, "config": BASE64.encode(&call.stdin)}).to_string()
 }
 
-pub(crate) fn decode_call(body: &[u8]) -> Result<Received> {
+pub(crate) fn decode_call(body: &[u8]) -> Result<ReceivedCall> {
     let unreadable = |cause: &dyn std::fmt::Display| Error::new(Code::DECODING, format!("invalid request: {cause}"));
     let Body { env, config, attributes } = serde_json::from_slice(body).map_err(|error| unreadable(&error))?;
     let stdin = BASE64.decode(config).map_err(|_| unreadable(&"\"config\" is not base64"))?;
@@ -81,7 +81,7 @@ pub(crate) fn decode_call(body: &[u8]) -> Result<Received> {
     let call = Call::new(variable, stdin)?;
     let paths = SearchPaths { cni_path: call.path.clone(), path: variable("PATH") };
     let time_left = variable(TIME_LEFT).and_then(|text| text.parse().ok()).map(Duration::from_millis);
-    Ok(Received { call, request, paths, time_left })
+    Ok(ReceivedCall { call, request, paths, time_left })
 }
 
 pub(crate) fn encode_result(result: Option<&CniResult>) -> Result<String> {

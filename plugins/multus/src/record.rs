@@ -37,7 +37,7 @@ struct Element {
     name: String,
     bytes: String,
     #[serde(rename = "CNINetworkConfigList")]
-    whole_list: WholeList,
+    conf_list: UpstreamConfList,
     ifname_request: String,
     mac_request: String,
     ip_request: Vec<String>,
@@ -54,7 +54,7 @@ struct Element {
 /// Where upstream has this, its `Bytes` is only a summary, and a DEL with that leaks the primary's address.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct WholeList {
+struct UpstreamConfList {
     name: String,
     #[serde(rename = "CNIVersion")]
     cni_version: String,
@@ -62,12 +62,12 @@ struct WholeList {
     disable_check: bool,
     #[serde(rename = "DisableGC")]
     disable_gc: bool,
-    plugins: Vec<WholePlugin>,
+    plugins: Vec<UpstreamPlugin>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct WholePlugin {
+struct UpstreamPlugin {
     bytes: String,
 }
 
@@ -76,10 +76,45 @@ struct WholePlugin {
 #[serde(rename_all = "camelCase")]
 struct Extension {
     version: u32,
-    origin: Origin,
+    origin: StoredOrigin,
     netns: String,
-    cni_args: Args,
+    cni_args: Vec<(String, String)>,
     capability_args: Object,
+}
+
+/// [`Origin`] as it is stored.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum StoredOrigin {
+    Primary,
+    Default,
+    Annotation,
+    Auxiliary,
+    External,
+}
+
+impl From<Origin> for StoredOrigin {
+    fn from(origin: Origin) -> Self {
+        match origin {
+            Origin::Primary => Self::Primary,
+            Origin::Default => Self::Default,
+            Origin::Annotation => Self::Annotation,
+            Origin::Auxiliary => Self::Auxiliary,
+            Origin::External => Self::External,
+        }
+    }
+}
+
+impl From<StoredOrigin> for Origin {
+    fn from(origin: StoredOrigin) -> Self {
+        match origin {
+            StoredOrigin::Primary => Self::Primary,
+            StoredOrigin::Default => Self::Default,
+            StoredOrigin::Annotation => Self::Annotation,
+            StoredOrigin::Auxiliary => Self::Auxiliary,
+            StoredOrigin::External => Self::External,
+        }
+    }
 }
 
 impl Record {
@@ -121,7 +156,12 @@ impl Record {
         results.sort_by_key(|cached| cached.attachment.ifname != sandbox.ifname);
         for Cached { network, attachment, .. } in results {
             let attachment = without_requests(&attachment);
-            record.delegates.push(Delegate::bare(network.name.clone(), Origin::External, network, attachment));
+            record.delegates.push(Delegate::without_request(
+                network.name.clone(),
+                Origin::External,
+                network,
+                attachment,
+            ));
         }
         record
     }
@@ -144,16 +184,16 @@ impl Record {
 pub(crate) fn identity(text: &[u8]) -> Option<SandboxIdentity> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Noted {
+    struct IdentityOnly {
         braid_sandbox: Option<SandboxIdentity>,
     }
-    serde_json::from_slice::<Vec<Noted>>(text).ok()?.into_iter().next()?.braid_sandbox
+    serde_json::from_slice::<Vec<IdentityOnly>>(text).ok()?.into_iter().next()?.braid_sandbox
 }
 
 impl Element {
     fn network(&self) -> Option<Network> {
         let unpack = |bytes: &str| json::parse(&BASE64.decode(bytes).ok()?, "the saved config").ok();
-        let WholeList { name, cni_version, disable_check, disable_gc, plugins } = &self.whole_list;
+        let UpstreamConfList { name, cni_version, disable_check, disable_gc, plugins } = &self.conf_list;
         let config = if plugins.is_empty() {
             unpack(&self.bytes)?
         } else {
@@ -171,8 +211,11 @@ impl Element {
             _ => Origin::Default,
         };
         if let Some(Extension { origin: stored, netns, cni_args, capability_args, .. }) = self.braid {
-            origin = stored;
-            attachment = Attachment { netns, args: cni_args, capability_args, ..attachment };
+            origin = stored.into();
+            let mut args = Args::default();
+            // Only damage can have put a pair here that CNI_ARGS cannot carry, and the DEL must go on without it.
+            cni_args.iter().for_each(|(key, value)| drop(args.set(key, value)));
+            attachment = Attachment { netns, args, capability_args, ..attachment };
         }
         let name = if self.name.is_empty() { network.name.clone() } else { self.name };
         Delegate {
@@ -181,7 +224,7 @@ impl Element {
             infiniband_guid: self.infiniband_guid,
             default_route: self.default_route,
             device: (!self.device_id.is_empty()).then_some(Device { resource: self.resource_name, id: self.device_id }),
-            ..Delegate::bare(name, origin, network, attachment)
+            ..Delegate::without_request(name, origin, network, attachment)
         }
     }
 }
@@ -200,9 +243,9 @@ fn element(delegate: &Delegate) -> Value {
     };
     let extension = Extension {
         version: FORMAT,
-        origin: delegate.origin,
+        origin: delegate.origin.into(),
         netns: attachment.netns.clone(),
-        cni_args: attachment.args.clone(),
+        cni_args: attachment.args.iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
         capability_args: attachment.capability_args.clone(),
     };
     let members = [
@@ -251,7 +294,7 @@ mod tests {
     fn delegate(name: &str, origin: Origin, ifname: &str) -> Delegate {
         let network = Network::new(json!({"name": name, "cniVersion": "1.0.0", "plugins": [{"type": "t", "own": 1}]}));
         let attachment = Attachment { ifname: ifname.into(), netns: "/run/netns/c".into(), ..sandbox() };
-        Delegate::bare(name.into(), origin, network.unwrap(), attachment)
+        Delegate::without_request(name.into(), origin, network.unwrap(), attachment)
     }
 
     fn cached(delegate: &Delegate) -> Cached {

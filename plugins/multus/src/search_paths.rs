@@ -3,11 +3,9 @@
 use std::path::PathBuf;
 
 use braid_cni::Call;
-use serde::{Deserialize, Serialize};
 
 /// The runtime's `CNI_PATH` and `PATH`. k3s, for one, has `iptables` only on the `PATH` that it gives its runtime.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct SearchPaths {
     pub(crate) cni_path: Vec<PathBuf>,
     /// Without it, plugins get this process's.

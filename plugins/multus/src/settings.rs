@@ -108,7 +108,7 @@ impl Settings {
     }
 
     /// Applies `namespaceIsolation` to a network that a pod in `namespace` names.
-    pub(crate) fn permit(&self, selection: &Selection, namespace: &str) -> Result<()> {
+    pub(crate) fn check_isolation(&self, selection: &Selection, namespace: &str) -> Result<()> {
         let mut open = self.global_namespaces.split(',').map(str::trim).chain([namespace]);
         if !self.namespace_isolation || open.any(|name| name == selection.namespace) {
             return Ok(());
@@ -147,7 +147,7 @@ mod tests {
         let permits = |globals: &str, namespace: &str| {
             let config = json!({"namespaceIsolation": true, "globalNamespaces": globals});
             let selection = Selection { namespace: namespace.into(), name: "n".into(), ..Selection::default() };
-            Settings::new(&config, &Object::new()).unwrap().permit(&selection, "home").is_ok()
+            Settings::new(&config, &Object::new()).unwrap().check_isolation(&selection, "home").is_ok()
         };
         assert!(permits("", "home") && permits("", "default") && !permits("", "other"));
         assert!(permits("a, other", "other") && permits("a", "home") && !permits("a, other", "default"));

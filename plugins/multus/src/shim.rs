@@ -1,4 +1,4 @@
-//! `multus-shim`: hands the runtime's call to the daemon, and stands in for it where that is safe.
+//! `multus-shim`: hands the runtime's call to the daemon, and does the work itself where that is safe.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -11,15 +11,15 @@ use braid_host::socket::Connection;
 
 use crate::deadline::Deadline;
 use crate::engine::Engine;
-use crate::pod::{PodId, Wishes};
+use crate::fallback::FallbackConfig;
+use crate::pod::{NetworkAnnotations, PodId};
 use crate::protocol;
 use crate::search_paths::SearchPaths;
 use crate::settings::Settings;
-use crate::standby::Standby;
 use crate::store::Store;
 
 /// A frozen daemon still has a socket that accepts connections, so only an answer shows that it is there.
-const PING_PATIENCE: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) fn serve(call: &Call) -> Result<Option<CniResult>> {
@@ -28,7 +28,7 @@ pub(crate) fn serve(call: &Call) -> Result<Option<CniResult>> {
     let (start, deadline) = (Instant::now(), Deadline::of(call.verb, &settings));
     let path = std::env::var("PATH").ok();
     loop {
-        let reply = post(&socket, "/healthz", "null", PING_PATIENCE).and_then(|_| {
+        let reply = post(&socket, "/healthz", "null", PING_TIMEOUT).and_then(|_| {
             let body = protocol::encode_call(call, path.as_deref(), deadline.time_left());
             post(&socket, "/cni", &body, deadline.for_reply().time_left())
         });
@@ -37,7 +37,7 @@ pub(crate) fn serve(call: &Call) -> Result<Option<CniResult>> {
             Ok((_, body)) => return Err(protocol::decode_error(&body)),
             Err(cause) => cause,
         };
-        if let Some(settings) = settings_for_acting_alone(call, &settings) {
+        if let Some(settings) = settings_without_daemon(call, &settings) {
             tracing::warn!("the daemon is not answering ({cause}), so the shim acts alone");
             let paths = SearchPaths::inherited(call);
             return Engine::new(&settings, &HostRoot::default(), None, &paths, deadline).serve(call);
@@ -54,21 +54,21 @@ pub(crate) fn serve(call: &Call) -> Result<Option<CniResult>> {
 }
 
 /// DEL and CHECK need only the sandbox's record. An ADD must be one for which the daemon would run just the primary.
-fn settings_for_acting_alone(call: &Call, settings: &Settings) -> Option<Settings> {
-    let standby = Standby::load(&Store::at(settings.cni_dir.clone()));
+fn settings_without_daemon(call: &Call, settings: &Settings) -> Option<Settings> {
+    let fallback = FallbackConfig::load(&Store::at(settings.cni_dir.clone()));
     let allowed = match call.verb {
         Verb::Del | Verb::Check => true,
-        Verb::Status | Verb::Gc => standby.is_some(),
+        Verb::Status | Verb::Gc => fallback.is_some(),
         Verb::Add => {
             let namespace = PodId::of_call(call)?.namespace;
-            Wishes::of_call(call)?.is_plain()
-                && standby.as_ref()?.is_only_primary_in(&namespace)
+            NetworkAnnotations::of_call(call)?.requests_no_networks()
+                && fallback.as_ref()?.is_only_primary_in(&namespace)
                 && settings.default_networks_in(&namespace).is_empty()
         }
     };
     let mut settings = settings.clone();
-    if let Some(standby) = standby {
-        standby.apply_to(&mut settings);
+    if let Some(fallback) = fallback {
+        fallback.apply_to(&mut settings);
     }
     allowed.then_some(settings)
 }
@@ -91,8 +91,8 @@ fn split_reply(reply: &[u8]) -> Option<(u16, Vec<u8>)> {
     let httparse::Status::Complete(head_length) = head.parse(reply).ok()? else { return None };
     let body = &reply[head_length..];
     let announced = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-    let is_whole = announced.is_none_or(|header| header.value == body.len().to_string().as_bytes());
-    is_whole.then_some((head.code?, body.to_vec()))
+    let is_complete = announced.is_none_or(|header| header.value == body.len().to_string().as_bytes());
+    is_complete.then_some((head.code?, body.to_vec()))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use braid_host::sandbox::SandboxIdentity;
 use crate::limits;
 use crate::record::{self, Record};
 
+const PENDING_STATUS_DIR: &str = "status-owed";
 const MAX_RECORD: usize = braid_cni::json::MAX_INPUT;
 
 #[derive(Debug, Clone)]
@@ -30,7 +31,7 @@ impl Store {
 
     /// Keeps the daemon's threads, the shim and thin mode from working on one sandbox at once.
     pub(crate) fn lock(&self, container_id: &str, timeout: Duration) -> Result<Lock> {
-        let path = self.own("locks").join(container_id);
+        let path = self.private_path("locks").join(container_id);
         let lock = Lock::acquire_within(&path, timeout).map_err(|error| Error::new(Code::TRY_AGAIN, error))?;
         Ok(lock.removing(&path))
     }
@@ -59,7 +60,7 @@ impl Store {
     pub(crate) fn save(&self, container_id: &str, record: &Record) -> Result<()> {
         let path = self.dir.join(container_id);
         if record.is_empty() {
-            self.settle_status(container_id)?;
+            self.clear_pending_status(container_id)?;
             return Ok(file::remove(&path)?);
         }
         let text = record.to_json().to_string();
@@ -72,21 +73,21 @@ impl Store {
         names_in(&self.dir)
     }
 
-    /// Notes that the pod's network-status is behind, for the daemon to bring it up to date.
-    pub(crate) fn owe_status(&self, container_id: &str) -> Result<()> {
-        Ok(file::write_atomic(&self.own("status-owed").join(container_id), b"", 0o600)?)
+    /// Notes that the pod's network-status is out of date, for the daemon to bring it up to date.
+    pub(crate) fn mark_status_pending(&self, container_id: &str) -> Result<()> {
+        Ok(file::write_atomic(&self.private_path(PENDING_STATUS_DIR).join(container_id), b"", 0o600)?)
     }
 
-    pub(crate) fn settle_status(&self, container_id: &str) -> Result<()> {
-        Ok(file::remove(&self.own("status-owed").join(container_id))?)
+    pub(crate) fn clear_pending_status(&self, container_id: &str) -> Result<()> {
+        Ok(file::remove(&self.private_path(PENDING_STATUS_DIR).join(container_id))?)
     }
 
-    pub(crate) fn owed_statuses(&self) -> Result<Vec<String>> {
-        names_in(&self.own("status-owed"))
+    pub(crate) fn pending_statuses(&self) -> Result<Vec<String>> {
+        names_in(&self.private_path(PENDING_STATUS_DIR))
     }
 
     /// A path that upstream does not know.
-    pub(crate) fn own(&self, name: &str) -> PathBuf {
+    pub(crate) fn private_path(&self, name: &str) -> PathBuf {
         self.dir.join("braid").join(name)
     }
 }

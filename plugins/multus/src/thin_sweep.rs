@@ -20,7 +20,7 @@ pub(crate) const NAME: &str = "multus-sweep";
 /// The runtime removes a failed sandbox's namespace only after its DEL, which may hang until it is killed.
 const WAIT_FOR_RUNTIME: Duration = Duration::from_secs(180);
 /// What is left after this waits for the next call.
-const LONGEST_LIFE: Duration = Duration::from_secs(3600);
+const MAX_LIFETIME: Duration = Duration::from_secs(3600);
 
 /// Starts a sweep if `call` shows the need for one.
 pub(crate) fn start_if_needed(engine: &Engine<'_>, call: &Call, failed: bool) {
@@ -52,10 +52,10 @@ fn run(call: &Call) -> Result<()> {
     let engine = || Engine::new(&settings, &host, None, &paths, Deadline::of(Verb::Del, &settings));
     // One process sweeps, and at most one more waits, in case the first is about to end. No container id starts with "_".
     let Ok(next) = engine().store().lock("_next-sweep", Duration::ZERO) else { return Ok(()) };
-    let _sweeping = engine().store().lock("_sweep", LONGEST_LIFE)?;
+    let _sweeping = engine().store().lock("_sweep", MAX_LIFETIME)?;
     drop(next);
     let (mut sweeper, start) = (sweep::Sweeper::default(), Instant::now());
-    while start.elapsed() < LONGEST_LIFE {
+    while start.elapsed() < MAX_LIFETIME {
         let left = sweeper.sweep(engine)?;
         if left == 0 && (start.elapsed() > WAIT_FOR_RUNTIME || engine().store().sandboxes()?.is_empty()) {
             break;

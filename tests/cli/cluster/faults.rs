@@ -10,13 +10,13 @@ const WHEREABOUTS: &str = "rke2-multus-rke2-whereabouts";
 pub(super) fn host_local_on_two_nodes(lab: &Lab) {
     lab.macvlan("local", &json!({"type": "host-local", "subnet": "10.60.0.0/24"}));
     let older = lab.create_pod("default", "local", "node2", "local");
-    let newer = lab.keep_pod("local", "local");
+    let newer = lab.recreated_pod("local", "local");
     assert_eq!(address(&older), address(&newer));
     let [duplicate] = lab.wait_for_findings([("duplicate", "10.60.0.2 of network default/local is in use by pods")]);
     duplicate.advises("Change to whereabouts");
-    lab.follow(&duplicate, &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60/10.61/"]);
+    lab.apply_remedy(&duplicate, &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60/10.61/"]);
     assert_eq!(address(&newer), "10.61.0.1");
-    lab.wait_until_cured(&[&duplicate]);
+    lab.wait_until_fixed(&[&duplicate]);
 }
 
 /// With its daemons there, a node would put these right before `doctor` saw them.
@@ -26,7 +26,7 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
         lab.macvlan(name, &json!({"type": "whereabouts", "range": format!("10.7{n}.0.1-10.7{n}.0.1/24")}));
     }
     let pods = ["first", "leaky", "swept"].map(|name| lab.create_pod("default", name, "node1", name));
-    let exposed = lab.keep_pod("exposed", "exposed");
+    let exposed = lab.recreated_pod("exposed", "exposed");
     pods.iter().chain([&exposed]).for_each(|pod| _ = pod.wait_running());
 
     // First only Whereabouts leaves, and the plugin allocates alone.
@@ -61,16 +61,16 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
         ("no-daemon", &format!("{WHEREABOUTS} has no pod on node1")),
     ]);
     eprint!("{}", lab.braid("doctor").exits(1).out);
-    [&duplicate, &unrecorded, &leak].iter().for_each(|finding| lab.follow(finding, &[]));
+    [&duplicate, &unrecorded, &leak].iter().for_each(|finding| lab.apply_remedy(finding, &[]));
     assert_eq!((pods[0].object(), address(&exposed)), (None, "10.71.0.1".to_owned()));
-    lab.wait_until_cured(&[&duplicate, &unrecorded, &leak]);
+    lab.wait_until_fixed(&[&duplicate, &unrecorded, &leak]);
 
     // Then Multus, and its config too, as upstream's does when it stops.
     let multus = lab.daemon_pod(RELEASE, "node1");
     lab.kubectl(&["label", "node", "node1", &format!("{LABEL}-")]);
     lab.wait("Multus to leave", || multus.object().is_none().then_some(()));
     lab.on_node("node1", "rm /etc/cni/net.d/00-multus.conf*");
-    let bypassed = lab.keep_pod("bypassed", "storage");
+    let bypassed = lab.recreated_pod("bypassed", "storage");
     let [missing, no_multus] = lab.wait_for_findings([
         ("missing-network", "default/bypassed-0 on node1 was started without Multus, and lacks default/storage"),
         ("no-daemon", &format!("{RELEASE} has no pod on node1")),
@@ -78,17 +78,17 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
     lab.braid("pod bypassed-0").exits(1).says("default/storage yes Missing");
 
     no_multus.advises("labels and taints fit the chart's nodeSelector");
-    lab.follow(&no_multus, &[]);
+    lab.apply_remedy(&no_multus, &[]);
     lab.kubectl(&["label", "node", "node1", &format!("{LABEL}=yes")]);
     lab.try_upgrade(&Cluster::chart(), &values(), &[]).unwrap();
     swept.advises("daemon on node1 frees it");
-    lab.wait_until_cured(&[&no_multus, &no_agent, &swept]);
+    lab.wait_until_fixed(&[&no_multus, &no_agent, &swept]);
     // The runtime takes a moment to notice the config, and a pod that starts before then is in the same state.
     lab.wait("the pod to get its network", || {
-        lab.follow(&missing, &[]);
+        lab.apply_remedy(&missing, &[]);
         bypassed.wait_running().try_exec("ip link show net1").ok()
     });
-    lab.wait_until_cured(&[&missing]);
+    lab.wait_until_fixed(&[&missing]);
 }
 
 pub(super) fn a_full_range(lab: &Lab) {
@@ -103,9 +103,9 @@ pub(super) fn a_full_range(lab: &Lab) {
         ("missing-network", "default/late on node1 cannot start: range 10.80.0.0/24 (10.80.0.1 to 10.80.0.2) is full"),
     ]);
     eprint!("{}", lab.braid("pod late").exits(1).says("Last failure: range 10.80.0.0/24").out);
-    lab.follow(&full, &["s/10.80.0.2/10.80.0.99/"]);
+    lab.apply_remedy(&full, &["s/10.80.0.2/10.80.0.99/"]);
     assert_eq!(address(&late), "10.80.0.3");
-    lab.wait_until_cured(&[&full, &stuck]);
+    lab.wait_until_fixed(&[&full, &stuck]);
 }
 
 /// The pods start with no pool, and the agent then fills it in batches, which costs far less than a write for each.
@@ -121,8 +121,8 @@ pub(super) fn a_large_pool(lab: &Lab) {
     store_in("pool");
     let [large] = lab.wait_for_findings([("large-pool", "IPPool kube-system/10.90.0.0-16 has 504 entries")]);
     large.advises(r#"set "storage": "per-address""#);
-    lab.follow(&large, &["s/pool/per-address/"]);
-    lab.wait_until_cured(&[&large]);
+    lab.apply_remedy(&large, &["s/pool/per-address/"]);
+    lab.wait_until_fixed(&[&large]);
 }
 
 pub(super) fn an_unreachable_node(lab: &Lab) {
@@ -135,8 +135,8 @@ pub(super) fn an_unreachable_node(lab: &Lab) {
 
     held.advises("Only if it is powered off");
     lab.stop_node("node2");
-    lab.follow(&held, &[]);
-    lab.wait_until_cured(&[&held, &silent]);
+    lab.apply_remedy(&held, &[]);
+    lab.wait_until_fixed(&[&held, &silent]);
     let mut passes = 0..;
     lab.wait("the reconciler to free what the node's pods held", || {
         lab.reconcile(&format!("pass-{}", passes.next()?));
@@ -156,12 +156,12 @@ pub(super) fn version_skew(lab: &Lab) {
         ("version-skew", "has the image of Braid 0.0.1"),
         ("version-skew", &format!("is at 0.0.1, but node1 runs {current}")),
     ]);
-    lab.follow(&behind, &[]);
+    lab.apply_remedy(&behind, &[]);
     lab.daemon_pod(WHEREABOUTS, "node1").wait_running();
-    lab.wait_until_cured(&[&behind]);
+    lab.wait_until_fixed(&[&behind]);
 
     pinned.advises("Remove that image's tag from the chart's values");
     lab.try_upgrade(&Cluster::chart(), &values(), &[]).unwrap();
     let [behind] = lab.wait_for_findings([("version-skew", "but node1 runs 0.0.1")]);
-    lab.follow(&behind, &[]);
+    lab.apply_remedy(&behind, &[]);
 }

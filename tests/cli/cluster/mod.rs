@@ -10,7 +10,7 @@ mod monitoring;
 use braid_testkit::{Cluster, ClusterPod, NODES, braid_dir, items, text};
 use serde_json::{Value, json};
 
-use crate::answer::Answer;
+use crate::output::Output;
 
 /// The daemons run only on nodes with this label.
 const LABEL: &str = "extra-networks";
@@ -30,14 +30,14 @@ fn the_examples_run_and_doctors_remedies_cure_each_fault() {
 
     let stranded = lab.create_pod("default", "stranded", "node2", "storage");
     let on_both_nodes = |lab: &Lab| {
-        lab.at_once(&[&monitoring::is_as_documented, &faults::host_local_on_two_nodes]);
+        lab.in_parallel(&[&monitoring::is_as_documented, &faults::host_local_on_two_nodes]);
         stranded.wait_running();
         lab.cut_node("node2");
     };
-    lab.at_once(&[&on_both_nodes, &faults::a_full_range, &faults::a_large_pool]);
+    lab.in_parallel(&[&on_both_nodes, &faults::a_full_range, &faults::a_large_pool]);
     faults::while_the_daemons_are_away(&lab);
     lab.kubectl(&["wait", "--for=condition=Ready=Unknown", "--timeout=300s", "node/node2"]);
-    lab.at_once(&[&faults::an_unreachable_node, &faults::version_skew]);
+    lab.in_parallel(&[&faults::an_unreachable_node, &faults::version_skew]);
     lab.wait_until_healthy();
 }
 
@@ -64,17 +64,17 @@ impl std::ops::Deref for Lab {
 
 impl Lab {
     /// Most of a step is waiting for a kubelet or a controller.
-    fn at_once(&self, steps: &[&(dyn Fn(&Self) + Sync)]) {
+    fn in_parallel(&self, steps: &[&(dyn Fn(&Self) + Sync)]) {
         std::thread::scope(|scope| steps.iter().for_each(|step| _ = scope.spawn(|| step(self))));
     }
 
     /// Runs a command line where kubectl finds the plugin.
-    fn shell(&self, script: &str) -> Answer {
+    fn shell(&self, script: &str) -> Output {
         let script = format!("PATH={}:$PATH; {script}", braid_dir().display());
-        Answer::of(&mut self.fabric_command(&["sh", "-ec", &script]), b"")
+        Output::of(&mut self.fabric_command(&["sh", "-ec", &script]), b"")
     }
 
-    fn braid(&self, arguments: &str) -> Answer {
+    fn braid(&self, arguments: &str) -> Output {
         self.shell(&format!("kubectl braid {arguments}"))
     }
 
@@ -95,7 +95,7 @@ impl Lab {
     }
 
     /// Runs the commands that `doctor` printed. `edits` are sed's expressions for a network's config.
-    fn follow(&self, finding: &Finding, edits: &[&str]) {
+    fn apply_remedy(&self, finding: &Finding, edits: &[&str]) {
         let editor: String = edits.iter().map(|edit| format!(" -e /macvlan/{edit}")).collect();
         assert_ne!(finding.0["commands"], json!([]), "{finding:?}");
         for command in items(&finding.0["commands"]) {
@@ -103,18 +103,18 @@ impl Lab {
         }
     }
 
-    fn wait_until_cured(&self, cured: &[&Finding]) {
+    fn wait_until_fixed(&self, fixed: &[&Finding]) {
         let is = |one: &Finding, other: &Finding| ["check", "subject"].iter().all(|key| one.0[key] == other.0[key]);
-        self.wait(&format!("the cure of {cured:?}"), || {
-            (!self.findings().iter().any(|each| cured.iter().any(|cured| is(each, cured)))).then_some(())
+        self.wait(&format!("the cure of {fixed:?}"), || {
+            (!self.findings().iter().any(|each| fixed.iter().any(|fixed| is(each, fixed)))).then_some(())
         });
     }
 
     fn wait_until_healthy(&self) {
         self.wait("doctor to find nothing", || {
-            let answer = self.braid("doctor");
-            eprint!("{}{}", answer.out, answer.err);
-            (answer.status == 0).then(|| answer.says("No findings in 2 nodes"))
+            let output = self.braid("doctor");
+            eprint!("{}{}", output.out, output.err);
+            (output.status == 0).then(|| output.says("No findings in 2 nodes"))
         });
     }
 
@@ -127,7 +127,7 @@ impl Lab {
     }
 
     /// A pod on node1 that comes back when it is deleted.
-    fn keep_pod(&self, name: &str, networks: &str) -> ClusterPod<'_> {
+    fn recreated_pod(&self, name: &str, networks: &str) -> ClusterPod<'_> {
         let mut template = Cluster::pod_manifest("default", name, "node1", networks);
         template["metadata"]["labels"] = json!({"app": name});
         let template = json!({"metadata": template["metadata"], "spec": template["spec"]});

@@ -9,7 +9,7 @@ use crate::node::NETWORKS;
 const DROP_INS: [(&str, &str); 2] = [("primary", "eth0.arp_filter"), ("last", "eth0.arp_ignore")];
 
 /// Runs the scenarios side by side, in a new namespace that has the network `fixed`.
-fn play(cluster: &Cluster, namespace: &str, version: &str, scenarios: &[fn(&Cluster, &str)]) {
+fn run(cluster: &Cluster, namespace: &str, version: &str, scenarios: &[fn(&Cluster, &str)]) {
     cluster.create_namespace(namespace);
     let mut link = macvlan(&json!({"type": "static"}));
     link["capabilities"] = json!({"ips": true});
@@ -34,7 +34,7 @@ pub fn in_thick_mode(cluster: &Cluster) {
         teardown::a_failed_add_is_cleaned_up_although_its_del_failed,
         teardown::a_del_that_says_not_found_is_repeated,
     ];
-    play(cluster, "thick", "0.3.1", &scenarios);
+    run(cluster, "thick", "0.3.1", &scenarios);
     cluster.on_node("node2", "cd /etc/cni/net.d; rm -r primary last");
 }
 
@@ -43,7 +43,7 @@ pub fn in_thin_mode(cluster: &Cluster) {
         "config": {"cni_conf": {"cniVersion": "0.4.0"}}});
     cluster.install(&values);
     cluster.on_node("node1", r#"grep -q '"type": "multus"' /etc/cni/net.d/00-multus.conf"#);
-    play(
+    run(
         cluster,
         "thin",
         "0.4.0",

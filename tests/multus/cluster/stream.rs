@@ -13,7 +13,7 @@ const NAMESPACE: &str = "stream";
 const NODE: &str = "node1";
 const STARTS: &str = "/var/log/stream";
 /// Far more than the faults take.
-const MOST_ROUNDS: usize = 1000;
+const MAX_ROUNDS: usize = 1000;
 
 /// A pod whose name starts with `asking` wants two extra networks, and any other wants none.
 fn manifest(name: &str) -> Value {
@@ -66,7 +66,7 @@ pub fn under_faults(cluster: &Cluster) {
     let stopped = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            for round in (1..MOST_ROUNDS).take_while(|_| !stopped.load(Ordering::Relaxed)) {
+            for round in (1..MAX_ROUNDS).take_while(|_| !stopped.load(Ordering::Relaxed)) {
                 create_pair(cluster, round);
                 let [asking, plain] = ["asking", "plain"].map(|kind| format!("{kind}-{}", round - 1));
                 cluster.kubectl(&[

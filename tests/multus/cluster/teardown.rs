@@ -26,7 +26,7 @@ fn install_holder(cluster: &Cluster, namespace: &str, name: &str) {
     cluster.create_network(namespace, name, &json!({"cniVersion": "0.3.1", "type": name}));
 }
 
-fn relent_and_wait(cluster: &Cluster, name: &str) {
+fn allow_del_and_wait(cluster: &Cluster, name: &str) {
     let held = || cluster.on_node(NODE, &format!("ls /run/{name}/held"));
     assert_ne!(held(), "");
     cluster.on_node(NODE, &format!("rm /run/{name}/refuse"));
@@ -40,7 +40,7 @@ pub fn a_failed_add_is_cleaned_up_although_its_del_failed(cluster: &Cluster, nam
     cluster.create_network(namespace, "orphan", &orphan);
     cluster.create_pod(namespace, "forgotten", NODE, "forgotten,orphan").wait_for_event("FailedCreatePodSandBox");
     cluster.kubectl(&["delete", "pod", "-n", namespace, "forgotten", "--wait=false"]);
-    relent_and_wait(cluster, "forgotten");
+    allow_del_and_wait(cluster, "forgotten");
 }
 
 pub fn a_del_that_says_not_found_is_repeated(cluster: &Cluster, namespace: &str) {
@@ -49,5 +49,5 @@ pub fn a_del_that_says_not_found_is_repeated(cluster: &Cluster, namespace: &str)
     pod.wait_running();
     cluster.kubectl(&["delete", "pod", "-n", namespace, "stubborn", "--wait=false"]);
     pod.wait_for_event("FailedKillPod");
-    relent_and_wait(cluster, "stubborn");
+    allow_del_and_wait(cluster, "stubborn");
 }

@@ -24,7 +24,7 @@ impl Limited {
     }
 
     /// Ends when nothing has come for `silence`.
-    pub(super) fn until_silent_for(response: Response<Body>, silence: Duration) -> Response<Self> {
+    pub(super) fn until_idle_for(response: Response<Body>, silence: Duration) -> Response<Self> {
         Self::until(response, Instant::now() + silence).map(|body| Self { silence: Some(silence), ..body })
     }
 }

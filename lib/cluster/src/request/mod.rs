@@ -23,14 +23,14 @@ use crate::ApiError;
 /// For each try of a request whose caller sets no limit, from the connection to the last byte of the response.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long such a request goes on waiting as it is told.
-const DEFAULT_THROTTLING: Duration = Duration::from_secs(120);
+const DEFAULT_THROTTLING_TIMEOUT: Duration = Duration::from_secs(120);
 /// For the server to accept a watch. Until this fails, a watcher takes its objects for current.
 const WATCH_START_TIMEOUT: Duration = Duration::from_secs(10);
 /// The server usually sends a bookmark each minute, but does not promise to. So a watch that is quiet for longer is not
 /// failed but ended, and its watcher starts another where it left off.
-const WATCH_SILENCE: Duration = Duration::from_secs(75);
+const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// For `Retry-After: 0`.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 tokio::task_local! {
     static CALLER: Arc<Caller>;
@@ -97,14 +97,14 @@ pub(crate) fn is_watch<B>(request: &Request<B>) -> bool {
 async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<Limited>> {
     let (watch, caller) = (is_watch(&request), CALLER.try_with(Arc::clone).ok());
     let (timeout, throttling) =
-        if watch { (WATCH_START_TIMEOUT, WATCH_START_TIMEOUT) } else { (DEFAULT_TIMEOUT, DEFAULT_THROTTLING) };
+        if watch { (WATCH_START_TIMEOUT, WATCH_START_TIMEOUT) } else { (DEFAULT_TIMEOUT, DEFAULT_THROTTLING_TIMEOUT) };
     let deadline = caller.as_ref().map_or(Instant::now() + throttling, |caller| caller.deadline);
     let (head, content) = request.into_parts();
     let content = content.collect_bytes().await?;
     loop {
         let sent = Instant::now();
         // A caller's own timer comes first, and has the better message.
-        let limit = if caller.is_some() { deadline + SHORTEST_PAUSE } else { sent + timeout };
+        let limit = if caller.is_some() { deadline + MIN_RETRY_DELAY } else { sent + timeout };
         let copy = Request::from_parts(head.clone(), Body::from(content.clone()));
         let timed_out = || kube::Error::Service(format!("it did not answer in {:.1?}", limit - sent).into());
         let response = timeout_at(limit, client.send(copy)).await.map_err(|_| timed_out())??;
@@ -113,9 +113,9 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<L
             *caller.retry_at.lock().unwrap_or_else(PoisonError::into_inner) = retry_at;
         }
         // If the wait would outlast the caller, the refusal is a better answer than a timeout.
-        let Some(retry_at) = retry_at.filter(|at| *at + SHORTEST_PAUSE < deadline) else {
+        let Some(retry_at) = retry_at.filter(|at| *at + MIN_RETRY_DELAY < deadline) else {
             return Ok(match watch && response.status().is_success() {
-                true => Limited::until_silent_for(response, WATCH_SILENCE),
+                true => Limited::until_idle_for(response, WATCH_IDLE_TIMEOUT),
                 false => Limited::until(response, limit),
             });
         };
@@ -131,6 +131,6 @@ fn retry_after<B>(response: &Response<B>) -> Option<Duration> {
         return None;
     }
     let seconds: u32 = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim().parse().ok()?;
-    // The spread keeps those who were refused together from returning together.
-    Some(Duration::from_secs(seconds.into()).max(SHORTEST_PAUSE) + SHORTEST_PAUSE.mul_f64(fastrand::f64()))
+    // The jitter keeps those who were refused together from returning together.
+    Some(Duration::from_secs(seconds.into()).max(MIN_RETRY_DELAY) + MIN_RETRY_DELAY.mul_f64(fastrand::f64()))
 }

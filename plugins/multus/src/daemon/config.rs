@@ -9,12 +9,13 @@ use braid_host::file;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::autoconfig::{self, Finder, Rendered, Trouble};
+use crate::autoconfig::{self, AutoconfigError, PrimaryFinder, RenderedConfig};
 use crate::catalog;
 use crate::logging::LogKeys;
 use crate::settings::{SHIM, Settings, is_blank};
 
-/// The keys without which a shim that acts alone would not find what the daemon wrote or ran, or wait long enough for it.
+/// The keys without which the shim, while the daemon is down, would not find what the daemon wrote or ran,
+/// or wait long enough for it.
 const SHARED_KEYS: [&str; 4] = ["addTimeoutSeconds", "binDir", "cniDir", "daemonSocketDir"];
 /// The other keys that go into a generated config.
 const COPIED_KEYS: [&str; 11] = [
@@ -111,7 +112,7 @@ impl Config {
         config.settings(&Value::Null).map(|_| config)
     }
 
-    /// The keys that are ignored and look like a slip for one that is not.
+    /// The keys that are ignored and look like a misspelling of one that is not.
     pub(super) fn misspellings(&self) -> Vec<Finding> {
         let (config, mut findings) = (Value::from(self.overlay.clone()), Vec::new());
         // Values of the wrong type have been refused by now.
@@ -132,21 +133,21 @@ impl Config {
     }
 
     /// The settings for calls that come by way of `rendered`.
-    pub(super) fn settings_behind(&self, rendered: &Rendered) -> Result<Settings> {
+    pub(super) fn settings_for(&self, rendered: &RenderedConfig) -> Result<Settings> {
         let network = rendered.network()?;
         let mut plugin = network.plugins.into_iter().next().map(|plugin| plugin.config).unwrap_or_default();
         json::set(&mut plugin, "cniVersion", network.version.as_str());
         self.settings(&plugin.into())
     }
 
-    pub(super) fn finder(&self) -> Finder {
+    pub(super) fn finder(&self) -> PrimaryFinder {
         let dir = self.multus_autoconfig_dir.as_ref().unwrap_or(&self.cni_config_dir);
-        Finder::new(dir, &self.primary_file_name, self.rename_conf_file)
+        PrimaryFinder::new(dir, &self.primary_file_name, self.rename_conf_file)
     }
 
-    pub(super) fn render(&self, finder: &mut Finder) -> Result<Rendered, Trouble> {
+    pub(super) fn render(&self, finder: &mut PrimaryFinder) -> Result<RenderedConfig, AutoconfigError> {
         if self.multus_config_file != Path::new("auto") {
-            return self.with_shared_keys(Rendered::copy_of(&self.multus_config_file)?);
+            return self.with_shared_keys(RenderedConfig::copy_of(&self.multus_config_file)?);
         }
         let (path, _) = finder.primary()?;
         let primary = catalog::load_with_drop_ins(&path)?;
@@ -162,10 +163,10 @@ impl Config {
         for (key, value) in self.given(&SHARED_KEYS).chain(self.given(&COPIED_KEYS)) {
             config[key] = value.clone();
         }
-        Ok(Rendered { file_name: autoconfig::CONF.into(), text: format!("{config}\n").into() })
+        Ok(RenderedConfig { file_name: autoconfig::CONF.into(), text: format!("{config}\n").into() })
     }
 
-    fn with_shared_keys(&self, copy: Rendered) -> Result<Rendered, Trouble> {
+    fn with_shared_keys(&self, copy: RenderedConfig) -> Result<RenderedConfig, AutoconfigError> {
         if self.given(&SHARED_KEYS).next().is_none() {
             return Ok(copy);
         }
@@ -174,7 +175,7 @@ impl Config {
         if let Some(plugin) = config.pointer_mut(plugin).and_then(Value::as_object_mut) {
             self.given(&SHARED_KEYS).for_each(|(key, value)| json::set(plugin, key, value.clone()));
         }
-        Ok(Rendered { text: format!("{config}\n").into(), ..copy })
+        Ok(RenderedConfig { text: format!("{config}\n").into(), ..copy })
     }
 
     fn given<'a>(&'a self, keys: &'a [&'a str]) -> impl Iterator<Item = (&'a str, &'a Value)> {

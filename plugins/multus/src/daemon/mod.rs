@@ -1,9 +1,9 @@
 //! `multus-daemon`.
 
-mod audit;
 mod config;
-mod gate;
+mod limiter;
 mod metrics;
+mod pod_reconciler;
 mod queue;
 mod sandboxes;
 mod server;
@@ -22,24 +22,24 @@ use kube::runtime::watcher;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use self::audit::Auditor;
 use self::config::Config;
-use self::gate::Gate;
+use self::limiter::CallLimiter;
 use self::metrics::Metrics;
+use self::pod_reconciler::PodReconciler;
 use crate::api::Api;
-use crate::autoconfig::{HOST_MOUNTS, Health, Publisher};
+use crate::autoconfig::{ConfigWriter, HOST_MOUNTS, Health};
 use crate::deadline::Deadline;
 use crate::definitions::DefinitionMetadata;
 use crate::engine::{Engine, sweep};
+use crate::fallback::FallbackConfig;
 use crate::logging::LogKeys;
 use crate::protocol;
 use crate::search_paths::SearchPaths;
 use crate::settings::Settings;
-use crate::standby::Standby;
 use crate::store::Store;
 
 /// Within a pod's default grace period.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
 /// Serves multus-shim, and keeps the runtime's CNI config in place.
 #[derive(clap::Parser)]
@@ -57,7 +57,7 @@ struct Flags {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Fatal {
+enum StartError {
     #[error(transparent)]
     Config(#[from] braid_cni::Error),
     #[error("{0}; outside a pod, set \"kubeconfig\" in the daemon's config")]
@@ -72,7 +72,7 @@ struct Daemon {
     config: Config,
     host: HostRoot,
     api: Api,
-    gate: Gate,
+    limiter: CallLimiter,
     metrics: Metrics,
     health: Health,
     /// Those of the runtime's config, for work that no runtime asked for.
@@ -83,13 +83,13 @@ struct Daemon {
 
 pub(crate) fn main() -> ExitCode {
     let flags: Flags = braid_service::flags::parse();
-    let Err(fatal) = start(&flags) else { return ExitCode::SUCCESS };
+    let Err(error) = start(&flags) else { return ExitCode::SUCCESS };
     // Logs may be off, or not yet set up.
-    eprintln!("multus-daemon: {fatal}");
-    ExitCode::from(if matches!(fatal, Fatal::Socket(_)) { 3 } else { 1 })
+    eprintln!("multus-daemon: {error}");
+    ExitCode::from(if matches!(error, StartError::Socket(_)) { 3 } else { 1 })
 }
 
-fn start(flags: &Flags) -> Result<(), Fatal> {
+fn start(flags: &Flags) -> Result<(), StartError> {
     let config = Config::load(&flags.config)?;
     let host = HostRoot::at(&config.chroot_dir);
     if host != HostRoot::default() {
@@ -107,7 +107,7 @@ fn start(flags: &Flags) -> Result<(), Fatal> {
     outcome
 }
 
-async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Fatal> {
+async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), StartError> {
     let termination = braid_service::termination()?;
     let settings = config.settings(&Value::Null)?;
     let node = match std::env::var("MULTUS_NODE_NAME") {
@@ -120,12 +120,13 @@ async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Fatal
 
     let mut registry = braid_service::metrics::registry("multus");
     let metrics = Metrics::register(&mut registry);
-    let remembered = Standby::load(&Store::at(host.locate(&settings.cni_dir))).and_then(|last| last.search_paths);
+    let remembered =
+        FallbackConfig::load(&Store::at(host.locate(&settings.cni_dir))).and_then(FallbackConfig::into_search_paths);
     let usual = SearchPaths { cni_path: vec![Settings::default().bin_dir], path: None };
     let daemon = Arc::new(Daemon {
         search_paths: remembered.unwrap_or(usual).into(),
         api: Api::new(Ok(client.clone()), Some(&node)),
-        gate: Gate::new(config.concurrency_limit(), metrics.queue_depth.clone()),
+        limiter: CallLimiter::new(config.concurrency_limit(), metrics.queue_depth.clone()),
         settings: Mutex::new(settings.into()),
         health: Health::default(),
         config,
@@ -147,7 +148,7 @@ async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Fatal
         () = termination => {}
     }
     tracing::info!("shutting down; the runtime's config stays in place");
-    if tokio::time::timeout(DRAIN_PATIENCE, daemon.gate.close()).await.is_err() {
+    if tokio::time::timeout(DRAIN_TIMEOUT, daemon.limiter.close()).await.is_err() {
         tracing::warn!("calls are still running; their records let a DEL finish them");
     }
     daemon.api.flush_events().await;
@@ -156,8 +157,8 @@ async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Fatal
 
 fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_plug: bool) -> std::io::Result<()> {
     let changed = Arc::new(Notify::new());
-    let auditor = Auditor::new(Arc::clone(daemon), hot_plug);
-    tokio::spawn(Arc::clone(&auditor).follow_pods(Arc::clone(&changed)));
+    let reconciler = PodReconciler::new(Arc::clone(daemon), hot_plug);
+    tokio::spawn(Arc::clone(&reconciler).run(Arc::clone(&changed)));
 
     let labelling = Arc::clone(daemon);
     tokio::spawn(crate::node_label::maintain(std::future::ready(Ok(client.clone())), move || {
@@ -176,13 +177,13 @@ fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_p
         )
     });
 
-    let keeper = Arc::clone(daemon);
-    std::thread::Builder::new().name("config".into()).spawn(move || keeper.keep_config())?;
+    let configuring = Arc::clone(daemon);
+    std::thread::Builder::new().name("config".into()).spawn(move || configuring.maintain_config())?;
     let sweeping = Arc::clone(daemon);
     std::thread::Builder::new().name("sweep".into()).spawn(move || sweeping.sweep())?;
     std::thread::Builder::new().name("status".into()).spawn(move || {
         loop {
-            let failed = auditor.catch_up().inspect_err(|error| tracing::warn!("{error}")).is_err();
+            let failed = reconciler.write_pending_statuses().inspect_err(|error| tracing::warn!("{error}")).is_err();
             std::thread::sleep(Duration::from_secs(if failed { 5 } else { 1 }));
         }
     })?;
@@ -198,7 +199,7 @@ impl Daemon {
         self.search_paths.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    fn remember(&self, paths: &SearchPaths) {
+    fn set_search_paths(&self, paths: &SearchPaths) {
         self.search_paths.lock().unwrap_or_else(PoisonError::into_inner).clone_from(paths);
     }
 
@@ -214,31 +215,31 @@ impl Daemon {
                 Ok(left) => _ = self.metrics.gone_sandboxes.set(left.try_into().unwrap_or(i64::MAX)),
                 Err(error) => tracing::warn!("{error}"),
             }
-            self.api.definitions.forget_unused();
+            self.api.definitions.evict_unused();
             std::thread::sleep(sweep::INTERVAL);
         }
     }
 
     /// Polls, since that also sees through renames, symbolic links and mounts that inotify does not.
-    fn keep_config(&self) {
+    fn maintain_config(&self) {
         let mut finder = self.config.finder();
-        let mut publisher = Publisher::new(self.config.cni_config_dir.clone(), !self.config.skip_config_watch);
+        let mut writer = ConfigWriter::new(self.config.cni_config_dir.clone(), !self.config.skip_config_watch);
         loop {
-            let published = publisher.refresh(|| {
+            let published = writer.refresh(|| {
                 let rendered = self.config.render(&mut finder)?;
-                let settings = self.config.settings_behind(&rendered)?;
+                let settings = self.config.settings_for(&rendered)?;
                 *self.settings.lock().unwrap_or_else(PoisonError::into_inner) = settings.into();
                 Ok(rendered)
             });
             let state = published.and_then(|()| {
                 let settings = self.settings();
                 let engine = self.engine(&settings, Deadline::of(Verb::Status, &settings));
-                Standby::resolve(&engine.catalog(), self.search_paths())?.save(engine.store())?;
+                FallbackConfig::resolve(&engine.catalog(), self.search_paths())?.save(engine.store())?;
                 Ok(engine.readiness()?)
             });
             self.metrics.ready.set(state.is_ok().into());
-            self.health.set(state.map_err(|trouble| trouble.to_string()));
-            std::thread::sleep(publisher.pause());
+            self.health.set(state.map_err(|error| error.to_string()));
+            std::thread::sleep(writer.pause());
         }
     }
 }

@@ -18,8 +18,8 @@ use super::Daemon;
 use super::queue::Queue;
 use crate::deadline::Deadline;
 use crate::engine::Engine;
-use crate::pod::{PodId, Wishes};
-use crate::protocol::{self, Received};
+use crate::pod::{NetworkAnnotations, PodId};
+use crate::protocol::{self, ReceivedCall};
 use crate::settings::Settings;
 
 /// For a request's head, and again for its body.
@@ -28,12 +28,12 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// Ends a connection with no reply, which tells the shim to wait for the next daemon or to act alone.
 #[derive(Debug, thiserror::Error)]
 #[error("the daemon is shutting down")]
-struct Closing;
+struct ShuttingDown;
 
 /// Raises its flag when the client hangs up, since hyper then drops the request's future.
-struct Abandonment(Arc<AtomicBool>);
+struct CancelOnDrop(Arc<AtomicBool>);
 
-impl Drop for Abandonment {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
     }
@@ -42,7 +42,7 @@ impl Drop for Abandonment {
 pub(super) async fn serve(daemon: &Arc<Daemon>, listener: UnixListener) {
     loop {
         let stream = braid_service::socket::accept(&listener).await;
-        let (held, daemon) = (daemon.gate.hold(), Arc::clone(daemon));
+        let (held, daemon) = (daemon.limiter.hold(), Arc::clone(daemon));
         tokio::spawn(async move {
             let mut http = http1::Builder::new();
             http.keep_alive(false).timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
@@ -55,7 +55,7 @@ pub(super) async fn serve(daemon: &Arc<Daemon>, listener: UnixListener) {
     }
 }
 
-async fn route(daemon: &Arc<Daemon>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Closing> {
+async fn route(daemon: &Arc<Daemon>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, ShuttingDown> {
     let known = ["/cni", "/delegate", "/healthz", "/readyz"].into_iter().find(|path| *path == request.uri().path());
     let (handler, method) = (known.unwrap_or("NotFound"), request.method().clone());
     let (status, body) = match (handler, &method) {
@@ -79,7 +79,7 @@ async fn answer(
     daemon: &Arc<Daemon>,
     request: Request<Incoming>,
     single: bool,
-) -> Result<(StatusCode, String), Closing> {
+) -> Result<(StatusCode, String), ShuttingDown> {
     let mut as_object = request.headers().get(header::ACCEPT).is_some_and(|kind| kind == protocol::JSON);
     let outcome = match read_body(request).await.and_then(|body| protocol::decode_call(&body)) {
         Ok(received) => {
@@ -103,8 +103,8 @@ async fn read_body(request: Request<Incoming>) -> Result<Bytes> {
 }
 
 /// With `single`, the call's config is the one network that `/delegate` is to run.
-async fn run(daemon: &Arc<Daemon>, received: Received, single: bool) -> Result<Result<String>, Closing> {
-    let Received { call, request, mut paths, time_left } = received;
+async fn run(daemon: &Arc<Daemon>, received: ReceivedCall, single: bool) -> Result<Result<String>, ShuttingDown> {
+    let ReceivedCall { call, request, mut paths, time_left } = received;
     let (start, verb) = (Instant::now(), call.verb);
     let settings = if single { Ok(daemon.settings()) } else { daemon.config.settings(&call.config).map(Arc::new) };
     let settings = match settings {
@@ -113,27 +113,27 @@ async fn run(daemon: &Arc<Daemon>, received: Received, single: bool) -> Result<R
     };
     // Only the shim has the runtime's PATH, and an older one does not send it.
     if !single && paths.path.is_some() {
-        daemon.remember(&paths);
+        daemon.set_search_paths(&paths);
     } else {
         paths.path = daemon.search_paths().path;
     }
     let deadline = Deadline::of(verb, &settings).within(time_left);
     let queue = if single { Queue::of_network(verb, &call.network) } else { queue_for(daemon, &settings, &call) };
-    let abandonment = Abandonment(Arc::default());
-    let (shared, abandoned) = (Arc::clone(daemon), Arc::clone(&abandonment.0));
+    let cancel_on_drop = CancelOnDrop(Arc::default());
+    let (shared, cancelled) = (Arc::clone(daemon), Arc::clone(&cancel_on_drop.0));
     let work = move || {
         let mut engine = Engine::new(&settings, &shared.host, Some(&shared.api), &paths, deadline);
-        engine.abandoned = Some(&abandoned);
+        engine.cancelled = Some(&cancelled);
         let result = if single { engine.serve_delegate(&call, &request) } else { engine.serve(&call) }?;
         protocol::encode_result(result.as_ref())
     };
-    let outcome = daemon.gate.run(&queue, deadline, work).await.ok_or(Closing)?;
+    let outcome = daemon.limiter.run(&queue, deadline, work).await.ok_or(ShuttingDown)?;
     daemon.metrics.calls.observe(verb.as_str(), outcome.is_ok(), start.elapsed());
     Ok(outcome)
 }
 
 fn queue_for(daemon: &Daemon, settings: &Settings, call: &Call) -> Queue {
     let Some(PodId { namespace, name, .. }) = PodId::of_call(call) else { return Queue::of_node(call.verb) };
-    let watched = || daemon.api.pods.get(&namespace, &name).map(|pod| Wishes::of_pod(&pod));
-    Queue::of_pod(call.verb, settings, &namespace, Wishes::of_call(call).or_else(watched).as_ref())
+    let watched = || daemon.api.pods.get(&namespace, &name).map(|pod| NetworkAnnotations::of_pod(&pod));
+    Queue::of_pod(call.verb, settings, &namespace, NetworkAnnotations::of_call(call).or_else(watched).as_ref())
 }

@@ -7,10 +7,10 @@ use super::Engine;
 use crate::deadline::Deadline;
 use crate::delegate::{self, Delegate, Origin};
 use crate::device;
+use crate::fallback::FallbackConfig;
 use crate::pod::PodId;
 use crate::record::Record;
 use crate::selection::Request;
-use crate::standby::Standby;
 
 /// The reason of the Warning event for a network that could not be removed.
 pub(super) const FAILED: &str = "FailedRemovingInterface";
@@ -23,7 +23,7 @@ impl Engine<'_> {
         for delegate in &mut record.delegates {
             delegate.attachment.netns.clone_from(&sandbox.netns);
         }
-        let primary_unknown = !record.found && !record.delegates.iter().any(|each| each.holds(&sandbox.ifname));
+        let primary_unknown = !record.found && !record.delegates.iter().any(|each| each.uses_ifname(&sandbox.ifname));
         let mut failures = Failures::default();
         failures.note(self.detach_all(&mut record, |_| true));
         if !record.is_empty() && record.identity.is_none() {
@@ -42,7 +42,7 @@ impl Engine<'_> {
             );
             failures.note(Err::<(), _>(Error::new(Code::DECODING, message)));
         }
-        failures.finish().inspect_err(|error| self.warn(PodId::of_call(call).as_ref(), FAILED, error))
+        failures.finish().inspect_err(|error| self.warning_event(PodId::of_call(call).as_ref(), FAILED, error))
     }
 
     /// Removes the `chosen` networks in reverse order. Those that fail stay in `record`, and do not stop the others.
@@ -67,7 +67,7 @@ impl Engine<'_> {
 
     fn detach_by(&self, deadline: Deadline, delegate: &Delegate) -> Result<()> {
         let removed = self.runtime_until(deadline).del(&delegate.network, &delegate.attachment);
-        removed.and_then(|()| device::remove_info(self.host, delegate)).map_err(|error| delegate.blame(error))?;
+        removed.and_then(|()| device::remove_info(self.host, delegate)).map_err(|error| delegate.add_context(error))?;
         tracing::info!(network = delegate.name, interface = delegate.ifname(), "removed");
         Ok(())
     }
@@ -85,15 +85,15 @@ impl Engine<'_> {
                 .inspect_err(|error| tracing::warn!(network = delegate.name, "DEL after the failed ADD: {error}"))
                 .err()
         };
-        let culprit_remains = undo(delegate.part(succeeded..succeeded + 1))
-            .is_some_and(|refusal| [error.code, refusal.code].contains(&Code::TRY_AGAIN));
-        let earlier_remain = undo(delegate.part(0..succeeded)).is_some();
-        let start = if earlier_remain { 0 } else { succeeded };
-        let remains = delegate.part(start..succeeded + usize::from(culprit_remains));
-        if let Some(Err(error)) = remains.is_none().then(|| device::remove_info(self.host, delegate)) {
+        let failed_plugin_is_left = undo(delegate.with_plugins(succeeded..succeeded + 1))
+            .is_some_and(|failure| [error.code, failure.code].contains(&Code::TRY_AGAIN));
+        let earlier_plugins_are_left = undo(delegate.with_plugins(0..succeeded)).is_some();
+        let start = if earlier_plugins_are_left { 0 } else { succeeded };
+        let leftover = delegate.with_plugins(start..succeeded + usize::from(failed_plugin_is_left));
+        if let Some(Err(error)) = leftover.is_none().then(|| device::remove_info(self.host, delegate)) {
             tracing::warn!("{error}");
         }
-        remains
+        leftover
     }
 
     fn runtime_until(&self, deadline: Deadline) -> Runtime {
@@ -104,7 +104,7 @@ impl Engine<'_> {
 
     /// A sandbox with no record may have been given the primary directly, before Multus was in place.
     fn presumed_primary(&self, sandbox: &Attachment) -> Option<Delegate> {
-        let remembered = || Network::new(Standby::load(&self.store)?.primary).ok().map(Into::into);
+        let remembered = || Network::new(FallbackConfig::load(&self.store)?.primary).ok().map(Into::into);
         let found = self.catalog().primary().or_else(|error| remembered().ok_or(error));
         let primary =
             found.and_then(|found| Delegate::new(found, Origin::Primary, sandbox.clone(), &Request::default(), None));

@@ -4,7 +4,7 @@ use braid_cni::runtime::Network;
 use braid_cni::{Call, CniResult, Code, Error, Result, Verb};
 
 use super::Engine;
-use super::add::{Failed, matching, named_pod};
+use super::add::{AttachError, require_pod_id, require_same_pod};
 use crate::delegate::{self, Delegate, Origin};
 use crate::pod::PodId;
 use crate::selection::{self, Request};
@@ -12,7 +12,7 @@ use crate::selection::{self, Request};
 impl Engine<'_> {
     /// Runs the network that is the call's config. Its cached result is what a later DEL of the sandbox finds it by.
     pub(crate) fn serve_delegate(&self, call: &Call, request: &Request) -> Result<Option<CniResult>> {
-        super::logged(call, || {
+        super::with_call_span(call, || {
             let found = Network::new(call.config.clone())?.into();
             let delegate = Delegate::new(found, Origin::External, delegate::sandbox_of(call)?, request, None)?;
             let lock = || self.lock(&call.container_id);
@@ -28,8 +28,9 @@ impl Engine<'_> {
     }
 
     fn add_external(&self, call: &Call, delegate: &Delegate) -> Result<CniResult> {
-        let id = named_pod(call)?;
-        let pod = matching(self.api.map(|api| api.fresh_pod(&id, self.essential())).transpose()?.flatten(), &id)?;
+        let id = require_pod_id(call)?;
+        let pod =
+            require_same_pod(self.api.map(|api| api.fresh_pod(&id, self.required())).transpose()?.flatten(), &id)?;
         // A hot-plug controller acts on the pod's annotation, and does not know of isolation.
         if self.settings.namespace_isolation {
             let asked = selection::parse_networks(
@@ -38,20 +39,20 @@ impl Engine<'_> {
                 &mut Vec::new(),
             )?;
             for item in asked.iter().filter(|item| item.interface.as_ref().is_none_or(|name| *name == call.ifname)) {
-                self.settings.permit(item, &id.namespace)?;
+                self.settings.check_isolation(item, &id.namespace)?;
             }
         }
-        let netlink = self.enter(&call.netns)?;
+        let netlink = self.open_netns(&call.netns)?;
         self.verify(&netlink, delegate)?;
         match self.attach(&netlink, delegate) {
             Ok(result) => {
-                self.announce(Some(&PodId::of_pod(&pod)), delegate, &result);
+                self.report_attached(Some(&PodId::of_pod(&pod)), delegate, &result);
                 Ok(result)
             }
-            Err(Failed { error, remains: None }) => Err(error),
-            Err(Failed { error, remains: Some(remains) }) => {
+            Err(AttachError { error, leftover: None }) => Err(error),
+            Err(AttachError { error, leftover: Some(leftover) }) => {
                 let mut record = self.store.load_by_id(&call.container_id)?;
-                record.delegates.push(*remains);
+                record.delegates.push(*leftover);
                 self.store.save(&call.container_id, &record).and(Err(error))
             }
         }
@@ -60,11 +61,12 @@ impl Engine<'_> {
     fn del_external(&self, delegate: &Delegate) -> Result<()> {
         let container_id = &delegate.attachment.container_id;
         let mut record = self.store.load_by_id(container_id)?;
-        let is_meant = |each: &Delegate| each.holds(delegate.ifname()) && each.network.name == delegate.network.name;
-        if !record.found || !record.delegates.iter().any(is_meant) {
+        let is_target =
+            |each: &Delegate| each.uses_ifname(delegate.ifname()) && each.network.name == delegate.network.name;
+        if !record.found || !record.delegates.iter().any(is_target) {
             return self.detach(delegate);
         }
-        let removed = self.detach_all(&mut record, is_meant);
+        let removed = self.detach_all(&mut record, is_target);
         self.store.save(container_id, &record).and(removed)
     }
 }

@@ -1,10 +1,10 @@
 //! The CNI verbs across all of a sandbox's networks. Everything here blocks.
 
 mod add;
+mod check_gc_status;
 mod del;
 mod external;
-mod replug;
-mod survey;
+mod hot_plug;
 pub(crate) mod sweep;
 
 use std::path::Path;
@@ -19,8 +19,8 @@ use braid_host::root::{self, HostRoot};
 use braid_host::sandbox::SandboxIdentity;
 use braid_netlink::{Namespace, Netlink};
 
-use crate::api::{Api, Need};
-use crate::catalog::{Catalog, Definition, Definitions, NamedBy};
+use crate::api::{Api, Importance};
+use crate::catalog::{Catalog, Definition, Definitions, RequestedBy};
 use crate::deadline::Deadline;
 use crate::delegate::{Delegate, Origin};
 use crate::device::{self, Device};
@@ -41,7 +41,7 @@ pub(crate) struct Engine<'a> {
     runtime: Runtime,
     deadline: Deadline,
     /// Set once nobody is waiting for the answer.
-    pub(crate) abandoned: Option<&'a AtomicBool>,
+    pub(crate) cancelled: Option<&'a AtomicBool>,
 }
 
 impl<'a> Engine<'a> {
@@ -65,12 +65,12 @@ impl<'a> Engine<'a> {
         };
         let on_stderr = |plugin: &str, text: &str| tracing::debug!(plugin, stderr = text.trim_end());
         let runtime = Runtime { executor, cache: store.results(), on_stderr };
-        Self { settings, host, api, store, runtime, deadline, abandoned: None }
+        Self { settings, host, api, store, runtime, deadline, cancelled: None }
     }
 
     /// Answers a call from the runtime. Only ADD has a result.
     pub(crate) fn serve(&self, call: &Call) -> Result<Option<CniResult>> {
-        logged(call, || match call.verb {
+        with_call_span(call, || match call.verb {
             Verb::Add => self.add(call).map(Some),
             Verb::Del => self.del(call).map(|()| None),
             Verb::Check => self.check(call).map(|()| None),
@@ -108,8 +108,8 @@ impl<'a> Engine<'a> {
     }
 
     /// For a request without which the call fails.
-    fn essential(&self) -> Need {
-        Need::Essential(self.deadline)
+    fn required(&self) -> Importance {
+        Importance::Required(self.deadline)
     }
 
     /// What lets the sweep tell that the sandbox is gone.
@@ -118,7 +118,7 @@ impl<'a> Engine<'a> {
         captured.inspect_err(|error| tracing::debug!("only the runtime can delete this sandbox: {error}")).ok()
     }
 
-    fn enter(&self, netns: &str) -> Result<Netlink> {
+    fn open_netns(&self, netns: &str) -> Result<Netlink> {
         let opened = Namespace::open(self.host.locate(Path::new(netns))).and_then(|pod| pod.netlink());
         opened.map_err(|error| Error::new(Code::INVALID_NETNS, error))
     }
@@ -136,13 +136,13 @@ impl<'a> Engine<'a> {
         status::entries(&delegate.name, primary, result, device::read_info(self.host, delegate))
     }
 
-    fn tell(&self, pod: Option<&PodId>, reason: &'static str, message: String) {
+    fn normal_event(&self, pod: Option<&PodId>, reason: &'static str, message: String) {
         if let Some((api, pod)) = self.api.zip(pod) {
             api.event(pod, EventKind::Normal, reason, message);
         }
     }
 
-    fn warn(&self, pod: Option<&PodId>, reason: &'static str, error: &Error) {
+    fn warning_event(&self, pod: Option<&PodId>, reason: &'static str, error: &Error) {
         if let Some((api, pod)) = self.api.zip(pod) {
             // As short as the runtime would be told it.
             let message = error.to_json(Version::LATEST)["msg"].as_str().unwrap_or_default().to_owned();
@@ -152,12 +152,12 @@ impl<'a> Engine<'a> {
 }
 
 impl Definitions for Engine<'_> {
-    fn definition(&self, namespace: &str, name: &str, named_by: NamedBy) -> Result<Option<Definition>> {
-        self.api.map_or(Ok(None), |api| api.definition(namespace, name, named_by, self.essential()))
+    fn definition(&self, namespace: &str, name: &str, requested_by: RequestedBy) -> Result<Option<Definition>> {
+        self.api.map_or(Ok(None), |api| api.definition(namespace, name, requested_by, self.required()))
     }
 }
 
-fn logged<T>(call: &Call, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn with_call_span<T>(call: &Call, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let pod = PodId::of_call(call).map(tracing::field::display);
     // At this level the fields accompany errors too.
     let _span = tracing::error_span!("call", verb = %call.verb, pod, sandbox = call.container_id).entered();

@@ -14,7 +14,7 @@ use crate::device::Device;
 
 /// The pause between sweeps. It is also the time that the runtime gets to send its own DEL.
 pub(crate) const INTERVAL: Duration = Duration::from_secs(5);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
+const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
 /// The sandboxes that are gone and still have a record, by container id.
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Sweeper {
                 let _span = tracing::error_span!("sweep", sandbox = container_id).entered();
                 let Err(error) = engine().del_gone_sandbox(&container_id) else { continue };
                 tracing::warn!("DEL will be tried again in {:?}: {error}", retry.pause);
-                retry = Retry { due: Instant::now() + retry.pause, pause: LONGEST_RETRY.min(retry.pause * 2) };
+                retry = Retry { due: Instant::now() + retry.pause, pause: MAX_BACKOFF.min(retry.pause * 2) };
             }
             self.0.insert(container_id, retry);
         }

@@ -6,7 +6,7 @@ use braid_cni::runtime::Network;
 use braid_cni::{AttachmentId, Call, Code, Error, Failures, Result};
 
 use super::Engine;
-use crate::catalog::{self, Found};
+use crate::catalog::{self, ResolvedNetwork};
 use crate::delegate::{self, Delegate};
 
 impl Engine<'_> {
@@ -17,14 +17,15 @@ impl Engine<'_> {
             let message = format!("sandbox {} was not given its networks by Multus", call.container_id);
             return Err(Error::new(Code::UNKNOWN_CONTAINER, message));
         }
-        let check = |each: &Delegate| self.runtime.check(&each.network, &each.attachment).map_err(|e| each.blame(e));
+        let check =
+            |each: &Delegate| self.runtime.check(&each.network, &each.attachment).map_err(|e| each.add_context(e));
         record.delegates.iter().try_for_each(check)
     }
 
-    /// A failure makes the node unready, so it takes the primary's word. A default network that only cannot take new
+    /// A failure makes the node unready, so the primary's answer decides. A default network that only cannot take new
     /// pods, as when its range is full, fails those pods instead: every node shares it, and system pods do without it.
     pub(super) fn status(&self) -> Result<()> {
-        let ask = |Found { name, network, .. }: &Found| {
+        let ask = |ResolvedNetwork { name, network, .. }: &ResolvedNetwork| {
             self.runtime.status(network).map_err(|error| error.within(format_args!("network {name}")))
         };
         let primary = self.readiness().and_then(|()| self.catalog().primary());
@@ -77,7 +78,7 @@ impl Engine<'_> {
         failures.finish()
     }
 
-    fn node_networks(&self) -> Result<Vec<Found>> {
+    fn node_networks(&self) -> Result<Vec<ResolvedNetwork>> {
         let catalog = self.catalog();
         let networks = [vec![catalog.primary()?], catalog.defaults("")?].concat();
         networks.iter().try_for_each(|found| catalog::refuse_recursion(&found.network))?;

@@ -7,13 +7,13 @@ use braid_testkit::{ApiServer, braid};
 use serde_json::Value;
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct Output {
     pub status: i32,
     pub out: String,
     pub err: String,
 }
 
-impl Answer {
+impl Output {
     /// Runs a command without the settings of whoever runs the tests.
     pub fn of(command: &mut Command, input: &[u8]) -> Self {
         for name in ["HTTPS_PROXY", "https_proxy", "NO_COLOR", "CLICOLOR", "CLICOLOR_FORCE", "KUBERNETES_SERVICE_HOST"]

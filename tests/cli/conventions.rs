@@ -5,10 +5,10 @@ use std::path::Path;
 use braid_testkit::{ApiServer, braid, braid_dir, tool};
 use serde_json::{Value, json};
 
-use crate::answer::Answer;
+use crate::output::Output;
 
 #[test]
-fn it_has_kubectls_habits() {
+fn it_follows_kubectls_conventions() {
     let api = ApiServer::start();
     api.create_network("default", "slip", &json!({"type": "macvlan", "mastr": "eth1"}));
     api.create_network("kube-public", "fine", &json!({"type": "macvlan"}));
@@ -21,24 +21,24 @@ fn it_has_kubectls_habits() {
     a_tenants_rights(&api);
 
     api.kubectl(&["delete", "crd", "--all"]);
-    Answer::from_server(&api, "pools").exits(0).says("No network has a Whereabouts range.");
-    Answer::from_server(&api, "doctor").exits(1).says("no DaemonSet runs the Multus daemon");
+    Output::from_server(&api, "pools").exits(0).says("No network has a Whereabouts range.");
+    Output::from_server(&api, "doctor").exits(1).says("no DaemonSet runs the Multus daemon");
     api.stop();
     for command in ["lint", "pools", "who 10.0.0.1", "pod web", "doctor", "release 10.0.0.1"] {
-        let answer = Answer::from_server(&api, command).exits(2).says("error: the API server is unreachable");
-        assert_eq!((answer.out.as_str(), answer.err.lines().count()), ("", 1), "{command}");
+        let output = Output::from_server(&api, command).exits(2).says("error: the API server is unreachable");
+        assert_eq!((output.out.as_str(), output.err.lines().count()), ("", 1), "{command}");
     }
 }
 
-fn shell(api: &ApiServer, script: &str) -> Answer {
+fn shell(api: &ApiServer, script: &str) -> Output {
     let mut shell = api.host().command("sh");
     let tools = tool("kubectl").with_file_name("");
     shell.env("PATH", format!("{}:{}:/usr/bin:/bin", braid_dir().display(), tools.display()));
-    Answer::of(shell.env("KUBECONFIG", api.kubeconfig()).args(["-c", script]), b"")
+    Output::of(shell.env("KUBECONFIG", api.kubeconfig()).args(["-c", script]), b"")
 }
 
 fn namespaces_and_formats(api: &ApiServer) {
-    let run = |arguments: &str| Answer::from_server(api, arguments);
+    let run = |arguments: &str| Output::from_server(api, arguments);
     run("lint").exits(0).says("No findings in 0 networks and 0 pods.");
     run("lint -n kube-public").exits(0).says("No findings in 1 network");
     run("-n default lint").exits(1).says(r#"network default/fine does not exist; did you mean "kube-public/fine"?"#);
@@ -103,7 +103,7 @@ fn a_tenants_rights(api: &ApiServer) {
     api.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", "--serviceaccount=default:tenant"]);
     let kubeconfig = api.kubeconfig_with("tenant", api.kubectl(&["create", "token", "tenant"]).trim());
     let run = |command: &str| {
-        Answer::from_server(api, &format!("{command} -n default --kubeconfig {}", kubeconfig.display()))
+        Output::from_server(api, &format!("{command} -n default --kubeconfig {}", kubeconfig.display()))
     };
     braid_testkit::wait_until("the tenant's rights", || run("lint").status == 1);
     run("lint").says("2 findings in 1 network and 1 pod.");

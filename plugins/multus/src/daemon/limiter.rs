@@ -18,8 +18,8 @@ use super::queue::Queue;
 use crate::deadline::Deadline;
 
 /// How many calls of one queue run at once, for pods without and with extra networks.
-const PLAIN_WIDTH: usize = 4;
-const EXTRA_WIDTH: usize = 8;
+const PRIMARY_ONLY_CONCURRENCY: usize = 4;
+const EXTRA_NETWORKS_CONCURRENCY: usize = 8;
 /// More than one queue can take.
 const SHARED_SLOTS: usize = 12;
 /// A call that has run this long is waiting for something, and not using the processor.
@@ -27,7 +27,7 @@ const SLOW_AFTER: Duration = Duration::from_secs(1);
 const MAX_SLOW_CALLS: usize = 64;
 const GC_POLL: Duration = Duration::from_millis(20);
 
-pub(super) struct Gate {
+pub(super) struct CallLimiter {
     /// `connectionLimit`, which counts every call that runs, however slow.
     limit: Option<usize>,
     queues: Mutex<HashMap<Queue, Weak<Semaphore>>>,
@@ -41,22 +41,22 @@ pub(super) struct Gate {
 }
 
 /// What a call holds until it ends.
-struct Admission {
-    _place: OwnedSemaphorePermit,
-    _beside_others: Option<OwnedRwLockReadGuard<()>>,
-    _alone: Option<OwnedRwLockWriteGuard<()>>,
+struct Permits {
+    _permit: OwnedSemaphorePermit,
+    _shared: Option<OwnedRwLockReadGuard<()>>,
+    _exclusive: Option<OwnedRwLockWriteGuard<()>>,
     _busy: OwnedRwLockReadGuard<()>,
 }
 
-struct Waiting<'a>(&'a Gauge);
+struct WaitingGuard<'a>(&'a Gauge);
 
-impl Drop for Waiting<'_> {
+impl Drop for WaitingGuard<'_> {
     fn drop(&mut self) {
         self.0.dec();
     }
 }
 
-impl Gate {
+impl CallLimiter {
     pub(super) fn new(limit: Option<NonZeroU16>, waiting: Gauge) -> Self {
         let limit = limit.map(|limit| usize::from(limit.get()));
         Self {
@@ -70,7 +70,7 @@ impl Gate {
         }
     }
 
-    /// Runs `work` on a blocking thread, if its turn comes before the deadline. Gives nothing if the gate closed first.
+    /// Runs `work` on a blocking thread, if its turn comes before the deadline. Gives nothing if the limiter closed first.
     ///
     /// Dropping the future gives up a place in the queue, but work that has begun runs to its end.
     pub(super) async fn run<T: Send + 'static>(
@@ -79,13 +79,13 @@ impl Gate {
         deadline: Deadline,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Option<Result<T>> {
-        let Ok(admitted) = tokio::time::timeout_at(deadline.instant().into(), self.admit(queue)).await else {
-            return Some(Err(queue.overdue()));
+        let Ok(acquired) = tokio::time::timeout_at(deadline.instant().into(), self.acquire(queue)).await else {
+            return Some(Err(queue.timeout_error()));
         };
-        let (admission, slot) = admitted?;
+        let (permits, slot) = acquired?;
         let slow_calls = Arc::clone(&self.slow_calls);
         let holder = tokio::spawn(async move {
-            let _admission = admission;
+            let _permits = permits;
             tokio::select! {
                 finished = tokio::task::spawn_blocking(work) => finished,
                 never = hold_until_slow(slot, &slow_calls) => match never {},
@@ -102,27 +102,27 @@ impl Gate {
     /// Turns away what is queued, and waits for what has begun.
     pub(super) async fn close(&self) {
         self.slots.close();
-        self.queues().values().filter_map(Weak::upgrade).for_each(|places| places.close());
+        self.queues().values().filter_map(Weak::upgrade).for_each(|semaphore| semaphore.close());
         drop(self.busy.write().await);
     }
 
-    async fn admit(&self, queue: &Queue) -> Option<(Admission, Option<OwnedSemaphorePermit>)> {
+    async fn acquire(&self, queue: &Queue) -> Option<(Permits, Option<OwnedSemaphorePermit>)> {
         self.waiting.inc();
-        let _waiting = Waiting(&self.waiting);
-        let place = self.places_of(queue).acquire_owned().await.ok()?;
+        let _waiting = WaitingGuard(&self.waiting);
+        let queue_permit = self.semaphore_of(queue).acquire_owned().await.ok()?;
         // The node is not ready while STATUS waits.
-        let needs_slot = queue.verb != Verb::Status && (self.limit.is_some() || !queue.is_plain());
-        let (beside_others, alone) = match queue.verb {
+        let needs_slot = queue.verb != Verb::Status && (self.limit.is_some() || !queue.is_primary_only());
+        let (shared, exclusive) = match queue.verb {
             Verb::Status => (None, None),
-            Verb::Gc => (None, Some(self.alone().await)),
+            Verb::Gc => (None, Some(self.exclusive().await)),
             _ => (Some(Arc::clone(&self.attachments).read_owned().await), None),
         };
         let slot = if needs_slot { Some(Arc::clone(&self.slots).acquire_owned().await.ok()?) } else { None };
-        Some((Admission { _place: place, _beside_others: beside_others, _alone: alone, _busy: self.hold()? }, slot))
+        Some((Permits { _permit: queue_permit, _shared: shared, _exclusive: exclusive, _busy: self.hold()? }, slot))
     }
 
     /// Polls, because a writer that queued behind a hung network would hold up every later call.
-    async fn alone(&self) -> OwnedRwLockWriteGuard<()> {
+    async fn exclusive(&self) -> OwnedRwLockWriteGuard<()> {
         loop {
             match Arc::clone(&self.attachments).try_write_owned() {
                 Ok(guard) => return guard,
@@ -132,20 +132,20 @@ impl Gate {
     }
 
     /// A queue lasts as long as it has a call.
-    fn places_of(&self, queue: &Queue) -> Arc<Semaphore> {
+    fn semaphore_of(&self, queue: &Queue) -> Arc<Semaphore> {
         let mut queues = self.queues();
-        if let Some(places) = queues.get(queue).and_then(Weak::upgrade) {
-            return places;
+        if let Some(semaphore) = queues.get(queue).and_then(Weak::upgrade) {
+            return semaphore;
         }
-        let width = match self.limit {
+        let concurrency = match self.limit {
             Some(limit) => (limit - 1).max(1),
-            None if queue.is_plain() => PLAIN_WIDTH,
-            None => EXTRA_WIDTH,
+            None if queue.is_primary_only() => PRIMARY_ONLY_CONCURRENCY,
+            None => EXTRA_NETWORKS_CONCURRENCY,
         };
-        let places = Arc::new(Semaphore::new(width));
-        queues.retain(|_, places| places.strong_count() > 0);
-        queues.insert(queue.clone(), Arc::downgrade(&places));
-        places
+        let semaphore = Arc::new(Semaphore::new(concurrency));
+        queues.retain(|_, semaphore| semaphore.strong_count() > 0);
+        queues.insert(queue.clone(), Arc::downgrade(&semaphore));
+        semaphore
     }
 
     fn queues(&self) -> MutexGuard<'_, HashMap<Queue, Weak<Semaphore>>> {
@@ -155,7 +155,7 @@ impl Gate {
 
 /// Keeps the slot, or in its stead a place among the slow calls, until it is dropped.
 async fn hold_until_slow(slot: Option<OwnedSemaphorePermit>, slow_calls: &Semaphore) -> Infallible {
-    let _place = match slot {
+    let _permit = match slot {
         Some(_slot) => {
             tokio::time::sleep(SLOW_AFTER).await;
             slow_calls.acquire().await.ok()

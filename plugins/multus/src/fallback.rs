@@ -1,4 +1,4 @@
-//! What the daemon leaves on disk so that the shim can do without it.
+//! The config that the daemon leaves on disk, for the shim to fall back on while the daemon is down.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -18,9 +18,11 @@ const FILE: &str = "standby.json";
 const FORMAT: u32 = 1;
 
 /// The node's default networks as the daemon last resolved them. Paths are the host's.
+///
+/// This is the file's format: keys may be added, but never renamed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Standby {
+pub(crate) struct FallbackConfig {
     version: u32,
     pub(crate) primary: Value,
     /// Preferred to the copy, because the primary may change while the daemon is away.
@@ -30,10 +32,18 @@ pub(crate) struct Standby {
     only_primary_in: Option<Vec<String>>,
     /// Those of the runtime's last call, for what the next daemon does before it gets one.
     #[serde(default)]
-    pub(crate) search_paths: Option<SearchPaths>,
+    search_paths: Option<StoredSearchPaths>,
 }
 
-impl Standby {
+/// [`SearchPaths`] as they are stored.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StoredSearchPaths {
+    cni_path: Vec<PathBuf>,
+    path: Option<String>,
+}
+
+impl FallbackConfig {
     pub(crate) fn resolve(catalog: &Catalog<'_>, search_paths: SearchPaths) -> Result<Self> {
         let Catalog { settings, host, .. } = *catalog;
         let inline = settings.cluster_network.is_empty();
@@ -53,18 +63,22 @@ impl Standby {
                 folder.zip(path.file_name()).map_or_else(|| path.clone(), |(folder, name)| folder.join(name))
             }),
             only_primary_in,
-            search_paths: Some(search_paths),
+            search_paths: Some(StoredSearchPaths { cni_path: search_paths.cni_path, path: search_paths.path }),
         })
     }
 
     pub(crate) fn save(&self, store: &Store) -> Result<()> {
-        Ok(file::write_if_changed(&store.own(FILE), json!(self).to_string().as_bytes(), 0o600).map(drop)?)
+        Ok(file::write_if_changed(&store.private_path(FILE), json!(self).to_string().as_bytes(), 0o600).map(drop)?)
     }
 
     /// Nothing is better than a guess, so a damaged file or one from a later release counts as absent.
     pub(crate) fn load(store: &Store) -> Option<Self> {
-        let text = file::read(&store.own(FILE), json::MAX_INPUT).ok()??;
-        serde_json::from_slice(&text).ok().filter(|standby: &Self| standby.version == FORMAT)
+        let text = file::read(&store.private_path(FILE), json::MAX_INPUT).ok()??;
+        serde_json::from_slice(&text).ok().filter(|fallback: &Self| fallback.version == FORMAT)
+    }
+
+    pub(crate) fn into_search_paths(self) -> Option<SearchPaths> {
+        self.search_paths.map(|StoredSearchPaths { cni_path, path }| SearchPaths { cni_path, path })
     }
 
     pub(crate) fn is_only_primary_in(&self, namespace: &str) -> bool {
@@ -101,10 +115,10 @@ mod tests {
         let text = include_bytes!("../../../tests/multus/fixtures/stored/standby.json");
         let dir = tempfile::tempdir().unwrap();
         let store = Store::at(dir.path().to_owned());
-        file::write_atomic(&store.own(FILE), text, 0o600).unwrap();
-        Standby::load(&store).unwrap().save(&store).unwrap();
+        file::write_atomic(&store.private_path(FILE), text, 0o600).unwrap();
+        FallbackConfig::load(&store).unwrap().save(&store).unwrap();
         let [saved, pinned] =
-            [&std::fs::read(store.own(FILE)).unwrap(), &text[..]].map(serde_json::from_slice::<Value>);
+            [&std::fs::read(store.private_path(FILE)).unwrap(), &text[..]].map(serde_json::from_slice::<Value>);
         assert_eq!(saved.unwrap(), pinned.unwrap());
     }
 }
