@@ -13,7 +13,7 @@ use crate::client::frame;
 use crate::client::reply::Reply;
 use crate::client::request::{self, Kind};
 use crate::rpc::{Client, Request};
-use crate::store::{Key, Store};
+use crate::store::{AttachmentKey, Store};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
@@ -27,7 +27,7 @@ fn config() -> Value {
 
 #[test]
 fn a_config_that_is_accepted_makes_options_that_fit_a_packet() {
-    let key = Key { container_id: "c".into(), network: "lan".into(), ifname: "net1".into() };
+    let key = AttachmentKey { container_id: "c".into(), network: "lan".into(), ifname: "net1".into() };
     let args = Args::parse(&format!("K8S_POD_NAMESPACE=shop;K8S_POD_NAME={}", "a.".repeat(126))).unwrap();
     assert_eq!(dhcp::lint(&config()), []);
     check(json(vec![config()]), |config| {
@@ -106,11 +106,11 @@ fn a_lease_record_that_can_be_read_can_be_kept() {
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let [damaged, kept] = dirs.each_ref().map(|dir| Store::beside(&dir.path().join("dhcp.sock")));
     std::fs::create_dir(dirs[0].path().join("dhcp.leases")).unwrap();
-    check(json_bytes(vec![serde_json::from_str(include_str!("lease-v1.json")).unwrap()]), |content| {
+    check(json_bytes(vec![serde_json::from_str(include_str!("store/lease-v1.json")).unwrap()]), |content| {
         std::fs::write(dirs[0].path().join("dhcp.leases/a.json"), content).unwrap();
         let Ok(record) = damaged.all().unwrap().next().unwrap() else { return false };
         kept.put(&record).unwrap();
-        assert_eq!(kept.get(&record.holder.key).unwrap().as_ref(), Some(&record));
-        kept.remove(&record.holder.key).is_ok()
+        assert_eq!(kept.get(&record.owner.key).unwrap().as_ref(), Some(&record));
+        kept.remove(&record.owner.key).is_ok()
     });
 }

@@ -10,12 +10,12 @@ mod daemon;
 mod fuzz;
 mod interface;
 mod options;
+mod packet_socket;
 mod plugin;
 mod result;
 mod rpc;
 mod store;
 mod sys;
-mod wire;
 
 pub use daemon::run_daemon;
 pub use plugin::Dhcp;

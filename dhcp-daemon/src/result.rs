@@ -5,19 +5,19 @@ use std::net::{IpAddr, Ipv4Addr};
 use braid_cni::{CniResult, Dns, IpConfig, Route};
 use braid_netconf::dhcp::Config;
 
-use crate::client::reply::Grant;
+use crate::client::reply::IpSettings;
 
 const LINK_SCOPE: u8 = 253;
 
-pub(crate) fn of_lease(config: &Config, grant: &Grant) -> CniResult {
-    let routes = grant.routes.iter().map(|&(destination, router)| Route {
+pub(crate) fn of_lease(config: &Config, ip_settings: &IpSettings) -> CniResult {
+    let routes = ip_settings.routes.iter().map(|&(destination, router)| Route {
         priority: config.priority,
         ..Route::new(destination.into(), Some(router.into()))
     });
     let dns = config.use_dns.then(|| Dns {
-        nameservers: grant.nameservers.iter().map(ToString::to_string).collect(),
-        domain: grant.domain.clone().unwrap_or_default(),
-        search: grant.search.clone(),
+        nameservers: ip_settings.nameservers.iter().map(ToString::to_string).collect(),
+        domain: ip_settings.domain.clone().unwrap_or_default(),
+        search: ip_settings.search.clone(),
         options: Vec::new(),
     });
     adjust_routes(
@@ -26,8 +26,8 @@ pub(crate) fn of_lease(config: &Config, grant: &Grant) -> CniResult {
             interfaces: Vec::new(),
             ips: vec![IpConfig {
                 interface: None,
-                address: grant.address.into(),
-                gateway: grant.gateway.map(Into::into),
+                address: ip_settings.address.into(),
+                gateway: ip_settings.gateway.map(Into::into),
             }],
             routes: routes.collect(),
             dns: dns.unwrap_or_default(),

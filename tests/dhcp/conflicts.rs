@@ -4,19 +4,19 @@ use braid_testkit::{Cni, wait_until};
 use serde_json::json;
 
 use crate::lan::{Lan, address, mac};
-use crate::server::{QUIET, Server, Software};
-use crate::stand_in::{DECLINE, MASK, PATIENT, StandIn, answer};
+use crate::server::{LONG_LEASE, Server, Software};
+use crate::stand_in::{DECLINE, LONG_REPLY_TIMEOUT, MASK, StandIn, answer};
 
 #[test]
 fn the_address_is_declined_on_its_own_network_and_on_another_of_the_same_segment() {
     for network in ["lan", "other"] {
         let lan = Lan::new();
-        let (first, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
+        let (first, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
         let (owner, call) = lan.pod("owner", json!({}));
         let taken = address(&call.add());
         first.lose_leases();
 
-        let server = Server::dnsmasq(&lan.far, QUIET, &["--dhcp-sequential-ip"]);
+        let server = Server::dnsmasq(&lan.far, LONG_LEASE, &["--dhcp-sequential-ip"]);
         assert_ne!(address(&lan.pod("new", json!({})).1.with("name", network).add()), taken, "{network}");
         server.process.wait_for_log(&format!("DHCPDECLINE(lan0) {taken} "));
         assert_eq!(owner.addresses("net1"), [format!("{taken}/24")]);
@@ -29,12 +29,12 @@ fn the_address_is_declined_on_its_own_network_and_on_another_of_the_same_segment
 #[test]
 fn a_server_that_can_learn_the_owners_lease_again_is_told_of_it_first() {
     let lan = Lan::new();
-    let (first, _daemon) = (Server::start(Software::Kea, &lan.far, QUIET), lan.daemon(&[]));
+    let (first, _daemon) = (Server::start(Software::Kea, &lan.far, LONG_LEASE), lan.daemon(&[]));
     let (_owner, call) = lan.pod("owner", json!({}));
     let taken = address(&call.add());
     first.lose_leases();
 
-    let server = Server::start(Software::Kea, &lan.far, QUIET);
+    let server = Server::start(Software::Kea, &lan.far, LONG_LEASE);
     assert_ne!(address(&lan.pod("new", json!({})).1.add()), taken);
     assert_eq!((server.lease(&taken).client_id, lan.sent("decline")), (b"\0owner/lan/net1".to_vec(), 0));
 }
@@ -42,7 +42,7 @@ fn a_server_that_can_learn_the_owners_lease_again_is_told_of_it_first() {
 #[test]
 fn a_server_that_grants_nothing_else_is_named_in_the_error() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT, "-resendtimeout=6s"]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT, "-resendtimeout=6s"]));
     let add = |name| {
         let add = lan.pod(name, json!({})).1.spawn("ADD");
         server.grant(name, 9, MASK);
@@ -65,13 +65,13 @@ fn the_address_is_accepted_on_a_separate_network_or_once_its_sandbox_is_gone() {
     let elsewhere = lan.host.sandbox("elsewhere");
     lan.host.sh("ip link add eth2 up type veth peer name lan0 netns elsewhere");
     elsewhere.sh("ip address add 192.0.2.1/24 dev lan0; ip link set lan0 up");
-    let (first, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
+    let (first, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
     let (owner, call) = lan.pod("owner", json!({}));
     let taken = address(&call.add());
     first.lose_leases();
 
     let granted = |place, call: Cni| {
-        let server = Server::dnsmasq(place, QUIET, &["--dhcp-sequential-ip"]);
+        let server = Server::dnsmasq(place, LONG_LEASE, &["--dhcp-sequential-ip"]);
         let leased = address(&call.add());
         server.lose_leases();
         leased

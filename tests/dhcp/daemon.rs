@@ -6,13 +6,13 @@ use std::os::unix::net::UnixStream;
 use braid_testkit::{Daemon, braid, wait_until};
 use serde_json::json;
 
-use crate::lan::{Lan, SOCKET, address, serving};
-use crate::server::{BUSY, QUIET, Server};
+use crate::lan::{Lan, SOCKET, address, start_serving};
+use crate::server::{LONG_LEASE, OFTEN_RENEWED, Server};
 
 #[test]
 fn sigterm_removes_the_socket_and_the_pidfile_and_releases_nothing() {
     let lan = Lan::new();
-    let server = Server::dnsmasq(&lan.far, QUIET, &[]);
+    let server = Server::dnsmasq(&lan.far, LONG_LEASE, &[]);
     let mut daemon = lan.daemon(&["--pidfile", "/run/dhcp.pid", "-socketpath=/run/other/d.sock", "-broadcast=false"]);
     let (pod, call) = lan.pod("web", json!({"daemonSocketPath": "/run/other/d.sock"}));
     call.add();
@@ -29,7 +29,7 @@ fn sigterm_removes_the_socket_and_the_pidfile_and_releases_nothing() {
 #[test]
 fn a_json_log_line_has_the_pod_the_network_and_the_sandbox_as_fields() {
     let lan = Lan::new();
-    let _server = Server::dnsmasq(&lan.far, QUIET, &[]);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &[]);
     let daemon = Daemon::start(lan.daemon_command(&["-log-format=json"]));
     daemon.wait_for_log("serving");
     lan.pod("web", json!({})).1.add();
@@ -41,7 +41,7 @@ fn a_json_log_line_has_the_pod_the_network_and_the_sandbox_as_fields() {
 #[test]
 fn a_live_daemon_is_not_displaced() {
     let lan = Lan::new();
-    let _server = Server::dnsmasq(&lan.far, QUIET, &[]);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &[]);
     for (name, start) in [("own", Lan::daemon as fn(&Lan, &[&str]) -> Daemon), ("go", |lan, _| lan.go_daemon())] {
         let mut first = start(&lan, &[]);
         let mut second = Daemon::start(lan.daemon_command(&["-pidfile=/run/second.pid"]));
@@ -86,7 +86,7 @@ fn bad_flags_exit_with_2_and_a_failed_start_with_1() {
 #[test]
 fn at_start_only_the_leases_of_live_interfaces_are_resumed() {
     let lan = Lan::new();
-    let (_server, mut first) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, mut first) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let pods = ["alive", "destroyed", "unplugged", "replugged", "rebooted"].map(|name| lan.pod(name, json!({})));
     pods.iter().for_each(|(_, call)| drop(call.add()));
     first.kill();
@@ -112,11 +112,11 @@ fn at_start_only_the_leases_of_live_interfaces_are_resumed() {
 #[test]
 fn a_daemon_that_cannot_see_the_namespaces_says_so_and_keeps_its_records() {
     let lan = Lan::new();
-    let (server, mut first) = (Server::dnsmasq(&lan.far, BUSY, &[]), lan.daemon(&[]));
+    let (server, mut first) = (Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]), lan.daemon(&[]));
     let leased = address(&lan.pod("old", json!({})).1.add());
     first.terminate();
 
-    let mut blind = contained(&lan, "mount -t tmpfs tmpfs /run/netns", "");
+    let mut blind = daemon_in_container(&lan, "mount -t tmpfs tmpfs /run/netns", "");
     blind.wait_for_log("cannot look after the interface");
     let error = lan.pod("new", json!({})).1.must_fail("ADD");
     assert!(error.code == 8 && error.msg.contains("HostToContainer"), "{error:?}");
@@ -129,10 +129,10 @@ fn a_daemon_that_cannot_see_the_namespaces_says_so_and_keeps_its_records() {
 #[test]
 fn hostprefix_finds_the_socket_and_the_namespaces_from_a_container() {
     let lan = Lan::new();
-    let server = Server::dnsmasq(&lan.far, BUSY, &[]);
+    let server = Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]);
     let mounts = "mkdir -p /opt/host/run /opt/host/var; ln -s /run /opt/host/var/run
         mount --rbind /run /opt/host/run; mount -t tmpfs tmpfs /run";
-    let _daemon = contained(&lan, mounts, "-hostprefix /opt/host");
+    let _daemon = daemon_in_container(&lan, mounts, "-hostprefix /opt/host");
     let (_pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     server.wait_for_extension(&leased);
@@ -141,15 +141,15 @@ fn hostprefix_finds_the_socket_and_the_namespaces_from_a_container() {
 }
 
 /// The daemon in PID and mount namespaces of its own, after the script `mounts`.
-fn contained(lan: &Lan, mounts: &str, flags: &str) -> Daemon {
+fn daemon_in_container(lan: &Lan, mounts: &str, flags: &str) -> Daemon {
     let mut command = lan.host.command("unshare");
     command.args(["--pid", "--kill-child", "--mount", "--mount-proc", "--propagation=slave", "sh", "-ec"]);
     command.arg(format!("{mounts}\nexec \"$0\" daemon {flags}")).arg(braid("dhcp"));
-    serving(command)
+    start_serving(command)
 }
 
 /// The daemon under systemd's own tool for socket activation.
-fn activated(lan: &Lan, sockets: &[&str]) -> Daemon {
+fn socket_activated_daemon(lan: &Lan, sockets: &[&str]) -> Daemon {
     let mut command = lan.host.command(braid_testkit::tool("systemd-socket-activate"));
     command.args(sockets.iter().map(|socket| format!("--listen={socket}"))).arg(braid("dhcp")).arg("daemon");
     let daemon = Daemon::start(command);
@@ -160,7 +160,8 @@ fn activated(lan: &Lan, sockets: &[&str]) -> Daemon {
 #[test]
 fn an_activated_daemon_serves_the_inherited_socket_and_leaves_it_in_place() {
     let lan = Lan::new();
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), activated(&lan, &["/run/unit/d.sock"]));
+    let (server, mut daemon) =
+        (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), socket_activated_daemon(&lan, &["/run/unit/d.sock"]));
     let (_pod, call) = lan.pod("web", json!({"daemonSocketPath": "/run/unit/d.sock"}));
     let leased = address(&call.add());
     assert!(daemon.terminate().success());
@@ -172,7 +173,7 @@ fn an_activated_daemon_serves_the_inherited_socket_and_leaves_it_in_place() {
 #[test]
 fn two_inherited_sockets_are_refused() {
     let lan = Lan::new();
-    let mut daemon = activated(&lan, &["/run/a.sock", "/run/b.sock"]);
+    let mut daemon = socket_activated_daemon(&lan, &["/run/a.sock", "/run/b.sock"]);
     let _trigger = UnixStream::connect(lan.host.path("/run/a.sock")).unwrap();
     assert_eq!(daemon.wait().code(), Some(1));
     daemon.wait_for_log("passed 2 descriptors");
@@ -181,7 +182,7 @@ fn two_inherited_sockets_are_refused() {
 #[test]
 fn nonsense_on_the_socket_ends_only_that_connection() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let _silent = UnixStream::connect(lan.host.path(SOCKET)).unwrap();
     let cases: [(&[u8], &str); 3] = [
         (b"GET / HTTP/1.1\r\n\r\n", "HTTP/1.0 405"),

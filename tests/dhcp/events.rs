@@ -4,7 +4,7 @@ use braid_testkit::{ApiServer, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::lan::{Lan, address, mac};
-use crate::server::{BUSY, QUIET, Server, Terms};
+use crate::server::{LONG_LEASE, LeaseTimes, OFTEN_RENEWED, Server};
 
 #[test]
 fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
@@ -22,7 +22,7 @@ fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
     };
 
     // Of two daemons, the one that reports did not see the ADD. Its credentials come late.
-    let mut server = Server::dnsmasq(&lan.far, Terms { renew: 3, rebind: 5, ..QUIET }, &[]);
+    let mut server = Server::dnsmasq(&lan.far, LeaseTimes { renew: 3, rebind: 5, ..LONG_LEASE }, &[]);
     let mut first = lan.daemon(&[]);
     let (pod, call) = lan.pod("web", json!({}));
     let args =
@@ -49,20 +49,20 @@ fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
     wait_until("more rebinding", || lan.sent("rebind") > rebinds + 4);
     assert_eq!(warnings(), warned);
 
-    let mut server = Server::dnsmasq(&lan.far, BUSY, &[]);
+    let mut server = Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]);
     assert_eq!(message("DHCPLeaseRenewed", "Normal"), format!("{lease} is granted again"));
 
     server.process.terminate();
     let mac = mac(&pod);
     let mut refuser =
-        Server::dnsmasq(&lan.far, BUSY, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
+        Server::dnsmasq(&lan.far, OFTEN_RENEWED, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
     assert!(message("DHCPLeaseLost", "Warning").starts_with(&format!("{lease} was refused by the DHCP server")));
     assert!(!daemon.log().contains(ApiServer::TOKEN));
 
     // With the API server gone, the lease goes on and only its event is lost.
     api.stop();
     refuser.process.terminate();
-    let _server = Server::dnsmasq(&lan.far, QUIET, &[&format!("--dhcp-host={mac},{leased}")]);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &[&format!("--dhcp-host={mac},{leased}")]);
     wait_until("the address to return", || pod.addresses("net1") == [format!("{leased}/24")]);
     daemon.wait_for_log("record event DHCPLeaseRenewed on pod default/web");
 }

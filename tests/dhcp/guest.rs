@@ -6,7 +6,7 @@ use braid_testkit::{braid, project, tool, try_run};
 use serde_json::json;
 
 use crate::lan::{Lan, address};
-use crate::server::{BUSY, Server};
+use crate::server::{OFTEN_RENEWED, Server};
 
 const IN_GUEST: &str = "BRAID_IN_GUEST";
 const PASSED: &str = "both leases were released";
@@ -18,7 +18,7 @@ fn ipvlans_that_share_a_mac_acquire_renew_and_release_leases_of_their_own() {
     }
     let lan = Lan::new();
     lan.host.write("/etc/passwd", "root:x:0:0::/:\nnobody:x:65534:65534::/:\n");
-    let (server, daemon) = (Server::dnsmasq(&lan.far, BUSY, &[]), lan.daemon(&[]));
+    let (server, daemon) = (Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]), lan.daemon(&[]));
     let pods = ["first", "second"].map(|name| {
         let (pod, call) = lan.pod(name, json!({}));
         let call = call.plugin("ipvlan").with("type", "ipvlan");

@@ -38,7 +38,7 @@ impl Lan {
 
     /// Braid's daemon, once it has resumed its leases.
     pub fn daemon(&self, flags: &[&str]) -> Daemon {
-        serving(self.daemon_command(flags))
+        start_serving(self.daemon_command(flags))
     }
 
     pub fn go_daemon(&self) -> Daemon {
@@ -109,7 +109,7 @@ impl Lan {
 }
 
 /// Starts Braid's daemon, and waits until it has resumed its leases.
-pub fn serving(command: Command) -> Daemon {
+pub fn start_serving(command: Command) -> Daemon {
     let mut daemon = Daemon::start(command);
     wait_until("the daemon to start", || {
         assert_eq!(daemon.exited(), None);

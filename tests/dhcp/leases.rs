@@ -4,7 +4,7 @@ use braid_testkit::{Cni, Daemon, in_parallel, wait_until};
 use serde_json::json;
 
 use crate::lan::{Lan, address, mac, network, routes};
-use crate::server::{BUSY, QUIET, Server, Software, Terms, with_each_server};
+use crate::server::{LONG_LEASE, LeaseTimes, OFTEN_RENEWED, Server, Software, with_each_server};
 
 with_each_server!(
     a_lease_is_acquired_renewed_by_unicast_and_released,
@@ -15,7 +15,7 @@ with_each_server!(
 
 fn a_lease_is_acquired_renewed_by_unicast_and_released(software: Software) {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::start(software, &lan.far, BUSY), lan.daemon(&[]));
+    let (server, _daemon) = (Server::start(software, &lan.far, OFTEN_RENEWED), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let result = call.add();
     let leased = address(&result);
@@ -44,8 +44,8 @@ fn a_lease_is_acquired_renewed_by_unicast_and_released(software: Software) {
 }
 
 fn a_lease_is_rebound_when_its_server_has_moved(software: Software) {
-    let (lan, terms) = (Lan::new(), Terms { renew: 3, rebind: 5, ..QUIET });
-    let (mut server, _daemon) = (Server::start(software, &lan.far, terms), lan.daemon(&["-resendmax=1s"]));
+    let (lan, times) = (Lan::new(), LeaseTimes { renew: 3, rebind: 5, ..LONG_LEASE });
+    let (mut server, _daemon) = (Server::start(software, &lan.far, times), lan.daemon(&["-resendmax=1s"]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     server.lease(&leased);
@@ -55,7 +55,7 @@ fn a_lease_is_rebound_when_its_server_has_moved(software: Software) {
     assert_eq!(lan.leases("rebinding"), 1);
 
     lan.far.sh("ip address add 192.0.2.2/24 dev lan0");
-    let server = Server::start(software, &lan.far, QUIET);
+    let server = Server::start(software, &lan.far, LONG_LEASE);
     wait_until("the lease to be rebound", || lan.leases("bound") == 1);
     assert!(server.process.log().contains(&leased));
     assert_eq!((lan.metric("leases_near_expiry"), pod.addresses("net1")), (0, vec![format!("{leased}/24")]));
@@ -65,7 +65,7 @@ fn a_lease_is_rebound_when_its_server_has_moved(software: Software) {
 
 fn the_release_reaches_the_server_under_bridge(software: Software) {
     let lan = Lan::bridged();
-    let (server, _daemon) = (Server::start(software, &lan.far, QUIET), lan.daemon(&[]));
+    let (server, _daemon) = (Server::start(software, &lan.far, LONG_LEASE), lan.daemon(&[]));
     let (_pod, call) = lan.bridged_pod("web");
     let leased = address(&call.add());
     server.lease(&leased);
@@ -75,7 +75,7 @@ fn the_release_reaches_the_server_under_bridge(software: Software) {
 
 fn renewals_go_on_after_kill_9(software: Software) {
     let lan = Lan::new();
-    let (server, mut first) = (Server::start(software, &lan.far, BUSY), lan.daemon(&[]));
+    let (server, mut first) = (Server::start(software, &lan.far, OFTEN_RENEWED), lan.daemon(&[]));
     let (_pod, call) = lan.pod("web", json!({}));
     let result = call.add();
     let leased = address(&result);
@@ -93,7 +93,8 @@ fn renewals_go_on_after_kill_9(software: Software) {
 #[test]
 fn an_expired_address_leaves_the_interface_and_returns_with_its_routes() {
     let lan = Lan::new();
-    let (mut server, mut daemon) = (Server::start(Software::Kea, &lan.far, BUSY), lan.daemon(&["-resendmax=1s"]));
+    let (mut server, mut daemon) =
+        (Server::start(Software::Kea, &lan.far, OFTEN_RENEWED), lan.daemon(&["-resendmax=1s"]));
     let (pod, call) = lan.pod("web", json!({}));
     let result = call.add();
     let (leased, check) = (address(&result), call.plugin("dhcp").with("prevResult", result));
@@ -104,7 +105,7 @@ fn an_expired_address_leaves_the_interface_and_returns_with_its_routes() {
 
     // Only now does the lease become short, so that a slow machine cannot lose it too early.
     server.process.terminate();
-    let mut server = Server::start(Software::Kea, &lan.far, Terms { renew: 1, rebind: 2, lease: 4 });
+    let mut server = Server::start(Software::Kea, &lan.far, LeaseTimes { renew: 1, rebind: 2, lease: 4 });
     wait_until("a short lease", || (1..=4).any(|left| daemon.log().contains(&format!("extended for {left}s"))));
     server.process.terminate();
     wait_until("the address to go", || pod.addresses("net1").is_empty() && lan.leases("lost") == 1);
@@ -114,7 +115,7 @@ fn an_expired_address_leaves_the_interface_and_returns_with_its_routes() {
 
     daemon.kill();
     let daemon = lan.daemon(&["-resendmax=1s"]);
-    let _server = Server::start(Software::Kea, &lan.far, QUIET);
+    let _server = Server::start(Software::Kea, &lan.far, LONG_LEASE);
     daemon.wait_for_log("is back on the interface");
     assert_eq!((pod.addresses("net1"), routes(&pod)), (vec![format!("{leased}/24")], before));
     check.must("CHECK");
@@ -123,7 +124,7 @@ fn an_expired_address_leaves_the_interface_and_returns_with_its_routes() {
 #[test]
 fn a_lease_that_ran_out_while_the_daemon_was_down_is_confirmed_by_init_reboot() {
     let lan = Lan::new();
-    let (server, mut first) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut first) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     first.terminate();
@@ -139,12 +140,13 @@ fn a_lease_that_ran_out_while_the_daemon_was_down_is_confirmed_by_init_reboot() 
 #[test]
 fn a_nak_takes_the_address_off_at_once_and_no_other_is_taken() {
     let lan = Lan::new();
-    let (mut server, daemon) = (Server::dnsmasq(&lan.far, BUSY, &[]), lan.daemon(&["-resendmax=1s"]));
+    let (mut server, daemon) = (Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]), lan.daemon(&["-resendmax=1s"]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     server.process.terminate();
     let mac = mac(&pod);
-    let server = Server::dnsmasq(&lan.far, BUSY, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
+    let server =
+        Server::dnsmasq(&lan.far, OFTEN_RENEWED, &["--dhcp-authoritative", &format!("--dhcp-host={mac},192.0.2.50")]);
 
     assert!(server.process.wait_for_log("DHCPNAK").contains(&leased));
     daemon.wait_for_log("was refused by the DHCP server");
@@ -158,7 +160,7 @@ fn a_nak_takes_the_address_off_at_once_and_no_other_is_taken() {
 #[test]
 fn a_lease_is_renewed_while_a_process_holds_a_namespace_that_has_lost_its_name() {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::dnsmasq(&lan.far, BUSY, &[]), lan.daemon(&[]));
+    let (server, _daemon) = (Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     let mut container = lan.host.command("nsenter");
@@ -177,7 +179,7 @@ fn a_lease_is_renewed_while_a_process_holds_a_namespace_that_has_lost_its_name()
 #[test]
 fn a_lease_follows_its_interface_through_a_new_name_and_mac() {
     let lan = Lan::new();
-    let (server, daemon) = (Server::start(Software::Kea, &lan.far, BUSY), lan.daemon(&[]));
+    let (server, daemon) = (Server::start(Software::Kea, &lan.far, OFTEN_RENEWED), lan.daemon(&[]));
     let (pod, call) = lan.wired_pod("web", json!({}));
     let leased = address(&call.add());
     pod.sh("ip link set net1 down; ip link set net1 name data address 02:00:00:00:00:77; ip link set data up");
@@ -193,7 +195,7 @@ fn a_lease_follows_its_interface_through_a_new_name_and_mac() {
 fn a_burst_of_pods_gets_distinct_addresses_and_at_rest_costs_no_thread_socket_or_namespace() {
     let lan = Lan::bridged();
     // Offering the lowest free address to everybody makes the server refuse most first requests.
-    let (_server, daemon) = (Server::dnsmasq(&lan.far, QUIET, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
+    let (_server, daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &["--dhcp-sequential-ip"]), lan.daemon(&[]));
     let pods = lan.host.sandboxes("pod", 30);
     let add = |pod: &_| {
         Cni::new(pod, &network(json!({}))).plugin("bridge").with("type", "bridge").with("bridge", "br0").add()

@@ -10,7 +10,7 @@ use serde_json::json;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::lan::{Lan, SOCKET, address};
-use crate::server::{QUIET, Server};
+use crate::server::{LONG_LEASE, Server};
 
 /// The call as Multus makes it when it wants an answer in `seconds`.
 fn within(seconds: u64, call: Cni) -> Cni {
@@ -42,7 +42,7 @@ fn the_deadline_holds_with_a_daemon_that_takes_no_timeout() {
 #[test]
 fn a_del_that_undoes_an_add_works_past_the_deadline_even_with_the_daemon_hung() {
     let lan = Lan::new();
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     for (name, signal) in [("first", Signal::SIGCONT), ("second", Signal::SIGSTOP)] {
         let (_pod, call) = lan.pod(name, json!({}));
         let leased = address(&call.add());
@@ -70,7 +70,7 @@ fn a_daemon_whose_backlog_is_full_is_waited_for_and_then_called_hung() {
 fn pods_that_wait_on_a_dead_network_hold_no_configs_and_delay_no_other() {
     let lan = Lan::new();
     lan.host.sh("ip link add dead up type veth peer name dead-end; ip link set dead-end up");
-    let (_server, daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&["-resendtimeout=1h"]));
+    let (_server, daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&["-resendtimeout=1h"]));
     let mut waiting = Vec::new();
     let mut resident_with = |pods: u64| {
         for index in waiting.len() as u64..pods {
@@ -95,7 +95,7 @@ fn pods_that_wait_on_a_dead_network_hold_no_configs_and_delay_no_other() {
 fn del_needs_no_free_inode_or_block_with_or_without_the_daemon() {
     let lan = Lan::new();
     lan.host.sh("mkdir /run/cni; mount -t tmpfs -o size=64k,nr_inodes=32 tmpfs /run/cni");
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let pods = ["first", "second"].map(|name| {
         let (pod, call) = lan.pod(name, json!({}));
         (address(&call.add()), pod, call)

@@ -4,7 +4,7 @@ use braid_testkit::{Daemon, Sandbox, go_plugins_dir, wait_until};
 use serde_json::json;
 
 use crate::lan::{Lan, address, mac, network};
-use crate::server::{BUSY, QUIET, Server, Software, Terms, with_each_server};
+use crate::server::{LONG_LEASE, LeaseTimes, OFTEN_RENEWED, Server, Software, with_each_server};
 use crate::upstream::cnitool;
 
 with_each_server!(a_guests_lease_is_kept_without_drawing_its_traffic_away);
@@ -50,7 +50,7 @@ fn wait_for_extensions(daemon: &Daemon, count: usize) {
 
 fn a_guests_lease_is_kept_without_drawing_its_traffic_away(software: Software) {
     let lan = Lan::bridged();
-    let (server, mut daemon) = (Server::start(software, &lan.far, BUSY), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::start(software, &lan.far, OFTEN_RENEWED), lan.daemon(&[]));
     let (pod, call) = lan.bridged_pod("vm");
     let leased = address(&call.add());
     let guest_mac = mac(&pod);
@@ -80,7 +80,7 @@ fn a_guests_lease_is_kept_without_drawing_its_traffic_away(software: Software) {
 #[test]
 fn a_guests_lease_is_adopted_on_the_real_link_and_not_on_the_dummy() {
     let lan = Lan::bridged();
-    let (_server, mut go_daemon) = (Server::dnsmasq(&lan.far, BUSY, &[]), lan.go_daemon());
+    let (_server, mut go_daemon) = (Server::dnsmasq(&lan.far, OFTEN_RENEWED, &[]), lan.go_daemon());
     let (pod, mut config) = (lan.host.sandbox("vm"), network(json!({})));
     (config["type"], config["bridge"]) = ("bridge".into(), "br0".into());
     let leased = address(&cnitool("add", &pod, &config, &go_plugins_dir()));
@@ -95,7 +95,7 @@ fn a_guests_lease_is_adopted_on_the_real_link_and_not_on_the_dummy() {
 #[test]
 fn an_address_that_is_put_back_is_announced() {
     let lan = Lan::new();
-    let mut server = Server::start(Software::Kea, &lan.far, Terms { renew: 1, rebind: 2, lease: 4 });
+    let mut server = Server::start(Software::Kea, &lan.far, LeaseTimes { renew: 1, rebind: 2, lease: 4 });
     let daemon = lan.daemon(&["-resendmax=1s"]);
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
@@ -105,7 +105,7 @@ fn an_address_that_is_put_back_is_announced() {
     // Another host had it meanwhile. The pod's kernel must not correct the entry by chance, with an ARP request.
     lan.far.sh(&format!("ip neighbour replace {leased} lladdr {PORT_MAC} dev lan0 nud stale"));
     pod.sh("ip link set net1 arp off");
-    let _server = Server::start(Software::Kea, &lan.far, QUIET);
+    let _server = Server::start(Software::Kea, &lan.far, LONG_LEASE);
     daemon.wait_for_log("is back on the interface");
     wait_until("the announcement", || lan.neighbour(&leased) == mac(&pod));
 }

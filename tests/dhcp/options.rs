@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::lan::{Lan, address, routes};
-use crate::server::{QUIET, Server, Software, with_each_server};
+use crate::server::{LONG_LEASE, Server, Software, with_each_server};
 
 with_each_server!(a_pods_name_is_sent_as_its_host_name, a_pods_next_sandbox_inherits_its_address);
 
@@ -12,7 +12,7 @@ const CLASSLESS: &str = "--dhcp-option=121,198.51.100.0/24,0.0.0.0,10.16.0.0/12,
 #[test]
 fn routes_come_from_options_121_33_and_3_as_requested() {
     let lan = Lan::new();
-    let _server = Server::dnsmasq(&lan.far, QUIET, &[CLASSLESS, "--dhcp-option=33,172.16.0.0,192.0.2.4"]);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &[CLASSLESS, "--dhcp-option=33,172.16.0.0,192.0.2.4"]);
     let _daemon = lan.daemon(&[]);
     let (_, classful) = lan.pod("classful", json!({"request": [{"option": "33"}]}));
     let expected = json!([{"dst": "172.16.0.0/16", "gw": "192.0.2.4"}, {"dst": "0.0.0.0/0", "gw": "192.0.2.1"}]);
@@ -37,7 +37,7 @@ fn routes_come_from_options_121_33_and_3_as_requested() {
 #[test]
 fn suppressing_the_gateway_drops_default_routes_and_keeps_the_others() {
     let lan = Lan::new();
-    let _server = Server::dnsmasq(&lan.far, QUIET, &[CLASSLESS, "--dhcp-option-force=3,192.0.2.1"]);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &[CLASSLESS, "--dhcp-option-force=3,192.0.2.1"]);
     let _daemon = lan.daemon(&[]);
     for (name, request, kept) in
         [("unasked", json!({"skipDefault": true}), 0), ("classless", json!({"option": "121"}), 2)]
@@ -55,7 +55,7 @@ fn dns_settings_are_in_the_result_only_on_request() {
     let lan = Lan::new();
     let dns = ["6,192.0.2.53,192.0.2.54", "15,lan.test", "option:domain-search,a.lan.test,b.lan.test"];
     let flags = dns.map(|option| format!("--dhcp-option-force={option}"));
-    let _server = Server::dnsmasq(&lan.far, QUIET, &flags.each_ref().map(String::as_str));
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &flags.each_ref().map(String::as_str));
     let _daemon = lan.daemon(&[]);
     assert_eq!(lan.pod("plain", json!({})).1.add().get("dns"), None);
     assert_eq!(
@@ -66,7 +66,7 @@ fn dns_settings_are_in_the_result_only_on_request() {
 
 fn a_pods_name_is_sent_as_its_host_name(software: Software) {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::start(software, &lan.far, QUIET), lan.daemon(&[]));
+    let (server, _daemon) = (Server::start(software, &lan.far, LONG_LEASE), lan.daemon(&[]));
     for (pod, send, name) in [("web.v2-0", true, "web-v2-0"), ("shy", false, "")] {
         let leased = address(&lan.pod(pod, json!({"sendHostname": send})).1.add());
         assert_eq!(server.lease(&leased).host_name, name);
@@ -76,7 +76,7 @@ fn a_pods_name_is_sent_as_its_host_name(software: Software) {
 #[test]
 fn a_provided_client_id_is_sent_verbatim_or_with_a_type_and_releases_its_lease() {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::start(Software::Kea, &lan.far, QUIET), lan.daemon(&[]));
+    let (server, _daemon) = (Server::start(Software::Kea, &lan.far, LONG_LEASE), lan.daemon(&[]));
     for (pod, kind, id) in [("bare", json!(null), "bare"), ("typed", json!(0), "\0typed")] {
         let provide = json!([{"option": "dhcp-client-identifier", "fromArg": "K8S_POD_NAME", "type": kind}]);
         let (_pod, call) = lan.pod(pod, json!({"provide": provide}));
@@ -89,7 +89,7 @@ fn a_provided_client_id_is_sent_verbatim_or_with_a_type_and_releases_its_lease()
 
 fn a_pods_next_sandbox_inherits_its_address(software: Software) {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::start(software, &lan.far, QUIET), lan.daemon(&[]));
+    let (server, _daemon) = (Server::start(software, &lan.far, LONG_LEASE), lan.daemon(&[]));
     let sandbox = |name| lan.pod(name, json!({"clientID": "pod-uid"})).1.args("IgnoreUnknown=1;K8S_POD_UID=u1");
     let (first, second) = (sandbox("first"), sandbox("second"));
     let leased = address(&first.add());
@@ -105,7 +105,7 @@ fn a_pods_next_sandbox_inherits_its_address(software: Software) {
 #[test]
 fn a_pod_of_the_same_name_inherits_the_address_of_a_sandbox_that_vanished_with_no_del() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let [(old, first), (_, second)] = ["first", "second"].map(|name| {
         let (pod, call) = lan.pod(name, json!({"clientID": "pod-name"}));
         (pod, call.args("IgnoreUnknown=1;K8S_POD_NAMESPACE=shop;K8S_POD_NAME=db-0"))

@@ -6,11 +6,13 @@ use serde_json::json;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::lan::{Lan, address};
-use crate::stand_in::{ACK, DISCOVER, MASK, Message, NAK, OFFER, PATIENT, RELEASE, REQUEST, StandIn, answer};
+use crate::stand_in::{
+    ACK, DISCOVER, LONG_REPLY_TIMEOUT, MASK, Message, NAK, OFFER, RELEASE, REQUEST, StandIn, answer,
+};
 
 impl Message {
     /// Replies like [`Message::reply`], each with one reason to be ignored.
-    fn spoilt_replies(&self, kind: u8) -> Vec<Vec<u8>> {
+    fn invalid_replies(&self, kind: u8) -> Vec<Vec<u8>> {
         let whole = self.reply(kind, 66, MASK);
         // The operation, the MAC's length, the xid, the MAC, the cookie, the message type and the mask's length.
         let damaged = [0, 2, 4, 33, 236, 242, 250].map(|place| {
@@ -27,17 +29,17 @@ impl Message {
 #[test]
 fn malformed_truncated_and_foreign_packets_are_ignored() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let add = lan.wired_pod("web", json!({})).1.spawn("ADD");
     let discover = server.next(DISCOVER);
-    discover.spoilt_replies(OFFER).iter().for_each(|bytes| server.send(bytes));
+    discover.invalid_replies(OFFER).iter().for_each(|bytes| server.send(bytes));
     server.send(&discover.reply(ACK, 66, MASK));
     server.send(&discover.reply(OFFER, 9, MASK));
 
     let request = server.next(REQUEST);
     assert_eq!(request.options()[&50], [192, 0, 2, 9]);
     for kind in [ACK, NAK] {
-        request.spoilt_replies(kind).iter().for_each(|bytes| server.send(bytes));
+        request.invalid_replies(kind).iter().for_each(|bytes| server.send(bytes));
         let mut from_another_server = request.reply(kind, 66, MASK);
         from_another_server[248] = 2;
         server.send(&from_another_server);
@@ -49,7 +51,7 @@ fn malformed_truncated_and_foreign_packets_are_ignored() {
 #[test]
 fn a_renewal_has_ciaddr_and_neither_option_50_nor_54_and_the_rest_is_as_upstream_sends_it() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let provide = json!([{"option": "vendor-class-identifier", "value": "shop"}]);
     let add = lan.wired_pod("web", json!({"provide": provide})).1.spawn("ADD");
     let discover = server.next(DISCOVER);
@@ -70,7 +72,7 @@ fn a_renewal_has_ciaddr_and_neither_option_50_nor_54_and_the_rest_is_as_upstream
 #[test]
 fn the_broadcast_flag_is_set_on_request() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT, "-broadcast"]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT, "-broadcast"]));
     let add = lan.wired_pod("web", json!({})).1.spawn("ADD");
     let discover = server.next(DISCOVER);
     server.send(&discover.reply(OFFER, 9, MASK));
@@ -82,7 +84,7 @@ fn the_broadcast_flag_is_set_on_request() {
 #[test]
 fn a_lease_with_no_mask_fails_the_add_and_is_released() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let add = lan.wired_pod("web", json!({})).1.spawn("ADD");
     server.send(&server.next(DISCOVER).reply(OFFER, 9, &[]));
     server.send(&server.next(REQUEST).reply(ACK, 9, &[]));
@@ -93,7 +95,7 @@ fn a_lease_with_no_mask_fails_the_add_and_is_released() {
 #[test]
 fn a_del_between_request_and_ack_releases_what_the_server_may_have_granted() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let (_pod, call) = lan.wired_pod("web", json!({}));
     let add = call.spawn("ADD");
     server.send(&server.next(DISCOVER).reply(OFFER, 9, MASK));
@@ -105,7 +107,7 @@ fn a_del_between_request_and_ack_releases_what_the_server_may_have_granted() {
 #[test]
 fn a_request_repeats_the_secs_of_its_discover() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT, "-resendmax=1h"]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT, "-resendmax=1h"]));
     let add = lan.wired_pod("web", json!({})).1.spawn("ADD");
     let discover = server.expect(|message| message.0[8..10] != [0, 0]);
     server.send(&discover.reply(OFFER, 9, MASK));
@@ -128,7 +130,7 @@ fn a_request_repeats_the_secs_of_its_discover() {
 #[test]
 fn a_reply_with_a_wrong_udp_checksum_is_ignored_and_one_with_none_is_taken() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let raw = lan.far.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::UDP))).unwrap();
     raw.bind_device(Some(b"lan0")).unwrap();
     raw.set_broadcast(true).unwrap();
@@ -156,7 +158,7 @@ fn a_lease_is_never_longer_than_the_server_gave() {
     ];
     for (in_offer, in_ack) in cases {
         let lan = Lan::new();
-        let (server, daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+        let (server, daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
         let add = lan.wired_pod("web", json!({})).1.spawn("ADD");
         server.send(&server.next(DISCOVER).reply(OFFER, 9, &[MASK, in_offer].concat()));
         server.send(&server.next(REQUEST).reply(ACK, 9, &[MASK, in_ack].concat()));
@@ -170,7 +172,7 @@ fn a_lease_is_never_longer_than_the_server_gave() {
 #[test]
 fn a_server_that_sends_every_option_twice_gives_the_same_result() {
     let lan = Lan::new();
-    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[PATIENT]));
+    let (server, _daemon) = (StandIn::new(&lan), lan.daemon(&[LONG_REPLY_TIMEOUT]));
     let add = lan.wired_pod("web", json!({"useDNS": true})).1.spawn("ADD");
     let options =
         [MASK, b"\x3d\x0d\0web/lan/net1", &[6, 4, 192, 0, 2, 53, 121, 6, 8, 10, 192, 0, 2, 5]].concat().repeat(2);

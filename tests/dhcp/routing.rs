@@ -4,7 +4,7 @@ use braid_testkit::{Daemon, Sandbox, go_plugins_dir, tool, wait_until};
 use serde_json::{Value, json};
 
 use crate::lan::{Lan, address, routes};
-use crate::server::{BUSY, QUIET, Server};
+use crate::server::{LONG_LEASE, OFTEN_RENEWED, Server};
 
 /// A namespace for a server at 198.51.100.2, and dnsmasq as its relay at 192.0.2.1, which is also the router.
 fn relay(lan: &Lan) -> (Sandbox, Daemon) {
@@ -23,7 +23,7 @@ fn relay(lan: &Lan) -> (Sandbox, Daemon) {
 fn renews_and_releases_without_the_relay(server_flags: &[&str], ipam: Value) {
     let lan = Lan::new();
     let (remote, mut relay) = relay(&lan);
-    let (server, daemon) = (Server::dnsmasq(&remote, BUSY, server_flags), lan.daemon(&[]));
+    let (server, daemon) = (Server::dnsmasq(&remote, OFTEN_RENEWED, server_flags), lan.daemon(&[]));
     let (_pod, call) = lan.pod("web", ipam);
     let leased = address(&call.add());
 
@@ -57,7 +57,7 @@ fn renewal_and_release_reach_a_remote_server_through_the_relay_if_there_is_no_ro
 fn the_route_to_a_router_comes_before_the_routes_through_it() {
     let lan = Lan::new();
     let flags = ["--dhcp-option=121,10.0.0.0/8,203.0.113.1,203.0.113.0/24,0.0.0.0"];
-    let _server = Server::dnsmasq(&lan.far, QUIET, &flags);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &flags);
     let ipam = json!({"request": [{"option": "121"}]});
     let expected = json!([
         {"dst": "203.0.113.0/24", "gw": "0.0.0.0", "scope": 253},
@@ -79,7 +79,7 @@ fn the_route_to_a_router_comes_before_the_routes_through_it() {
 #[test]
 fn a_lease_of_a_single_address_gets_a_route_to_its_router() {
     let lan = Lan::new();
-    let server = Server::dnsmasq(&lan.far, BUSY, &["--dhcp-option=1,255.255.255.255"]);
+    let server = Server::dnsmasq(&lan.far, OFTEN_RENEWED, &["--dhcp-option=1,255.255.255.255"]);
     let _daemon = lan.daemon(&[]);
     let (pod, call) = lan.pod("web", json!({}));
     let result = call.add();

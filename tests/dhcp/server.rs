@@ -14,16 +14,16 @@ pub enum Software {
 
 /// In seconds. dnsmasq grants no lease under 120 and no timer under 3.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct LeaseTimes {
     pub renew: u32,
     pub rebind: u32,
     pub lease: u32,
 }
 
 /// Nothing happens to such a lease while a test runs.
-pub const QUIET: Terms = Terms { renew: 1800, rebind: 3000, lease: 3600 };
+pub const LONG_LEASE: LeaseTimes = LeaseTimes { renew: 1800, rebind: 3000, lease: 3600 };
 /// Renewed again and again, and never in danger however slow the machine is.
-pub const BUSY: Terms = Terms { renew: 3, ..QUIET };
+pub const OFTEN_RENEWED: LeaseTimes = LeaseTimes { renew: 3, ..LONG_LEASE };
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Lease {
@@ -40,31 +40,31 @@ pub struct Server {
 
 impl Server {
     /// Leases 192.0.2.100 to 199, with 192.0.2.1 as the router. A successor in the same place keeps the leases.
-    pub fn start(software: Software, place: &Sandbox, terms: Terms) -> Self {
+    pub fn start(software: Software, place: &Sandbox, times: LeaseTimes) -> Self {
         match software {
-            Software::Dnsmasq => Self::dnsmasq(place, terms, &[]),
-            Software::Kea => Self::kea(place, terms),
+            Software::Dnsmasq => Self::dnsmasq(place, times, &[]),
+            Software::Kea => Self::kea(place, times),
         }
     }
 
-    pub fn dnsmasq(place: &Sandbox, terms: Terms, flags: &[&str]) -> Self {
+    pub fn dnsmasq(place: &Sandbox, times: LeaseTimes, flags: &[&str]) -> Self {
         place.host.sh("mkdir -p /var/lib/misc");
         let mut command = place.command(tool("dnsmasq"));
         command.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--dhcp-option=3,192.0.2.1"]);
-        command.arg(format!("--dhcp-range=192.0.2.100,192.0.2.199,255.255.255.0,{}", terms.lease));
-        command.arg(format!("--dhcp-option=option:T1,{}", terms.renew));
-        command.arg(format!("--dhcp-option=option:T2,{}", terms.rebind));
+        command.arg(format!("--dhcp-range=192.0.2.100,192.0.2.199,255.255.255.0,{}", times.lease));
+        command.arg(format!("--dhcp-option=option:T1,{}", times.renew));
+        command.arg(format!("--dhcp-option=option:T2,{}", times.rebind));
         command.arg(format!("--dhcp-leasefile={DNSMASQ_LEASES}")).args(flags);
         let process = Daemon::start(command);
         process.wait_for_log("IP range");
         Self { software: Software::Dnsmasq, place: place.clone(), process }
     }
 
-    fn kea(place: &Sandbox, terms: Terms) -> Self {
+    fn kea(place: &Sandbox, times: LeaseTimes) -> Self {
         let config = json!({"Dhcp4": {
             "interfaces-config": {"interfaces": ["lan0"]},
             "lease-database": {"type": "memfile", "name": KEA_LEASES, "lfc-interval": 0},
-            "renew-timer": terms.renew, "rebind-timer": terms.rebind, "valid-lifetime": terms.lease,
+            "renew-timer": times.renew, "rebind-timer": times.rebind, "valid-lifetime": times.lease,
             "cache-threshold": 0.0001,
             "subnet4": [{
                 "id": 1, "subnet": "192.0.2.0/24", "pools": [{"pool": "192.0.2.100 - 192.0.2.199"}],

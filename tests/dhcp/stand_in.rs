@@ -18,8 +18,8 @@ pub const NAK: u8 = 6;
 pub const RELEASE: u8 = 7;
 pub const MASK: &[u8] = &[1, 4, 255, 255, 255, 0];
 
-/// So patient that no exchange starts over, however slow the test is.
-pub const PATIENT: &str = "-timeout=200s";
+/// So long that no exchange starts over, however slow the test is.
+pub const LONG_REPLY_TIMEOUT: &str = "-timeout=200s";
 
 pub struct StandIn(UdpSocket);
 

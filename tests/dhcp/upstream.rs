@@ -6,7 +6,7 @@ use braid_testkit::{Sandbox, braid_dir, go_plugins_dir, tool, try_run, wait_unti
 use serde_json::{Value, json};
 
 use crate::lan::{Lan, address, network};
-use crate::server::{BUSY, QUIET, Server, Software, with_each_server};
+use crate::server::{LONG_LEASE, OFTEN_RENEWED, Server, Software, with_each_server};
 
 with_each_server!(renewals_go_on_after_an_upgrade_from_the_go_daemon);
 
@@ -14,7 +14,7 @@ with_each_server!(renewals_go_on_after_an_upgrade_from_the_go_daemon);
 fn either_plugin_gets_the_same_result_from_either_daemon() {
     let lan = Lan::new();
     let flags = ["--dhcp-option=121,10.16.0.0/12,192.0.2.5", "--dhcp-option-force=6,192.0.2.53"];
-    let _server = Server::dnsmasq(&lan.far, QUIET, &flags);
+    let _server = Server::dnsmasq(&lan.far, LONG_LEASE, &flags);
     let (_pod, own) = lan.wired_pod("web", json!({"request": [{"option": "121"}]}));
     let go = own.clone().path(&[&go_plugins_dir()]);
     let mut go_daemon = lan.go_daemon();
@@ -36,7 +36,7 @@ fn either_plugin_gets_the_same_result_from_either_daemon() {
 #[test]
 fn the_go_plugin_adds_checks_and_deletes_through_our_daemon() {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &["--dhcp-option=6,192.0.2.53"]), lan.daemon(&[]));
+    let (server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &["--dhcp-option=6,192.0.2.53"]), lan.daemon(&[]));
     let call = lan.pod("web", json!({"useDNS": true})).1.path(&[&go_plugins_dir()]);
     let result = call.add();
     assert_eq!(call.clone().plugin("dhcp").add()["dns"], json!({"nameservers": ["192.0.2.53"]}));
@@ -52,7 +52,7 @@ fn the_go_plugin_adds_checks_and_deletes_through_our_daemon() {
 #[test]
 fn our_plugin_serves_every_verb_through_the_go_daemon() {
     let lan = Lan::new();
-    let (_server, daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.go_daemon());
+    let (_server, daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.go_daemon());
     let (pod, call) = lan.pod("web", json!({"suppress": ["gateway"]}));
     let call = call.with("cniVersion", "1.1.0");
     let result = call.add();
@@ -81,7 +81,7 @@ pub fn cnitool(verb: &str, pod: &Sandbox, config: &Value, plugins: &Path) -> Val
 
 fn renewals_go_on_after_an_upgrade_from_the_go_daemon(software: Software) {
     let lan = Lan::new();
-    let (server, mut go_daemon) = (Server::start(software, &lan.far, BUSY), lan.go_daemon());
+    let (server, mut go_daemon) = (Server::start(software, &lan.far, OFTEN_RENEWED), lan.go_daemon());
     // The Go daemon ignores `clientID`, so its leases are under the usual id all the same.
     let config =
         network(json!({"provide": [{"option": "host-name", "fromArg": "K8S_POD_NAME"}], "clientID": "pod-name"}));
@@ -110,7 +110,7 @@ fn renewals_go_on_after_an_upgrade_from_the_go_daemon(software: Software) {
 #[test]
 fn an_adopted_address_is_kept_while_the_server_is_silent_and_regained_if_it_has_forgotten() {
     let lan = Lan::new();
-    let (mut server, mut go_daemon) = (Server::start(Software::Kea, &lan.far, QUIET), lan.go_daemon());
+    let (mut server, mut go_daemon) = (Server::start(Software::Kea, &lan.far, LONG_LEASE), lan.go_daemon());
     let pod = lan.host.sandbox("web");
     let leased = address(&cnitool("add", &pod, &network(json!({})), &go_plugins_dir()));
     go_daemon.kill();
@@ -122,7 +122,7 @@ fn an_adopted_address_is_kept_while_the_server_is_silent_and_regained_if_it_has_
     let _daemon = lan.daemon(&["-timeout=1s", "-resendmax=2s"]);
     wait_until("INIT-REBOOT to give up", || lan.sent("discover") > 0);
     assert_eq!((lan.leases("unconfirmed"), lan.metric("leases_near_expiry")), (1, 1));
-    let server = Server::start(Software::Kea, &lan.far, QUIET);
+    let server = Server::start(Software::Kea, &lan.far, LONG_LEASE);
     server.lease(&leased);
     wait_until("the confirmation", || lan.leases("bound") == 1);
     assert_eq!(pod.addresses("net1"), [format!("{leased}/24")]);

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::lan::{Lan, address, network};
-use crate::server::{QUIET, Server};
+use crate::server::{LONG_LEASE, Server};
 
 #[test]
 fn with_no_server_add_names_the_interface_and_what_was_sent_and_leaves_nothing() {
@@ -46,7 +46,7 @@ fn an_acquisition_ends_when_its_plugin_is_killed() {
 #[test]
 fn simultaneous_and_repeated_adds_share_one_exchange() {
     let lan = Lan::new();
-    let (server, daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (_pod, call) = lan.wired_pod("web", json!({}));
     let results = in_parallel(&[(); 8], 8, |()| call.add());
     let repeated = call.add();
@@ -58,7 +58,7 @@ fn simultaneous_and_repeated_adds_share_one_exchange() {
 #[test]
 fn a_container_id_is_reused_only_once_its_old_interface_is_gone() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (old, call) = lan.wired_pod("old", json!({}));
     call.add();
     let again = lan.wired_pod("new", json!({})).1.env("CNI_CONTAINERID", "old");
@@ -85,7 +85,7 @@ fn with_no_daemon_add_and_status_name_the_chart_value() {
 #[test]
 fn with_the_daemon_dead_del_releases_the_lease_itself() {
     let lan = Lan::new();
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     daemon.kill();
@@ -97,7 +97,7 @@ fn with_the_daemon_dead_del_releases_the_lease_itself() {
 #[test]
 fn a_del_whose_dhcp_plugin_is_killed_keeps_the_link_so_that_the_next_can_release() {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     // A stand-in for the plugin.
@@ -112,7 +112,7 @@ fn a_del_whose_dhcp_plugin_is_killed_keeps_the_link_so_that_the_next_can_release
 #[test]
 fn a_hung_daemon_does_not_block_del() {
     let lan = Lan::new();
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (_pod, call) = lan.pod("web", json!({}));
     let leased = address(&call.add());
     daemon.signal(Signal::SIGSTOP);
@@ -124,7 +124,7 @@ fn a_hung_daemon_does_not_block_del() {
 #[test]
 fn del_succeeds_without_the_namespace_and_with_a_config_that_add_refuses() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     call.add();
     pod.destroy();
@@ -146,7 +146,7 @@ fn add_names_an_interface_that_cannot_have_a_lease() {
 #[test]
 fn an_add_whose_lease_cannot_be_recorded_fails_and_gives_it_back() {
     let lan = Lan::new();
-    let (server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     lan.host.sh("mount -t tmpfs -o ro tmpfs /run/cni/dhcp.leases");
     let error = lan.wired_pod("web", json!({})).1.must_fail("ADD");
     assert!(error.code == 5 && error.msg.contains("/run/cni/dhcp.leases/"), "{error:?}");
@@ -157,7 +157,7 @@ fn an_add_whose_lease_cannot_be_recorded_fails_and_gives_it_back() {
 #[test]
 fn check_compares_the_lease_the_interface_and_the_result_and_never_acquires() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (pod, call) = lan.pod("web", json!({}));
     let result = call.add();
     let check = call.plugin("dhcp").with("prevResult", result);
@@ -173,7 +173,7 @@ fn check_compares_the_lease_the_interface_and_the_result_and_never_acquires() {
 #[test]
 fn gc_releases_the_unlisted_leases_of_its_network_with_or_without_the_daemon() {
     let lan = Lan::new();
-    let (server, mut daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (server, mut daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let pods = [("kept", "lan"), ("first", "lan"), ("second", "lan"), ("elsewhere", "other")].map(|(name, network)| {
         let (pod, call) = lan.pod(name, json!({}));
         (address(&call.with("name", network).add()), pod)
@@ -195,7 +195,7 @@ fn gc_releases_the_unlisted_leases_of_its_network_with_or_without_the_daemon() {
 #[test]
 fn the_result_has_the_shape_of_each_cni_version() {
     let lan = Lan::new();
-    let (_server, _daemon) = (Server::dnsmasq(&lan.far, QUIET, &[]), lan.daemon(&[]));
+    let (_server, _daemon) = (Server::dnsmasq(&lan.far, LONG_LEASE, &[]), lan.daemon(&[]));
     let (_pod, call) = lan.wired_pod("web", json!({}));
     let leased = call.add()["ips"][0]["address"].clone();
     for version in ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"] {

@@ -5,13 +5,13 @@ use std::path::Path;
 use braid_testkit::{Cni, Daemon, Sandbox, braid, braid_dir, go_plugins_dir, tool, wait_until};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, assert_fails, attach, chain, config, fixed, merged};
+use crate::rig::{Node, assert_fails, attach, chain, config, merged, static_ipam};
 
 const ADDRESSES: [&str; 2] = ["192.168.50.9", "fd50::9"];
 const EARLIER_HOLDER: &str = "02:00:00:00:00:ee";
 
 pub fn dual_stack() -> Value {
-    fixed(&["192.168.50.9/24", "fd50::9/64"])
+    static_ipam(&["192.168.50.9/24", "fd50::9/64"])
 }
 
 /// A host on the LAN. It sends nothing, so only an announcement can correct it.
@@ -89,7 +89,7 @@ fn an_address_from_a_dhcp_server_is_announced() {
     let node = Node::new();
     let (pod, server) = (node.pod("pod"), node.pod("server"));
     switch(&node);
-    attach(&server, &config("bridge", json!({"bridge": "switch", "ipam": fixed(&["192.168.50.3/24"])})));
+    attach(&server, &config("bridge", json!({"bridge": "switch", "ipam": static_ipam(&["192.168.50.3/24"])})));
     let mut dnsmasq = server.command(tool("dnsmasq"));
     dnsmasq.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--leasefile-ro"]);
     dnsmasq.arg("--dhcp-range=192.168.50.9,192.168.50.9");

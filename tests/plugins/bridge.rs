@@ -3,7 +3,9 @@
 use braid_testkit::{Cni, in_parallel};
 use serde_json::json;
 
-use crate::rig::{BACKENDS, Node, Place, added, assert_fails, attach, config, fixed, pool, routed_bridge, rules};
+use crate::rig::{
+    BACKENDS, Endpoint, Node, added, assert_fails, attach, config, pool, routed_bridge, rules, static_ipam,
+};
 
 #[test]
 fn pods_reach_each_other_and_the_gateway_in_both_families() {
@@ -27,9 +29,9 @@ fn masquerading_rewrites_only_what_leaves_the_subnet() {
         network["ipam"]["routes"] = json!([{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]);
         let (call, _) = attach(&one, &network);
         attach(&two, &network);
-        assert_eq!(one.seen_as("192.168.50.1:80", &node.lan, 80), "192.168.50.2");
-        assert_eq!(one.seen_as("[fd50::1]:80", &node.lan, 80), "fd50::2");
-        assert_eq!(one.seen_as("10.1.0.3:80", &two, 80), "10.1.0.2");
+        assert_eq!(one.source_seen_by("192.168.50.1:80", &node.lan, 80), "192.168.50.2");
+        assert_eq!(one.source_seen_by("[fd50::1]:80", &node.lan, 80), "fd50::2");
+        assert_eq!(one.source_seen_by("10.1.0.3:80", &two, 80), "10.1.0.2");
         call.must("CHECK");
         node.host.sh("nft flush ruleset; iptables -t nat -F; ip6tables -t nat -F");
         assert_fails(&call, "CHECK", "masquerading rules");
@@ -108,7 +110,7 @@ fn the_gateways_mac_address_stays_as_pods_come_and_go() {
 #[test]
 fn duplicate_address_detection_refuses_an_address_that_is_in_use() {
     let node = Node::new();
-    let network = config("bridge", json!({"enabledad": true, "ipam": fixed(&["fd01::9/64"])}));
+    let network = config("bridge", json!({"enabledad": true, "ipam": static_ipam(&["fd01::9/64"])}));
     attach(&node.pod("one"), &network);
     let two = node.pod("two");
     assert_fails(&Cni::new(&two, &network), "ADD", "fd01::9 is already in use");

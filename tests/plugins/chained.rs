@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use braid_testkit::{Cni, go_plugins_dir};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, Place, added, assert_fails, attach, chain, config, fixed, pool, routed_bridge};
+use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, pool, routed_bridge, static_ipam};
 
 /// How long 600 kB take to arrive.
-fn transfer(from: &impl Place, to: &impl Place, address: &str) -> Duration {
+fn transfer(from: &impl Endpoint, to: &impl Endpoint, address: &str) -> Duration {
     let listener = to.within(|| TcpListener::bind((address, 0)).unwrap());
     let mut sender = from.within(|| TcpStream::connect(listener.local_addr().unwrap()).unwrap());
     let start = Instant::now();
@@ -153,7 +153,7 @@ fn sbr_sends_replies_out_of_the_interface_that_they_belong_to() {
     let pod = node.pod("pod");
     added(Cni::new(&pod, &routed_bridge(json!({}))).ifname("eth0"));
     node.lan.sh("ip link set lo up; ip address add 172.16.0.1/32 dev lo");
-    let mut ipam = fixed(&["192.168.50.9/24"]);
+    let mut ipam = static_ipam(&["192.168.50.9/24"]);
     ipam["addresses"][0]["gateway"] = json!("192.168.50.1");
     let result = attach(&pod, &config("macvlan", json!({"master": "eth1", "ipam": ipam}))).1;
     assert!(!node.lan.pings("-I 172.16.0.1 192.168.50.9"));

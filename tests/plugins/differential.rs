@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, tool, try_run};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, Place, config, fixed, merged, pool, reservations, routed_bridge};
+use crate::rig::{Endpoint, Node, config, merged, pool, reservations, routed_bridge, static_ipam};
 use crate::snapshot::{Snapshot, mask};
 
 const ALL_VERSIONS: [&str; 7] = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
@@ -123,7 +123,7 @@ fn bridges_agree() {
     for keys in [
         json!({"bridge": "br7", "mtu": 1400, "hairpinMode": true, "ipMasq": true}),
         json!({"promiscMode": true, "macspoofchk": true, "runtimeConfig": mac}),
-        json!({"ipam": fixed(&["10.1.0.9/24"]), "args": {"cni": mac}}),
+        json!({"ipam": static_ipam(&["10.1.0.9/24"]), "args": {"cni": mac}}),
         json!({"ipam": {}}),
     ] {
         Case::new(&[routed_bridge(keys)]).compare();
@@ -244,7 +244,7 @@ fn the_go_cnitool_drives_a_list_of_our_plugins() {
         {"type": "tuning", "mtu": 1400},
         {"type": "portmap", "capabilities": {"portMappings": true}},
     ]);
-    let lan = json!([{"type": "macvlan", "master": "eth1", "ipam": fixed(&["192.168.50.9/24", "fd50::9/64"])}]);
+    let lan = json!([{"type": "macvlan", "master": "eth1", "ipam": static_ipam(&["192.168.50.9/24", "fd50::9/64"])}]);
     for (name, plugins) in [("main", plugins), ("lan", lan), ("lo", json!([{"type": "loopback"}]))] {
         let list = json!({"cniVersion": "1.0.0", "name": name, "plugins": plugins});
         node.host.write(&format!("/etc/cni/net.d/{name}.conflist"), list.to_string());
@@ -262,7 +262,7 @@ fn the_go_cnitool_drives_a_list_of_our_plugins() {
     ["127.0.0.1", "10.1.0.1", "fd01::1", "192.168.50.1", "fd50::1"]
         .into_iter()
         .for_each(|address| pod.reaches(address));
-    assert_eq!(node.host.seen_as("10.1.0.1:8080", &pod, 80), "10.1.0.1");
+    assert_eq!(node.host.source_seen_by("10.1.0.1:8080", &pod, 80), "10.1.0.1");
     cnitool("del");
     assert_eq!((pod.links(), reservations(&node.host)), (vec![], vec![]));
 }

@@ -3,7 +3,7 @@
 use braid_testkit::{Cni, braid, braid_dir, try_run};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, assert_fails, attach, config, fixed, merged, pool, routed_bridge};
+use crate::rig::{Node, assert_fails, attach, config, merged, pool, routed_bridge, static_ipam};
 use crate::snapshot::Snapshot;
 
 /// host-local's lock and cursor belong to the network, and shared chains to the node.
@@ -27,7 +27,12 @@ fn a_refused_interface_leaves_no_link_address_rule_or_file() {
         ("macvlan", json!({"master": "eth1", "mode": "x".repeat(5000)}), 7, "mode \"xxx"),
         ("macvlan", json!({"master": "eth1", "mac": "02:00"}), 7, "\"02:00\" is not a MAC address"),
         ("macvlan", json!({"master": "eth1", "ipam": bad_cidr}), 7, "\"10.1.0.0/33\" is not a CIDR"),
-        ("macvlan", json!({"master": "eth1", "ipam": fixed(&[])}), 999, "IPAM plugin \"static\" returned no address"),
+        (
+            "macvlan",
+            json!({"master": "eth1", "ipam": static_ipam(&[])}),
+            999,
+            "IPAM plugin \"static\" returned no address",
+        ),
         ("macvlan", json!({"master": "eth1", "ipam": unreachable_route()}), 999, "Nexthop has invalid gateway"),
         ("macvlan", json!({"master": "eth1", "cniVersion": "0.2.0"}), 1, "cniVersion 0.2.0 cannot report"),
         ("bridge", json!({"ipam": bad_cidr}), 7, "\"10.1.0.0/33\" is not a CIDR"),
@@ -41,7 +46,7 @@ fn a_refused_interface_leaves_no_link_address_rule_or_file() {
         ("bridge", json!({"hairpinMode": true, "promiscMode": true}), 7, "hairpinMode and promiscMode"),
         ("bridge", json!({"ipMasq": true, "ipMasqBackend": "pf"}), 7, "\"pf\" is not one of iptables, nftables"),
         ("ptp", json!({}), 7, "ipam.type is missing"),
-        ("ptp", json!({"ipam": fixed(&["10.1.0.2/24"])}), 7, "address 10.1.0.2/24 has no gateway"),
+        ("ptp", json!({"ipam": static_ipam(&["10.1.0.2/24"])}), 7, "address 10.1.0.2/24 has no gateway"),
         ("ptp", json!({"ipam": unreachable_route()}), 999, "Nexthop"),
         ("host-device", json!({}), 7, "no device is chosen"),
         ("host-device", json!({"device": "eth9"}), 7, "there is no link \"eth9\""),

@@ -3,7 +3,7 @@
 use braid_testkit::{Cni, Daemon, unpacked, wait_until};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, Place, added, assert_fails, attach, chain, collect, config, pool, routed_bridge, rules};
+use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, pool, routed_bridge, rules, run_gc};
 
 #[test]
 fn a_pod_gets_out_through_a_closed_node_and_the_admin_chain_outranks_it() {
@@ -38,7 +38,7 @@ fn same_bridge_keeps_other_bridges_out() {
         .1;
         (pod, result)
     };
-    let pods = [join("one", 1), join("neighbour", 1), join("stranger", 2)];
+    let pods = [join("one", 1), join("neighbour", 1), join("unrelated", 2)];
     let one = &pods[0].0;
     one.reaches("10.2.0.2");
     for (pod, result) in &pods {
@@ -79,15 +79,15 @@ fn an_ipv4_pod_needs_no_ip6tables_and_a_late_del_spares_the_addresss_next_holder
 }
 
 #[test]
-fn gc_keeps_the_rules_while_a_valid_attachment_has_no_note() {
+fn gc_keeps_the_rules_while_a_valid_attachment_has_no_record() {
     let node = Node::new();
     let pod = node.pod("pod");
     let firewall = config("firewall", json!({"prevResult": {"ips": [{"address": "10.1.0.2/24"}]}}));
     added(Cni::new(&pod, &firewall).env("CNI_CONTAINERID", "old"));
-    // Stands in for upstream's DEL of "old" and its ADD of "new" on that address, which leave the same rules and note.
-    collect(&node.host, &firewall, &["new"]);
+    // Stands in for upstream's DEL of "old" and its ADD of "new" on that address, which leave the same rules and record.
+    run_gc(&node.host, &firewall, &["new"]);
     assert!(rules(&node.host).contains("10.1.0.2"));
-    collect(&node.host, &firewall, &[]);
+    run_gc(&node.host, &firewall, &[]);
     assert!(!rules(&node.host).contains("10.1.0.2"));
 }
 
@@ -124,6 +124,6 @@ fn a_running_firewalld_gets_the_pods_addresses() {
     assert_fails(&call, "CHECK", "are missing");
     assert_fails(&call.clone().with("firewalldZone", "absent"), "ADD", "INVALID_ZONE");
     call.add();
-    collect(&node.host, &firewall, &[]);
+    run_gc(&node.host, &firewall, &[]);
     assert_eq!((sources(), node.host.files("/run/cni")), (String::new(), vec![]));
 }

@@ -3,7 +3,7 @@
 use braid_testkit::{Cni, Host, go_plugins_dir};
 use serde_json::Value;
 
-use crate::lifecycle::{add_all, del_all, everything, traces};
+use crate::lifecycle::{add_all, del_all, node_state, stateful_plugins};
 use crate::rig::{BACKENDS, Node};
 
 /// Uses up `/run` and `/var/lib/cni`, which are the test host's own and in memory.
@@ -22,21 +22,21 @@ fn fill(host: &Host) {
 fn del_frees_everything() {
     for backend in BACKENDS {
         let node = Node::new();
-        let (pod, plugins) = (node.pod("pod"), everything(backend));
+        let (pod, plugins) = (node.pod("pod"), stateful_plugins(backend));
         let result = add_all(&pod, &plugins);
         for plugin in plugins.iter().rev() {
             // Each DEL frees inodes, which the next must not depend on.
             fill(&node.host);
             Cni::new(&pod, plugin).with("prevResult", result.clone()).del();
         }
-        assert_eq!((traces(&node), pod.links()), (vec![], vec![]), "{backend}");
+        assert_eq!((node_state(&node), pod.links()), (vec![], vec![]), "{backend}");
     }
 }
 
 #[test]
 fn del_frees_what_the_go_plugins_added() {
     let node = Node::new();
-    let (pod, plugins) = (node.pod("pod"), everything("iptables"));
+    let (pod, plugins) = (node.pod("pod"), stateful_plugins("iptables"));
     let call = |plugin, result| Cni::new(&pod, plugin).with("cniVersion", "1.0.0").with("prevResult", result);
     let result =
         plugins.iter().fold(Value::Null, |result, plugin| call(plugin, result).path(&[&go_plugins_dir()]).add());
@@ -44,7 +44,7 @@ fn del_frees_what_the_go_plugins_added() {
         fill(&node.host);
         call(plugin, result.clone()).del();
     }
-    assert_eq!((traces(&node), pod.links()), (vec![], vec![]));
+    assert_eq!((node_state(&node), pod.links()), (vec![], vec![]));
 }
 
 #[test]
@@ -54,5 +54,5 @@ fn del_of_an_attachment_that_was_never_added_succeeds() {
     // An ADD that got only this far before the disk filled.
     node.host.sh("mkdir -p /var/lib/cni/networks/net");
     fill(&node.host);
-    del_all(&pod, &everything("iptables"), &pod.netns());
+    del_all(&pod, &stateful_plugins("iptables"), &pod.netns());
 }

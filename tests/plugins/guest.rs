@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::announcements::{Neighbour, dual_stack, link_raising_ipam, switch};
 use crate::differential::Case;
-use crate::rig::{Node, Place, added, assert_fails, attach, chain, config, fixed, merged, pool, reservations};
+use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, merged, pool, reservations, static_ipam};
 use crate::snapshot::Snapshot;
 
 const IN_GUEST: &str = "BRAID_IN_GUEST";
@@ -65,12 +65,14 @@ fn ipvlans_reach_the_lan_and_may_take_the_name_of_a_link_on_the_node() {
     let node = Node::new();
     let pod = node.pod("pod");
     for mode in ["l2", "l3", "l3s"] {
-        let network =
-            config("ipvlan", json!({"master": "192.168.50.0/24", "mode": mode, "ipam": fixed(&["192.168.50.9/24"])}));
+        let network = config(
+            "ipvlan",
+            json!({"master": "192.168.50.0/24", "mode": mode, "ipam": static_ipam(&["192.168.50.9/24"])}),
+        );
         let (call, _) = added(Cni::new(&pod, &network).ifname("eth1"));
         // Only an l2 ipvlan answers ARP.
         node.lan.sh(if mode == "l2" { "true" } else { "ip route replace 192.168.50.9 via 192.168.50.2" });
-        assert_eq!(pod.seen_as("192.168.50.1:80", &node.lan, 80), "192.168.50.9");
+        assert_eq!(pod.source_seen_by("192.168.50.1:80", &node.lan, 80), "192.168.50.9");
         call.must("CHECK");
         call.del();
     }
@@ -108,8 +110,8 @@ fn a_vlan_reaches_only_its_own_vlan() {
 fn a_dummy_holds_an_address_that_the_pod_can_use() {
     let pod = Node::new().pod("pod");
     attach(&pod, &config("loopback", json!({})));
-    let (call, _) = attach(&pod, &config("dummy", json!({"ipam": fixed(&["10.1.0.2/24", "fd01::2/64"])})));
-    assert_eq!(pod.seen_as("[fd01::2]:80", &pod, 80), "fd01::2");
+    let (call, _) = attach(&pod, &config("dummy", json!({"ipam": static_ipam(&["10.1.0.2/24", "fd01::2/64"])})));
+    assert_eq!(pod.source_seen_by("[fd01::2]:80", &pod, 80), "fd01::2");
     call.must("CHECK");
     call.del();
     assert_eq!(pod.links(), [""; 0]);
@@ -121,7 +123,7 @@ fn bridge_vlans_isolate_and_a_trunk_carries_them_tagged() {
     node.host.sh("ip link add cni0 type bridge");
     let join = |name, address, keys| {
         let pod = node.pod(name);
-        attach(&pod, &merged(config("bridge", json!({"ipam": fixed(&[address])})), keys)).0.must("CHECK");
+        attach(&pod, &merged(config("bridge", json!({"ipam": static_ipam(&[address])})), keys)).0.must("CHECK");
         pod
     };
     let red = join("red", "10.1.0.2/24", json!({"vlan": 100, "isGateway": true}));
@@ -141,7 +143,7 @@ fn a_vrf_takes_the_interfaces_routes_and_goes_with_its_last_member() {
     let pod = node.pod("pod");
     node.lan.sh("ip link set lo up; ip address add 172.16.0.1/32 dev lo; ip address add fd16::1/128 dev lo");
     let routes = json!([{"dst": "172.16.0.0/16", "gw": "192.168.50.1"}, {"dst": "fd16::/16", "gw": "fd50::1"}]);
-    let ipam = merged(fixed(&["192.168.50.9/24", "fd50::9/64"]), json!({"routes": routes}));
+    let ipam = merged(static_ipam(&["192.168.50.9/24", "fd50::9/64"]), json!({"routes": routes}));
     let (macvlan, result) = attach(&pod, &config("macvlan", json!({"master": "eth1", "ipam": ipam})));
     pod.sh("echo 0 >/proc/sys/net/ipv6/conf/net1/keep_addr_on_down");
     let vrf = config("vrf", json!({"vrfname": "red", "prevResult": result}));
@@ -196,7 +198,7 @@ fn a_bond_joins_links_that_are_already_in_the_pod() {
     for name in ["left", "right"] {
         Cni::new(&pod, &config("macvlan", json!({"master": "eth1"}))).ifname(name).add();
     }
-    let (call, _) = attach(&pod, &bond(json!({"linksInContainer": true, "ipam": fixed(&["192.168.50.9/24"])})));
+    let (call, _) = attach(&pod, &bond(json!({"linksInContainer": true, "ipam": static_ipam(&["192.168.50.9/24"])})));
     pod.reaches("192.168.50.1");
     call.del();
     // This mode gives the ports one MAC address for a moment, which macvlans of one parent refuse.
@@ -249,7 +251,7 @@ fn a_vrf_announces_its_member_again_and_leaving_is_silent() {
 
     let other = node.pod("other");
     let (_, result) =
-        attach(&other, &config("macvlan", json!({"master": "switch", "ipam": fixed(&["192.168.50.9/24"])})));
+        attach(&other, &config("macvlan", json!({"master": "switch", "ipam": static_ipam(&["192.168.50.9/24"])})));
     let (other_vrf, _) = chain(&other, &result, &config("vrf", json!({"vrfname": "red"})));
     let neighbour = Neighbour::with_stale_entries(&node.lan, "eth0");
     vrf.del();
@@ -262,7 +264,7 @@ fn a_bond_announces_nothing_as_it_goes() {
     let pod = node.pod("pod");
     switch(&node);
     add_bond_ports(&node);
-    let (call, _) = attach(&pod, &bond(json!({"ipam": fixed(&["192.168.50.9/24"])})));
+    let (call, _) = attach(&pod, &bond(json!({"ipam": static_ipam(&["192.168.50.9/24"])})));
     pod.reaches("192.168.50.1");
     let neighbour = Neighbour::with_stale_entries(&node.lan, "eth0");
     call.del();

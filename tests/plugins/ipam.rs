@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, in_parallel};
 use serde_json::{Value, json};
 
-use crate::rig::{assert_fails, collect, config, fixed, pool, reservations};
+use crate::rig::{assert_fails, config, pool, reservations, run_gc, static_ipam};
 
 const DIRECTORY: &str = "/var/lib/cni/networks/net";
 
@@ -89,14 +89,14 @@ fn gc_keeps_valid_attachments_and_other_networks() {
     ] {
         host.write(&format!("/var/lib/cni/networks/{file}"), holder);
     }
-    collect(&host, &config("host-local", json!({"ipam": pool(&["10.1.0.0/24"])})), &["kept"]);
+    run_gc(&host, &config("host-local", json!({"ipam": pool(&["10.1.0.0/24"])})), &["kept"]);
     assert_eq!(reservations(&host), ["net/10.1.0.2", "net/10.1.0.4", "other/10.1.0.6"]);
 }
 
 #[test]
 fn static_check_fails_when_its_address_is_missing() {
     let pod = Host::new().sandbox("pod");
-    let call = Cni::new(&pod, &config("static", json!({"ipam": fixed(&["10.1.0.2/24"])})));
+    let call = Cni::new(&pod, &config("static", json!({"ipam": static_ipam(&["10.1.0.2/24"])})));
     call.clone().with("prevResult", call.add()).must("CHECK");
     assert_fails(
         &call.with("prevResult", json!({"ips": [{"address": "10.1.0.3/24"}]})),

@@ -7,11 +7,11 @@ use braid_testkit::{Cni, Sandbox, braid_dir, go_plugins_dir};
 use serde_json::{Value, json};
 
 use crate::rig::{
-    BACKENDS, Node, assert_fails, attach, chain, collect, config, merged, pool, reservations, routed_bridge, rules,
+    BACKENDS, Node, assert_fails, attach, chain, config, merged, pool, reservations, routed_bridge, rules, run_gc,
 };
 
 /// A list in which every plugin leaves something on the node.
-pub fn everything(backend: &str) -> Vec<Value> {
+pub fn stateful_plugins(backend: &str) -> Vec<Value> {
     let mappings = json!([{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]);
     vec![
         routed_bridge(json!({"ipMasq": true, "ipMasqBackend": backend, "macspoofchk": true})),
@@ -32,7 +32,7 @@ pub fn del_all(pod: &Sandbox, plugins: &[Value], netns: &str) {
 }
 
 /// All that pods have on the node, but for their veths, which the kernel removes with a namespace in its own time.
-pub fn traces(node: &Node) -> Vec<String> {
+pub fn node_state(node: &Node) -> Vec<String> {
     let rules = rules(&node.host);
     let is_pods =
         |line: &&str| ["10.1.0.", "fd01::", "CNI-DN-", "cni-br-iface", "name: "].iter().any(|sign| line.contains(sign));
@@ -54,14 +54,14 @@ fn del_frees_everything_however_the_pod_has_gone_and_can_be_repeated() {
     ];
     for (index, (ending, with_path)) in endings.into_iter().enumerate() {
         let node = Node::new();
-        let (pod, plugins) = (node.pod("pod"), everything(BACKENDS[index % 2]));
+        let (pod, plugins) = (node.pod("pod"), stateful_plugins(BACKENDS[index % 2]));
         add_all(&pod, &plugins);
-        assert!(traces(&node).len() > 15);
+        assert!(node_state(&node).len() > 15);
         node.host.sh(ending);
         let netns = if with_path { pod.netns() } else { String::new() };
         for _ in 0..2 {
             del_all(&pod, &plugins, &netns);
-            assert_eq!(traces(&node), [""; 0], "after {ending}");
+            assert_eq!(node_state(&node), [""; 0], "after {ending}");
         }
     }
 }
@@ -89,20 +89,20 @@ fn del_of_each_link_succeeds_with_the_parent_the_link_or_the_namespace_gone() {
 fn gc_removes_a_lost_pods_traces_and_no_others() {
     for backend in BACKENDS {
         let node = Node::new();
-        let plugins = everything(backend);
+        let plugins = stateful_plugins(backend);
         let rename = |plugin: &Value| {
             merged(plugin.clone(), json!({"name": "other", "bridge": "br2", "ipam": pool(&["10.2.0.0/24"])}))
         };
         let elsewhere: Vec<_> = plugins.iter().map(rename).collect();
-        let (kept, stranger, lost) = (node.pod("kept"), node.pod("stranger"), node.pod("lost"));
-        let results = [add_all(&kept, &plugins), add_all(&stranger, &elsewhere)];
-        let before = traces(&node);
+        let (kept, unrelated, lost) = (node.pod("kept"), node.pod("unrelated"), node.pod("lost"));
+        let results = [add_all(&kept, &plugins), add_all(&unrelated, &elsewhere)];
+        let before = node_state(&node);
         add_all(&lost, &plugins);
         lost.sh("ip link del net1");
         lost.destroy();
-        plugins.iter().for_each(|plugin| collect(&node.host, plugin, &["kept"]));
-        assert_eq!(traces(&node), before);
-        for ((pod, plugins), result) in [(&kept, &plugins), (&stranger, &elsewhere)].into_iter().zip(results) {
+        plugins.iter().for_each(|plugin| run_gc(&node.host, plugin, &["kept"]));
+        assert_eq!(node_state(&node), before);
+        for ((pod, plugins), result) in [(&kept, &plugins), (&unrelated, &elsewhere)].into_iter().zip(results) {
             plugins
                 .iter()
                 .for_each(|plugin| drop(Cni::new(pod, plugin).with("prevResult", result.clone()).must("CHECK")));
@@ -113,7 +113,7 @@ fn gc_removes_a_lost_pods_traces_and_no_others() {
 #[test]
 fn del_and_gc_remove_the_rules_that_the_go_plugins_left_for_a_lost_pod() {
     let node = Node::new();
-    let plugins = [everything("iptables").remove(0), everything("iptables").remove(2)];
+    let plugins = [stateful_plugins("iptables").remove(0), stateful_plugins("iptables").remove(2)];
     let pods = ["deleted", "collected"].map(|name| node.pod(name));
     for pod in &pods {
         let go = |plugin| Cni::new(pod, plugin).with("cniVersion", "1.0.0").path(&[&go_plugins_dir()]);
@@ -122,10 +122,10 @@ fn del_and_gc_remove_the_rules_that_the_go_plugins_left_for_a_lost_pod() {
         pod.destroy();
     }
     del_all(&pods[0], &plugins, "");
-    assert!(traces(&node).iter().all(|trace| !trace.contains("deleted") && !trace.contains("10.1.0.2")));
-    assert_ne!(traces(&node), [""; 0]);
-    plugins.iter().for_each(|plugin| collect(&node.host, plugin, &[]));
-    assert_eq!(traces(&node), [""; 0]);
+    assert!(node_state(&node).iter().all(|trace| !trace.contains("deleted") && !trace.contains("10.1.0.2")));
+    assert_ne!(node_state(&node), [""; 0]);
+    plugins.iter().for_each(|plugin| run_gc(&node.host, plugin, &[]));
+    assert_eq!(node_state(&node), [""; 0]);
 }
 
 /// The fixture is what release 1.9.1 wrote, since the packaged Go plugins have no nftables back end.
@@ -134,9 +134,9 @@ fn del_removes_the_nftables_rules_that_upstream_wrote() {
     let node = Node::new();
     node.host.write("/run/upstream.nft", include_str!("fixtures/upstream.nft"));
     node.host.sh("nft -f /run/upstream.nft");
-    assert_ne!(traces(&node), [""; 0]);
-    del_all(&node.pod("pod"), &everything("nftables"), "");
-    assert_eq!(traces(&node), [""; 0]);
+    assert_ne!(node_state(&node), [""; 0]);
+    del_all(&node.pod("pod"), &stateful_plugins("nftables"), "");
+    assert_eq!(node_state(&node), [""; 0]);
 }
 
 #[test]
@@ -161,13 +161,13 @@ fn del_frees_everything_wherever_an_add_or_a_del_was_killed() {
             braid_testkit::wait_until("a DEL to leave nothing", || {
                 call.del();
                 pod.links().is_empty()
-                    && traces(&node).iter().all(|trace| trace.ends_with(".lock") || trace.ends_with(".tmp"))
+                    && node_state(&node).iter().all(|trace| trace.ends_with(".lock") || trace.ends_with(".tmp"))
             });
         }
     }
 }
 
-/// A stand-in IPAM plugin that notes each verb and the pod's addresses at that moment.
+/// A stand-in IPAM plugin that records each verb and the pod's addresses at that moment.
 fn recording_ipam(node: &Node, name: &str, route: &str) -> Value {
     let script = format!(
         r#"#!/bin/sh
@@ -284,7 +284,7 @@ fn del_fails_while_the_program_that_could_remove_its_rules_is_not_on_the_path() 
     node.host.sh("mkdir /run/bin; for name in iptables ip6tables iptables-restore ip6tables-restore; do
         ln -s $(command -v xtables-nft-multi) /run/bin/$name; done");
     let pod = node.pod("pod");
-    let mut plugins = everything("iptables");
+    let mut plugins = stateful_plugins("iptables");
     plugins.retain(|plugin| ["bridge", "portmap", "firewall"].contains(&plugin["type"].as_str().unwrap()));
     plugins[0]["macspoofchk"] = json!(false);
     let call = |plugin, path| Cni::new(&pod, plugin).env("PATH", path);
@@ -294,5 +294,5 @@ fn del_fails_while_the_program_that_could_remove_its_rules_is_not_on_the_path() 
         call(plugin, "/run/bin").del();
         call(plugin, "/run/empty").del();
     }
-    assert_eq!(traces(&node), [""; 0]);
+    assert_eq!(node_state(&node), [""; 0]);
 }

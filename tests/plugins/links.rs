@@ -8,10 +8,10 @@ use std::os::fd::AsRawFd;
 use braid_testkit::{Cni, wait_until};
 use serde_json::{Value, json};
 
-use crate::rig::{Node, Place, added, assert_fails, attach, config, fixed, merged, pool};
+use crate::rig::{Endpoint, Node, added, assert_fails, attach, config, merged, pool, static_ipam};
 
 fn on_lan(keys: Value) -> Value {
-    merged(config("macvlan", json!({"master": "eth1", "ipam": fixed(&["192.168.50.9/24"])})), keys)
+    merged(config("macvlan", json!({"master": "eth1", "ipam": static_ipam(&["192.168.50.9/24"])})), keys)
 }
 
 #[test]
@@ -19,10 +19,10 @@ fn a_macvlan_reaches_the_lan_and_its_ipv6_address_is_usable_at_once() {
     let node = Node::new();
     let pod = node.pod("pod");
     pod.sh("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6");
-    attach(&pod, &on_lan(json!({"ipam": fixed(&["192.168.50.9/24", "fd50::9/64"])})));
+    attach(&pod, &on_lan(json!({"ipam": static_ipam(&["192.168.50.9/24", "fd50::9/64"])})));
     pod.enter(|| TcpListener::bind("[fd50::9]:80").unwrap());
-    assert_eq!(pod.seen_as("192.168.50.1:80", &node.lan, 80), "192.168.50.9");
-    assert_eq!(pod.seen_as("[fd50::1]:80", &node.lan, 80), "fd50::9");
+    assert_eq!(pod.source_seen_by("192.168.50.1:80", &node.lan, 80), "192.168.50.9");
+    assert_eq!(pod.source_seen_by("[fd50::1]:80", &node.lan, 80), "fd50::9");
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn route_attributes_and_the_ipams_dns_reach_the_pod() {
     let pod = node.pod("pod");
     let route =
         json!({"dst": "10.9.0.0/16", "gw": "192.168.50.1", "mtu": 1300, "advmss": 1200, "priority": 7, "table": 9});
-    let ipam = merged(fixed(&["192.168.50.9/24"]), json!({"routes": [route], "dns": {"domain": "ipam"}}));
+    let ipam = merged(static_ipam(&["192.168.50.9/24"]), json!({"routes": [route], "dns": {"domain": "ipam"}}));
     let (call, result) = attach(&pod, &on_lan(json!({"ipam": ipam})));
     assert_eq!(
         pod.sh("ip route show table 9").trim(),
@@ -54,7 +54,8 @@ fn route_attributes_and_the_ipams_dns_reach_the_pod() {
 fn check_notices_each_thing_that_has_changed() {
     let node = Node::new();
     let pod = node.pod("pod");
-    let ipam = merged(fixed(&["192.168.50.9/24"]), json!({"routes": [{"dst": "10.9.0.0/16", "gw": "192.168.50.1"}]}));
+    let ipam =
+        merged(static_ipam(&["192.168.50.9/24"]), json!({"routes": [{"dst": "10.9.0.0/16", "gw": "192.168.50.1"}]}));
     for (damage, reason) in [
         ("route del 10.9.0.0/16", "route to 10.9.0.0/16"),
         ("route del 192.168.50.0/24", "route to 192.168.50.0/24"),
@@ -139,7 +140,7 @@ fn a_host_device_carries_traffic_and_returns_under_a_name_that_the_pod_also_uses
     node.host.sh("ip link set eth1 address 02:00:00:00:00:07");
     for selector in [json!({"device": "eth1"}), json!({"hwaddr": "02-00-00-00-00-07"})] {
         let (call, _) =
-            attach(&pod, &merged(config("host-device", selector), json!({"ipam": fixed(&["192.168.50.9/24"])})));
+            attach(&pod, &merged(config("host-device", selector), json!({"ipam": static_ipam(&["192.168.50.9/24"])})));
         pod.reaches("192.168.50.1");
         call.must("CHECK");
         call.del();
@@ -178,7 +179,7 @@ fn open_tap() -> File {
 fn a_program_reads_the_pods_frames_from_its_tap() {
     let node = Node::new();
     let pod = node.pod("pod");
-    let keys = json!({"mac": "02:00:00:00:00:07", "owner": 0, "group": 0, "ipam": fixed(&["10.1.0.2/24"])});
+    let keys = json!({"mac": "02:00:00:00:00:07", "owner": 0, "group": 0, "ipam": static_ipam(&["10.1.0.2/24"])});
     let (call, _) = attach(&pod, &config("tap", keys));
     call.must("CHECK");
     let (mut tap, socket) = pod.enter(|| (open_tap(), UdpSocket::bind("10.1.0.2:0").unwrap()));

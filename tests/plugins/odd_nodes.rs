@@ -3,11 +3,11 @@
 use braid_testkit::Cni;
 use serde_json::{Value, json};
 
-use crate::lifecycle::{add_all, del_all, everything};
-use crate::rig::{Node, Place, assert_fails, attach, chain, collect, config, fixed, reservations};
+use crate::lifecycle::{add_all, del_all, stateful_plugins};
+use crate::rig::{Endpoint, Node, assert_fails, attach, chain, config, reservations, run_gc, static_ipam};
 
 /// Names that are not UTF-8, a link too large for any usual buffer, and routes with rare attributes.
-const CLUTTER: &str = r#"
+const UNUSUAL_SETUP: &str = r#"
     odd=$(printf 'odd\377')
     ip link add "$odd" up type veth peer name plain
     ip link set plain up alias "$odd"
@@ -27,8 +27,8 @@ const CLUTTER: &str = r#"
 fn other_links_addresses_routes_and_rules_fail_no_call() {
     let node = Node::new();
     let pod = node.pod("pod");
-    node.host.sh(CLUTTER);
-    pod.sh(CLUTTER);
+    node.host.sh(UNUSUAL_SETUP);
+    pod.sh(UNUSUAL_SETUP);
     node.host.sh("ip route add default via 192.168.50.1");
     let mac = node.host.ip("link show eth1")[0]["address"].clone();
     for (plugin, mut keys) in [
@@ -36,7 +36,7 @@ fn other_links_addresses_routes_and_rules_fail_no_call() {
         ("macvlan", json!({})),
         ("host-device", json!({"hwaddr": mac})),
     ] {
-        keys["ipam"] = fixed(&["192.168.50.9/24"]);
+        keys["ipam"] = static_ipam(&["192.168.50.9/24"]);
         let (call, result) = attach(&pod, &config(plugin, keys));
         let (sbr, _) = chain(&pod, &result, &config("sbr", json!({})));
         pod.reaches("-I 192.168.50.9 192.168.50.1");
@@ -48,14 +48,16 @@ fn other_links_addresses_routes_and_rules_fail_no_call() {
 }
 
 #[test]
-fn a_link_whose_name_is_not_utf8_can_be_a_master_and_carry_host_ports_but_is_not_lent() {
+fn a_link_whose_name_is_not_utf8_can_be_a_master_and_carry_host_ports_but_is_not_moved() {
     let node = Node::new();
     let pod = node.pod("pod");
     let mac = node.host.ip("link show eth1")[0]["address"].clone();
     node.host.sh(r#"ip link set eth1 down; ip link set eth1 name "$(printf 'eth\377')" up"#);
     assert_fails(&Cni::new(&pod, &config("host-device", json!({"hwaddr": mac}))), "ADD", "is not UTF-8");
-    let (_, result) =
-        attach(&pod, &config("macvlan", json!({"master": "192.168.50.0/24", "ipam": fixed(&["192.168.50.9/24"])})));
+    let (_, result) = attach(
+        &pod,
+        &config("macvlan", json!({"master": "192.168.50.0/24", "ipam": static_ipam(&["192.168.50.9/24"])})),
+    );
     pod.reaches("192.168.50.1");
     let ports = json!({"portMappings": [{"hostPort": 8080, "containerPort": 80}]});
     chain(&pod, &result, &config("portmap", json!({"runtimeConfig": ports})));
@@ -65,7 +67,7 @@ fn a_link_whose_name_is_not_utf8_can_be_a_master_and_carry_host_ports_but_is_not
 #[test]
 fn other_files_and_firewall_rules_that_are_not_utf8_fail_no_call() {
     let node = Node::new();
-    let (pod, plugins) = (node.pod("pod"), everything("iptables"));
+    let (pod, plugins) = (node.pod("pod"), stateful_plugins("iptables"));
     node.host.sh(r#"odd=$(printf 'odd\377')
         for dir in /var/lib/cni/networks/net /run/cni/tuning /run/cni/braid/portmap /run/cni/braid/firewall; do
             mkdir -p $dir; echo "$odd" >"$dir/$odd"
@@ -74,7 +76,7 @@ fn other_files_and_firewall_rules_that_are_not_utf8_fail_no_call() {
         for chain in PREROUTING POSTROUTING; do iptables -t nat -A $chain -m comment --comment "$odd"; done"#);
     let result = add_all(&pod, &plugins);
     let call = |plugin: &Value| Cni::new(&pod, plugin).with("prevResult", result.clone());
-    plugins.iter().for_each(|plugin| collect(&node.host, plugin, &["pod"]));
+    plugins.iter().for_each(|plugin| run_gc(&node.host, plugin, &["pod"]));
     plugins.iter().for_each(|plugin| drop(call(plugin).must("CHECK")));
     del_all(&pod, &plugins, &pod.netns());
     assert_eq!(node.host.sh("iptables-save | grep -ac '10\\.1\\.0\\.' || true"), "0\n");

@@ -6,7 +6,7 @@ use braid_testkit::{Cni, Sandbox, in_parallel, wait_until};
 use serde_json::{Value, json};
 
 use crate::rig::{
-    BACKENDS, Node, Place, added, assert_fails, attach, chain, config, merged, pool, routed_bridge, rules,
+    BACKENDS, Endpoint, Node, added, assert_fails, attach, chain, config, merged, pool, routed_bridge, rules,
 };
 
 fn forwarding(port: u16, keys: Value) -> Value {
@@ -27,10 +27,10 @@ fn a_host_port_answers_the_lan_and_localhost_until_del() {
         let (pod, result) = pod_on_bridge(&node, "pod");
         let (call, passed) = chain(&pod, &result, &forwarding(8080, json!({"backend": backend})));
         assert_eq!(passed, result);
-        assert_eq!(node.lan.seen_as("192.168.50.2:8080", &pod, 80), "192.168.50.1");
-        assert_eq!(node.lan.seen_as("[fd50::2]:8080", &pod, 80), "fd50::1");
-        assert_eq!(node.host.seen_as("127.0.0.1:8080", &pod, 80), "10.1.0.1");
-        assert_eq!(pod.seen_as("192.168.50.2:8080", &pod, 80), "10.1.0.1");
+        assert_eq!(node.lan.source_seen_by("192.168.50.2:8080", &pod, 80), "192.168.50.1");
+        assert_eq!(node.lan.source_seen_by("[fd50::2]:8080", &pod, 80), "fd50::1");
+        assert_eq!(node.host.source_seen_by("127.0.0.1:8080", &pod, 80), "10.1.0.1");
+        assert_eq!(pod.source_seen_by("192.168.50.2:8080", &pod, 80), "10.1.0.1");
         call.must("CHECK");
         // The other back end is now the chosen one.
         call.clone().with("backend", if backend == "iptables" { "nftables" } else { "iptables" }).del();
@@ -47,7 +47,7 @@ fn masq_all_hides_every_client_and_host_ip_limits_the_address() {
         let mappings = json!([{"hostPort": 8080, "containerPort": 80, "hostIP": "192.168.50.2"}]);
         let keys = json!({"backend": backend, "masqAll": true, "runtimeConfig": {"portMappings": mappings}});
         chain(&pod, &result, &config("portmap", keys)).0.must("CHECK");
-        assert_eq!(node.lan.seen_as("192.168.50.2:8080", &pod, 80), "10.1.0.1");
+        assert_eq!(node.lan.source_seen_by("192.168.50.2:8080", &pod, 80), "10.1.0.1");
         assert_eq!(node.host.try_connect("10.1.0.1:8080", &pod, 80), None);
         assert_eq!(node.lan.try_connect("[fd50::2]:8080", &pod, 80), None);
     }
@@ -66,8 +66,8 @@ fn conditions_bind_only_their_own_pod() {
         chain(&open, &open_result, &forwarding(8080, json!({"backend": backend})));
         let (call, _) =
             chain(&closed, &closed_result, &forwarding(8081, json!({"backend": backend, "conditionsV4": conditions})));
-        assert_eq!(node.lan.seen_as("192.168.50.2:8080", &open, 80), "192.168.50.1");
-        assert_eq!(node.host.seen_as("127.0.0.1:8081", &closed, 80), "10.1.0.1");
+        assert_eq!(node.lan.source_seen_by("192.168.50.2:8080", &open, 80), "192.168.50.1");
+        assert_eq!(node.host.source_seen_by("127.0.0.1:8081", &closed, 80), "10.1.0.1");
         assert_eq!(node.lan.try_connect("192.168.50.2:8081", &closed, 80), None);
         call.must("CHECK");
         call.del();
@@ -108,7 +108,7 @@ fn del_leaves_the_pods_other_attachments_alone() {
         let (second, _) = added(Cni::new(&pod, &ports).ifname("net2"));
         first.del();
         first.del();
-        assert_eq!(node.host.seen_as("127.0.0.1:8081", &pod, 80), "10.2.0.1");
+        assert_eq!(node.host.source_seen_by("127.0.0.1:8081", &pod, 80), "10.2.0.1");
         assert!(!rules(&node.host).contains("8080"));
         second.with("runtimeConfig", Value::Null).with("prevResult", Value::Null).del();
         assert!(!rules(&node.host).contains("8081"));
@@ -151,7 +151,7 @@ fn each_variant_of_the_nodes_programs_gets_one_writing_transaction() {
         let result = attach(&pod, &routed_bridge(json!({"ipam": pool(&["10.1.0.0/24"])}))).1;
         let (call, _) = added(Cni::new(&pod, &forwarding(8080, json!({"prevResult": result}))).env("PATH", "/run/bin"));
         assert!(node.host.sh(listing).contains("8080"), "{programs}");
-        assert_eq!(node.lan.seen_as("192.168.50.2:8080", &pod, 80), "192.168.50.1");
+        assert_eq!(node.lan.source_seen_by("192.168.50.2:8080", &pod, 80), "192.168.50.1");
         call.must("CHECK");
         call.del();
         assert!(!node.host.sh(listing).contains("8080"), "{programs}");
@@ -168,6 +168,6 @@ fn an_external_chain_does_the_marking() {
         $tables -t nat -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE
     done");
     chain(&pod, &result, &forwarding(8080, json!({"externalSetMarkChain": "KUBE-MARK-MASQ"})));
-    assert_eq!(node.host.seen_as("127.0.0.1:8080", &pod, 80), "10.1.0.1");
+    assert_eq!(node.host.source_seen_by("127.0.0.1:8080", &pod, 80), "10.1.0.1");
     assert!(!rules(&node.host).contains("CNI-HOSTPORT-SETMARK"));
 }

@@ -55,7 +55,7 @@ pub fn pool(subnets: &[&str]) -> Value {
     json!({"type": "host-local", "ranges": subnets.iter().map(|subnet| json!([{"subnet": subnet}])).collect::<Vec<_>>()})
 }
 
-pub fn fixed(addresses: &[&str]) -> Value {
+pub fn static_ipam(addresses: &[&str]) -> Value {
     json!({"type": "static", "addresses": addresses.iter().map(|address| json!({"address": address})).collect::<Vec<_>>()})
 }
 
@@ -84,7 +84,7 @@ pub fn chain(pod: &Sandbox, previous: &Value, config: &Value) -> (Cni, Value) {
 
 /// GC of a network, keeping `net1` of the named containers.
 #[track_caller]
-pub fn collect(host: &Host, config: &Value, keep: &[&str]) {
+pub fn run_gc(host: &Host, config: &Value, keep: &[&str]) {
     let valid: Vec<_> = keep.iter().map(|id| json!({"containerID": id, "ifname": "net1"})).collect();
     Cni::on(host, config).with("cni.dev/valid-attachments", valid).must("GC");
 }
@@ -108,7 +108,7 @@ pub fn rules(host: &Host) -> String {
 }
 
 /// A network namespace that traffic can start or end in.
-pub trait Place: Sync {
+pub trait Endpoint: Sync {
     fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T;
     fn shell(&self, script: &str) -> Result<String, String>;
 
@@ -124,7 +124,7 @@ pub trait Place: Sync {
     }
 
     /// Connects to `to` once, and returns the source address that `server` sees on `port`.
-    fn try_connect(&self, to: &str, server: &impl Place, port: u16) -> Option<IpAddr> {
+    fn try_connect(&self, to: &str, server: &impl Endpoint, port: u16) -> Option<IpAddr> {
         let listener = server.within(|| listen(port));
         let to: SocketAddr = to.parse().unwrap();
         let _client = self.within(|| TcpStream::connect_timeout(&to, Duration::from_secs(1))).ok()?;
@@ -133,7 +133,7 @@ pub trait Place: Sync {
 
     /// Connects to `to`, and returns the source address that `server` sees on `port`.
     #[track_caller]
-    fn seen_as(&self, to: &str, server: &impl Place, port: u16) -> String {
+    fn source_seen_by(&self, to: &str, server: &impl Endpoint, port: u16) -> String {
         wait_for(&format!("a connection to {to}"), || self.try_connect(to, server, port)).to_string()
     }
 }
@@ -143,7 +143,7 @@ fn listen(port: u16) -> TcpListener {
     wait_for("the port to be free", || TcpListener::bind(("::", port)).ok())
 }
 
-impl Place for Host {
+impl Endpoint for Host {
     fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         self.enter(work)
     }
@@ -153,7 +153,7 @@ impl Place for Host {
     }
 }
 
-impl Place for Sandbox {
+impl Endpoint for Sandbox {
     fn within<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         self.enter(work)
     }

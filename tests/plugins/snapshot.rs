@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use braid_testkit::Sandbox;
 use serde_json::Value;
 
-use crate::rig::Place;
+use crate::rig::Endpoint;
 
 /// The start of the MAC addresses that tests choose. Others are random, and are masked.
 pub const CHOSEN_MAC: &str = "02:00:00:00:00";
@@ -59,7 +59,7 @@ impl Snapshot {
     }
 }
 
-fn namespace(name: &str, place: &impl Place) -> Vec<String> {
+fn namespace(name: &str, place: &impl Endpoint) -> Vec<String> {
     let text = place.shell(&format!("ip -json -details address; bridge -json vlan; {KERNEL}")).unwrap();
     let mut text = text.lines();
     let mut lines = Vec::new();

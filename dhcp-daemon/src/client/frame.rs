@@ -10,7 +10,7 @@ use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 use super::Mac;
 use super::request::Kind;
 
-pub(crate) const EVERYBODY: Mac = [0xff; 6];
+pub(crate) const BROADCAST_MAC: Mac = [0xff; 6];
 
 /// The EtherType, then ARP's header for IPv4 over Ethernet, up to the low byte of the operation.
 const ARP: [u8; 9] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0];
@@ -47,12 +47,12 @@ pub(crate) fn dhcp_payload(frame: &[u8], checksum: Checksum) -> Option<&[u8]> {
 
 /// An ARP request. Whoever hears it may note that `address` is at `mac`, unless `address` is 0.0.0.0, which makes it
 /// a probe. With `address` as the `neighbour` it is an announcement (RFC 5227).
-pub(crate) fn arp_question(mac: Mac, address: Ipv4Addr, neighbour: Ipv4Addr) -> Vec<u8> {
-    [&EVERYBODY[..], &mac, &ARP, &[1], &mac, &address.octets(), &[0; 6], &neighbour.octets()].concat()
+pub(crate) fn arp_request(mac: Mac, address: Ipv4Addr, neighbour: Ipv4Addr) -> Vec<u8> {
+    [&BROADCAST_MAC[..], &mac, &ARP, &[1], &mac, &address.octets(), &[0; 6], &neighbour.octets()].concat()
 }
 
 /// The MAC of `neighbour`, if `frame` is its ARP reply.
-pub(crate) fn arp_answer(frame: &[u8], neighbour: Ipv4Addr) -> Option<Mac> {
+pub(crate) fn arp_reply_sender(frame: &[u8], neighbour: Ipv4Addr) -> Option<Mac> {
     let sender = frame.get(12..)?.strip_prefix(&ARP)?.strip_prefix(&[2])?;
     let (mac, rest) = sender.split_first_chunk()?;
     rest.starts_with(&neighbour.octets()).then_some(*mac)
@@ -98,9 +98,9 @@ mod tests {
     #[test]
     fn only_the_neighbours_own_arp_reply_gives_its_mac() {
         let (neighbour, other) = ([192, 0, 2, 1].into(), [192, 0, 2, 9].into());
-        let mut frame = arp_question(MAC, neighbour, other);
-        assert_eq!((frame.len(), arp_answer(&frame, neighbour)), (42, None));
+        let mut frame = arp_request(MAC, neighbour, other);
+        assert_eq!((frame.len(), arp_reply_sender(&frame, neighbour)), (42, None));
         frame[21] = 2;
-        assert_eq!((arp_answer(&frame, neighbour), arp_answer(&frame, other)), (Some(MAC), None));
+        assert_eq!((arp_reply_sender(&frame, neighbour), arp_reply_sender(&frame, other)), (Some(MAC), None));
     }
 }

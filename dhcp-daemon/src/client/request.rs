@@ -6,22 +6,20 @@ use std::net::Ipv4Addr;
 use dhcproto::Encodable;
 use dhcproto::error::EncodeError;
 use dhcproto::v4::{DhcpOption, Flags, MIN_PACKET_SIZE, Message, MessageType, OptionCode, UnknownOption};
-use serde::{Deserialize, Serialize};
 
 use super::Mac;
 
-const NOBODY: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
+const NO_ADDRESS: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
 
 /// How one attachment presents itself to servers, for the whole life of its lease.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Profile {
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct ClientProfile {
     /// Option 61, with its type byte if it has one.
     pub(crate) client_id: Vec<u8>,
     /// The other options to send, by code.
     pub(crate) options: BTreeMap<u8, Vec<u8>>,
     /// The id is meant to pass to the pod's next sandbox, and the lease with it, so no RELEASE is sent.
-    pub(crate) inherited: bool,
+    pub(crate) outlives_sandbox: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -76,7 +74,7 @@ impl Kind {
     pub(crate) fn source(self) -> Ipv4Addr {
         match self {
             Self::Renew { address, .. } | Self::Rebind { address } | Self::Release { address, .. } => address,
-            Self::Discover { .. } | Self::Select { .. } | Self::Reboot { .. } | Self::Decline { .. } => NOBODY,
+            Self::Discover { .. } | Self::Select { .. } | Self::Reboot { .. } | Self::Decline { .. } => NO_ADDRESS,
         }
     }
 
@@ -87,7 +85,7 @@ impl Kind {
         }
     }
 
-    /// The neighbour to hand the frame to; `None` is everybody.
+    /// The neighbour to hand the frame to; `None` is a broadcast.
     pub(crate) fn next_hop(self) -> Option<Ipv4Addr> {
         match self {
             Self::Renew { via, .. } => Some(via),
@@ -107,12 +105,12 @@ pub(crate) struct Request {
 
 impl Request {
     /// The UDP payload. `broadcast` asks for broadcast replies while the client has no address.
-    pub(crate) fn encode(&self, profile: &Profile, mac: Mac, broadcast: bool) -> Result<Vec<u8>, EncodeError> {
+    pub(crate) fn encode(&self, profile: &ClientProfile, mac: Mac, broadcast: bool) -> Result<Vec<u8>, EncodeError> {
         let source = self.kind.source();
-        let mut message = Message::new_with_id(self.xid, source, NOBODY, NOBODY, NOBODY, &mac);
+        let mut message = Message::new_with_id(self.xid, source, NO_ADDRESS, NO_ADDRESS, NO_ADDRESS, &mac);
         message.set_secs(self.secs);
         let expects_reply = !matches!(self.kind, Kind::Decline { .. } | Kind::Release { .. });
-        if broadcast && expects_reply && source == NOBODY {
+        if broadcast && expects_reply && source == NO_ADDRESS {
             message.set_flags(Flags::default().set_broadcast());
         }
         let options = message.opts_mut();
@@ -168,15 +166,15 @@ mod tests {
     fn each_message_carries_what_table_5_of_the_rfc_allows() {
         let provided = [(82, b"relay"), (12, b"web-0"), (54, b"bogus"), (55, b"\x03\x01\x06\x0f\x77"), (255, b"bogus")];
         let options = provided.into_iter().map(|(code, value)| (code, value.to_vec())).collect();
-        let profile = Profile { client_id: b"\0id".to_vec(), options, inherited: false };
+        let profile = ClientProfile { client_id: b"\0id".to_vec(), options, outlives_sandbox: false };
         let (address, server) = (ADDRESS, SERVER);
         let cases: [(Kind, u8, &[u8], Ipv4Addr, Ipv4Addr); 7] = [
-            (Kind::Discover { wanted: None }, 1, &[12, 53, 55, 57, 61, 82], NOBODY, Ipv4Addr::BROADCAST),
-            (Kind::Select { address, server }, 3, &[12, 50, 53, 54, 55, 57, 61, 82], NOBODY, Ipv4Addr::BROADCAST),
-            (Kind::Reboot { address }, 3, &[12, 50, 53, 55, 57, 61, 82], NOBODY, Ipv4Addr::BROADCAST),
+            (Kind::Discover { wanted: None }, 1, &[12, 53, 55, 57, 61, 82], NO_ADDRESS, Ipv4Addr::BROADCAST),
+            (Kind::Select { address, server }, 3, &[12, 50, 53, 54, 55, 57, 61, 82], NO_ADDRESS, Ipv4Addr::BROADCAST),
+            (Kind::Reboot { address }, 3, &[12, 50, 53, 55, 57, 61, 82], NO_ADDRESS, Ipv4Addr::BROADCAST),
             (Kind::Renew { address, server, via: server }, 3, &[12, 53, 55, 57, 61, 82], ADDRESS, SERVER),
             (Kind::Rebind { address }, 3, &[12, 53, 55, 57, 61, 82], ADDRESS, Ipv4Addr::BROADCAST),
-            (Kind::Decline { address, server }, 4, &[50, 53, 54, 61], NOBODY, Ipv4Addr::BROADCAST),
+            (Kind::Decline { address, server }, 4, &[50, 53, 54, 61], NO_ADDRESS, Ipv4Addr::BROADCAST),
             (Kind::Release { address, server, via: None }, 7, &[53, 54, 61], ADDRESS, SERVER),
         ];
         for (kind, message_type, codes, ciaddr, destination) in cases {
@@ -186,7 +184,7 @@ mod tests {
             assert_eq!(options.iter().map(|(code, _)| *code).collect::<Vec<_>>(), codes, "{kind:?}");
             assert!(options.contains(&(53, vec![message_type])) && options.contains(&(61, b"\0id".to_vec())));
             assert_eq!((message.ciaddr(), kind.destination()), (ciaddr, destination), "{kind:?}");
-            assert_eq!(message.flags().broadcast(), ciaddr == NOBODY && message_type != 4, "{kind:?}");
+            assert_eq!(message.flags().broadcast(), ciaddr == NO_ADDRESS && message_type != 4, "{kind:?}");
             assert_eq!((bytes.len(), message.xid(), message.secs()), (300, 7, 2));
         }
     }

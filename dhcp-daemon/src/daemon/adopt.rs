@@ -13,38 +13,38 @@ use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value;
 
 use super::leases::span;
-use crate::client::machine::Tenure;
-use crate::client::reply::Grant;
+use crate::client::machine::LeaseState;
+use crate::client::reply::IpSettings;
 use crate::interface::Interface;
 use crate::options;
-use crate::store::{Holder, Key, Record, pod_name};
+use crate::store::{AttachmentKey, Owner, Record, pod_name};
 
 /// Both are paths on the host.
 #[derive(Debug, Clone)]
-pub(super) struct Caches {
+pub(super) struct ResultCaches {
     /// The runtime's state directory. Multus has its own inside it.
     pub(super) dir: PathBuf,
     /// This daemon's socket. A network that names another belongs to another daemon.
     pub(super) socket: PathBuf,
 }
 
-impl Caches {
+impl ResultCaches {
     /// A record for each cached DHCP address that is still on its interface and not `known`. Blocks.
-    pub(super) fn orphans(&self, host: &HostRoot, known: impl Fn(&Key) -> bool) -> Vec<Record> {
+    pub(super) fn unrecorded_leases(&self, host: &HostRoot, known: impl Fn(&AttachmentKey) -> bool) -> Vec<Record> {
         let top = host.locate(&self.dir);
         let dirs = file::list(&top).unwrap_or_default().into_iter().filter(|dir| dir.is_dir()).chain([top]);
         let entries = dirs.flat_map(|dir| {
             Cache::under(&dir).list(None).inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()
         });
-        let orphan = |entry: Cached| {
+        let unrecorded = |entry: Cached| {
             let config = self.own_config(host, &entry)?;
             let (container_id, ifname) = (entry.attachment.container_id.clone(), entry.attachment.ifname.clone());
-            let key =
-                Some(Key { container_id, network: entry.network.name.clone(), ifname }).filter(|key| !known(key))?;
+            let key = Some(AttachmentKey { container_id, network: entry.network.name.clone(), ifname })
+                .filter(|key| !known(key))?;
             let _span = span(&key, &pod_name(&entry.attachment.args)).entered();
             record(host, key, &config, &entry).inspect_err(|error| tracing::info!("not adopted: {error}")).ok()?
         };
-        entries.filter_map(orphan).collect()
+        entries.filter_map(unrecorded).collect()
     }
 
     fn own_config(&self, host: &HostRoot, entry: &Cached) -> Option<Value> {
@@ -60,7 +60,7 @@ impl Caches {
     }
 }
 
-fn record(host: &HostRoot, key: Key, config: &Value, entry: &Cached) -> Result<Option<Record>> {
+fn record(host: &HostRoot, key: AttachmentKey, config: &Value, entry: &Cached) -> Result<Option<Record>> {
     let Cached { attachment, result, .. } = entry;
     // Older runtimes do not cache the namespace, but the result names it.
     let in_result = result.interfaces.iter().find(|link| link.name == key.ifname && !link.sandbox.is_empty());
@@ -68,26 +68,33 @@ fn record(host: &HostRoot, key: Key, config: &Value, entry: &Cached) -> Result<O
     else {
         return Ok(None);
     };
-    let (interface, visit) = Interface::find(host, netns, &key.ifname)?;
+    let (interface, opened) = Interface::find(host, netns, &key.ifname)?;
     let config = Config::parse(config, &mut Vec::new())?.with_upstreams_client_id();
     let profile = options::profile(&config, &key, &attachment.args)?;
     for ip in &result.ips {
         if let IpNet::V4(address) = ip.address
-            && visit.has(address)?
+            && opened.has(address)?
         {
             let mac = in_result.and_then(|link| link.mac.parse::<braid_cni::Mac>().ok()?.as_bytes().try_into().ok());
-            let holder = Holder::new(key, &attachment.args, interface.behind_dummy(&visit)?, profile, mac);
-            return Ok(Some(Record::new(holder, grant(address, ip.gateway, result), Tenure::Adopted)));
+            let owner = Owner::new(key, &attachment.args, interface.behind_dummy(&opened)?, profile, mac);
+            return Ok(Some(Record::new(owner, ip_settings(address, ip.gateway, result), LeaseState::Adopted)));
         }
     }
     Ok(None)
 }
 
-fn grant(address: Ipv4Net, gateway: Option<IpAddr>, result: &CniResult) -> Grant {
+fn ip_settings(address: Ipv4Net, gateway: Option<IpAddr>, result: &CniResult) -> IpSettings {
     let v4 = |ip: Option<IpAddr>| if let Some(IpAddr::V4(ip)) = ip { Some(ip) } else { None };
     let routes = result.routes.iter().filter_map(|route| match route.dst {
         IpNet::V4(destination) => Some((destination, v4(route.gw.or(gateway)).unwrap_or(Ipv4Addr::UNSPECIFIED))),
         IpNet::V6(_) => None,
     });
-    Grant { address, gateway: v4(gateway), routes: routes.collect(), nameservers: vec![], domain: None, search: vec![] }
+    IpSettings {
+        address,
+        gateway: v4(gateway),
+        routes: routes.collect(),
+        nameservers: vec![],
+        domain: None,
+        search: vec![],
+    }
 }

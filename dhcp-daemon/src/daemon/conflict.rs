@@ -6,10 +6,10 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use super::keeper::Command;
+use super::lease_task::Command;
 use super::leases::Leases;
-use crate::store::{Holder, Key};
-use crate::wire::Wire;
+use crate::packet_socket::PacketSocket;
+use crate::store::{AttachmentKey, Owner};
 
 /// For a server with several threads to handle the owner's request before ours.
 const HEAD_START: Duration = Duration::from_millis(50);
@@ -25,29 +25,29 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    pub(super) fn new(holder: &Holder, address: Ipv4Addr) -> Self {
-        Self { client_id: holder.profile.client_id.clone(), address, parent: holder.parent, in_use: true }
+    pub(super) fn new(owner: &Owner, address: Ipv4Addr) -> Self {
+        Self { client_id: owner.profile.client_id.clone(), address, parent: owner.parent, in_use: true }
     }
 }
 
 /// Another live attachment that has the address.
 pub(super) enum Conflict {
     /// To a server the two are one client, so a DECLINE or a RELEASE would end the other's lease.
-    SameClient(Key),
-    OtherClient(Key),
+    SameClient(AttachmentKey),
+    OtherClient(AttachmentKey),
 }
 
-/// Before `holder` takes up an offer of `address`, has its owner remind the server of it. A server that then records
+/// Before `requester` takes up an offer of `address`, has its owner extend its lease. A server that then records
 /// the owner's lease refuses the request. That is better than a DECLINE, after which it may refuse the owner too.
-pub(super) async fn alert_owner(leases: &Leases, holder: &Holder, address: Ipv4Addr) {
+pub(super) async fn refresh_current_owner(leases: &Leases, requester: &Owner, address: Ipv4Addr) {
     let claims = leases.claims_on(address);
-    if claims.iter().any(|(key, claim)| *key == holder.key && claim.in_use) {
+    if claims.iter().any(|(key, claim)| *key == requester.key && claim.in_use) {
         return;
     }
     for (other, claim) in claims {
         if claim.in_use
-            && other.network == holder.key.network
-            && claim.client_id != holder.profile.client_id
+            && other.network == requester.key.network
+            && claim.client_id != requester.profile.client_id
             && leases.ask(&other, Command::Defend).await.is_some()
         {
             tokio::time::sleep(HEAD_START).await;
@@ -55,33 +55,33 @@ pub(super) async fn alert_owner(leases: &Leases, holder: &Holder, address: Ipv4A
     }
 }
 
-/// Notes that `holder` uses `address` from now on, unless another attachment does.
+/// Records that `requester` uses `address` from now on, unless another attachment does.
 pub(super) async fn claim(
     leases: &Leases,
-    holder: &Holder,
+    requester: &Owner,
     address: Ipv4Addr,
-    wire: Option<&Wire>,
+    socket: Option<&PacketSocket>,
 ) -> Result<(), Conflict> {
-    let own = leases.claims_on(address).into_iter().find(|(key, _)| *key == holder.key).map(|(_, claim)| claim);
+    let own = leases.claims_on(address).into_iter().find(|(key, _)| *key == requester.key).map(|(_, claim)| claim);
     // A guest keeps its address through the loss of its lease.
     if own.as_ref().is_some_and(|claim| claim.in_use) {
         return Ok(());
     }
-    let (mut examined, mut answers_arp) = (vec![holder.key.clone()], None);
+    let (mut examined, mut answers_arp) = (vec![requester.key.clone()], None);
     // The list is read again after every wait, so that nothing comes between the last reading and the claim.
     while let Some((other, claim)) = leases.claims_on(address).into_iter().find(|(key, _)| !examined.contains(key)) {
         examined.push(other.clone());
-        let same_client = claim.client_id == holder.profile.client_id;
+        let same_client = claim.client_id == requester.profile.client_id;
         // One that has lost its lease goes on asking for it, and under our id it would get it.
         if !(claim.in_use || same_client && own.is_none()) {
             continue;
         }
         // Two networks may be one segment, or separate ones with the same subnet and, in different namespaces, the same
         // name. Only the link can tell. On one parent it need not, and may not: private macvlans do not hear each other.
-        let same_parent = claim.parent.is_some() && claim.parent == holder.parent;
-        if other.network != holder.key.network || !same_parent {
-            if let (None, Some(wire)) = (answers_arp, wire) {
-                answers_arp = Some(wire.resolve(address).await.is_some());
+        let same_parent = claim.parent.is_some() && claim.parent == requester.parent;
+        if other.network != requester.key.network || !same_parent {
+            if let (None, Some(socket)) = (answers_arp, socket) {
+                answers_arp = Some(socket.resolve(address).await.is_some());
             }
             if answers_arp != Some(true) {
                 continue;
@@ -91,6 +91,6 @@ pub(super) async fn claim(
             return Err(if same_client { Conflict::SameClient(other) } else { Conflict::OtherClient(other) });
         }
     }
-    leases.set_claim(&holder.key, Claim::new(holder, address));
+    leases.set_claim(&requester.key, Claim::new(requester, address));
     Ok(())
 }

@@ -7,22 +7,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use braid_cluster::{Credentials, EventKind, Events, PodRef};
 use tokio::sync::Notify;
 
-use crate::client::machine::{Loss, Tenure};
-use crate::store::{Key, Record};
+use crate::client::machine::{LeaseState, LossReason};
+use crate::store::{AttachmentKey, Record};
 use crate::sys;
 
 /// Room for every lease of a full node, since they all share their server's outage.
 const QUEUE: usize = 1024;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Notice {
+pub(super) enum LeaseEvent {
     Expiring,
-    Lost(Loss),
+    Lost(LossReason),
     /// Only after one of the others.
     Renewed,
 }
 
-impl Notice {
+impl LeaseEvent {
     fn reason(self) -> &'static str {
         match self {
             Self::Expiring => "DHCPLeaseExpiring",
@@ -32,11 +32,12 @@ impl Notice {
     }
 
     fn message(self, record: &Record) -> String {
-        let key = &record.holder.key;
-        let lease = format!("the lease of {} on {} (network {})", record.grant.address.addr(), key.ifname, key.network);
+        let key = &record.owner.key;
+        let lease =
+            format!("the lease of {} on {} (network {})", record.ip_settings.address.addr(), key.ifname, key.network);
         let lost = "the address is off the interface until it is granted again; recreate the pod to get another";
-        match (self, record.tenure) {
-            (Self::Expiring, Tenure::Held(held)) => format!(
+        match (self, record.state) {
+            (Self::Expiring, LeaseState::Held(held)) => format!(
                 "{lease} ends in {}s and no DHCP server answers; check server {}",
                 held.seconds_left(sys::now()),
                 held.server
@@ -44,17 +45,17 @@ impl Notice {
             (Self::Expiring, _) => {
                 format!("{lease} may end at any time, and no DHCP server confirms it; check the server")
             }
-            (Self::Lost(Loss::Expired), _) => format!("{lease} expired: {lost}"),
-            (Self::Lost(Loss::Refused), _) => format!("{lease} was refused by the DHCP server: {lost}"),
+            (Self::Lost(LossReason::Expired), _) => format!("{lease} expired: {lost}"),
+            (Self::Lost(LossReason::Refused), _) => format!("{lease} was refused by the DHCP server: {lost}"),
             (Self::Renewed, _) => format!("{lease} is granted again"),
         }
     }
 }
 
 struct Pending {
-    lease: Key,
+    lease: AttachmentKey,
     pod: PodRef,
-    notice: Notice,
+    event: LeaseEvent,
     message: String,
 }
 
@@ -68,12 +69,12 @@ struct Queue {
 
 impl Queue {
     /// False if there is no room.
-    fn push(&self, event: Pending) -> bool {
+    fn push(&self, newer: Pending) -> bool {
         let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
-        pending.retain(|older| older.lease != event.lease || older.notice.reason() != event.notice.reason());
+        pending.retain(|older| older.lease != newer.lease || older.event.reason() != newer.event.reason());
         let has_room = pending.len() < QUEUE;
         if has_room {
-            pending.push_back(event);
+            pending.push_back(newer);
             self.filled.notify_one();
         }
         has_room
@@ -81,18 +82,18 @@ impl Queue {
 
     async fn pop(&self) -> Pending {
         loop {
-            if let Some(event) = self.pending.lock().unwrap_or_else(PoisonError::into_inner).pop_front() {
-                return event;
+            if let Some(oldest) = self.pending.lock().unwrap_or_else(PoisonError::into_inner).pop_front() {
+                return oldest;
             }
             self.filled.notified().await;
         }
     }
 }
 
-/// Writes notices to the log and, where there is a cluster, to the pod's events.
-pub(super) struct Herald(Option<Arc<Queue>>);
+/// Writes lease events to the log and, where there is a cluster, to the pod.
+pub(super) struct EventRecorder(Option<Arc<Queue>>);
 
-impl Herald {
+impl EventRecorder {
     /// Publishes with `kubeconfig`, or else with the service account if the daemon is in a pod.
     pub(super) fn start(kubeconfig: Option<PathBuf>) -> Self {
         let credentials = Credentials::from_flag(kubeconfig);
@@ -104,17 +105,17 @@ impl Herald {
         Self(Some(queue))
     }
 
-    pub(super) fn tell(&self, notice: Notice, record: &Record) {
-        let message = notice.message(record);
-        match notice {
-            Notice::Expiring => tracing::warn!("{message}"),
-            Notice::Lost(_) => tracing::error!("{message}"),
-            Notice::Renewed => tracing::info!("{message}"),
+    pub(super) fn record(&self, event: LeaseEvent, record: &Record) {
+        let message = event.message(record);
+        match event {
+            LeaseEvent::Expiring => tracing::warn!("{message}"),
+            LeaseEvent::Lost(_) => tracing::error!("{message}"),
+            LeaseEvent::Renewed => tracing::info!("{message}"),
         }
-        let Some((queue, (namespace, name))) = self.0.as_ref().zip(record.holder.pod.split_once('/')) else { return };
-        let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: record.holder.pod_uid.clone() };
-        if !queue.push(Pending { lease: record.holder.key.clone(), pod, notice, message }) {
-            tracing::warn!("event {} is dropped: the API server is not keeping up", notice.reason());
+        let Some((queue, (namespace, name))) = self.0.as_ref().zip(record.owner.pod.split_once('/')) else { return };
+        let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: record.owner.pod_uid.clone() };
+        if !queue.push(Pending { lease: record.owner.key.clone(), pod, event, message }) {
+            tracing::warn!("event {} is dropped: the API server is not keeping up", event.reason());
         }
     }
 }
@@ -128,14 +129,14 @@ async fn publish(credentials: Credentials, queue: Arc<Queue>) {
     };
     let mut events = connect().await;
     loop {
-        let Pending { pod, notice, message, .. } = queue.pop().await;
+        let Pending { pod, event, message, .. } = queue.pop().await;
         // A daemon under systemd may start before its kubeconfig is written.
         if events.is_none() {
             events = connect().await;
         }
         if let Some(events) = &events {
-            let kind = if matches!(notice, Notice::Renewed) { EventKind::Normal } else { EventKind::Warning };
-            events.publish(&pod, kind, notice.reason(), &message).await;
+            let kind = if matches!(event, LeaseEvent::Renewed) { EventKind::Normal } else { EventKind::Warning };
+            events.publish(&pod, kind, event.reason(), &message).await;
         }
     }
 }
@@ -147,18 +148,18 @@ mod tests {
     #[tokio::test]
     async fn a_lease_that_flaps_leaves_room_for_the_others_and_its_last_state_comes_last() {
         let queue = Queue::default();
-        let push = |network: &str, notice| {
-            let lease = Key { container_id: "c".into(), network: network.into(), ifname: "net1".into() };
-            assert!(queue.push(Pending { lease, pod: PodRef::default(), notice, message: String::new() }));
+        let push = |network: &str, event| {
+            let lease = AttachmentKey { container_id: "c".into(), network: network.into(), ifname: "net1".into() };
+            assert!(queue.push(Pending { lease, pod: PodRef::default(), event, message: String::new() }));
         };
         for _ in 0..QUEUE {
-            push("flapping", Notice::Lost(Loss::Refused));
-            push("flapping", Notice::Renewed);
+            push("flapping", LeaseEvent::Lost(LossReason::Refused));
+            push("flapping", LeaseEvent::Renewed);
         }
-        push("other", Notice::Expiring);
-        push("flapping", Notice::Lost(Loss::Expired));
+        push("other", LeaseEvent::Expiring);
+        push("flapping", LeaseEvent::Lost(LossReason::Expired));
         for reason in ["DHCPLeaseRenewed", "DHCPLeaseExpiring", "DHCPLeaseLost"] {
-            assert_eq!(queue.pop().await.notice.reason(), reason);
+            assert_eq!(queue.pop().await.event.reason(), reason);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The node's leases. Each has one task, its keeper, which takes the calls for it one at a time.
+//! The node's leases. Each has one task, which takes the calls for it one at a time.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -11,16 +11,16 @@ use braid_host::root::HostRoot;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span};
 
-use super::adopt::Caches;
+use super::adopt::ResultCaches;
 use super::conflict::Claim;
-use super::events::Herald;
-use super::keeper::{Command, Keeper};
+use super::events::EventRecorder;
+use super::lease_task::{Command, LeaseTask};
 use super::metrics::Metrics;
 use crate::client::machine::Timing;
-use crate::client::reply::Grant;
-use crate::interface::off_thread;
-use crate::store::{Holder, Key, Record, Store, Unreadable};
-use crate::wire::Wire;
+use crate::client::reply::IpSettings;
+use crate::interface::run_blocking;
+use crate::packet_socket::PacketSocket;
+use crate::store::{AttachmentKey, Owner, ReadError, Record, Store};
 
 pub(super) struct Settings {
     pub(super) host: HostRoot,
@@ -28,7 +28,7 @@ pub(super) struct Settings {
     pub(super) timing: Timing,
     pub(super) broadcast: bool,
     pub(super) metrics: Metrics,
-    pub(super) herald: Herald,
+    pub(super) recorder: EventRecorder,
 }
 
 struct Entry {
@@ -39,19 +39,19 @@ struct Entry {
 
 pub(super) struct Leases {
     pub(super) settings: Settings,
-    entries: Mutex<HashMap<Key, Entry>>,
+    entries: Mutex<HashMap<AttachmentKey, Entry>>,
 }
 
-/// Takes a keeper off the list however its task ends.
-struct Listing(Arc<Leases>, Key);
+/// Takes a lease off the list however its task ends.
+struct EntryGuard(Arc<Leases>, AttachmentKey);
 
-impl Drop for Listing {
+impl Drop for EntryGuard {
     fn drop(&mut self) {
         self.0.entries().remove(&self.1);
     }
 }
 
-pub(super) fn span(key: &Key, pod: &str) -> Span {
+pub(super) fn span(key: &AttachmentKey, pod: &str) -> Span {
     // At this level, the fields also appear when only errors are logged.
     tracing::error_span!(parent: None, "lease", pod, network = key.network, sandbox = key.container_id, interface = key.ifname)
 }
@@ -65,19 +65,19 @@ impl Leases {
         self.entries().len()
     }
 
-    /// Starts a keeper for each record. One whose interface is gone ends at once.
+    /// Starts a task for each record. One whose interface is gone ends at once.
     pub(super) fn resume(self: &Arc<Self>) -> Result<(), FileError> {
         for record in self.settings.store.all()? {
             match record {
                 Ok(mut record) => {
-                    if record.holder.interface.upgrade(&self.settings.host) {
+                    if record.owner.interface.upgrade(&self.settings.host) {
                         self.settings.store.put(&record).unwrap_or_else(|error| tracing::warn!("{error}"));
                     }
-                    self.keep(record);
+                    self.resume_task(record);
                 }
                 Err(error) => {
                     tracing::warn!("{error}");
-                    if let Unreadable::Damaged { path, .. } = error {
+                    if let ReadError::Damaged { path, .. } = error {
                         file::remove(&path)?;
                     }
                 }
@@ -86,67 +86,78 @@ impl Leases {
         Ok(())
     }
 
-    /// Takes over the leases that the result caches show and no keeper has.
-    pub(super) async fn adopt(self: &Arc<Self>, caches: &Caches) {
+    /// Takes over the leases that the result caches show and no task has.
+    pub(super) async fn adopt(self: &Arc<Self>, caches: &ResultCaches) {
         let (leases, caches) = (Arc::clone(self), caches.clone());
-        let found = off_thread(move || caches.orphans(&leases.settings.host, |key| leases.entries().contains_key(key)));
+        let found = run_blocking(move || {
+            caches.unrecorded_leases(&leases.settings.host, |key| leases.entries().contains_key(key))
+        });
         for record in found.await {
-            if self.entries().contains_key(&record.holder.key) {
+            if self.entries().contains_key(&record.owner.key) {
                 continue;
             }
-            let span = span(&record.holder.key, &record.holder.pod);
-            tracing::info!(parent: &span, "adopting {} from the CNI result cache", record.grant.address);
+            let span = span(&record.owner.key, &record.owner.pod);
+            tracing::info!(parent: &span, "adopting {} from the CNI result cache", record.ip_settings.address);
             if let Err(error) = self.settings.store.put(&record) {
                 tracing::warn!(parent: &span, "{error}");
             }
-            self.keep(record);
+            self.resume_task(record);
         }
     }
 
-    /// The lease of `holder`, acquired through `wire` within `timeout` unless it exists. Dropping the future cancels an
-    /// acquisition.
-    pub(super) async fn allocate(self: &Arc<Self>, holder: Holder, wire: Wire, timeout: Duration) -> Result<Grant> {
-        let command = |answer| Command::Allocate(Box::new(holder.interface.clone()), answer);
-        if let Some(outcome) = self.ask(&holder.key, command).await {
+    /// The lease of `owner`, acquired through `socket` within `timeout` unless it exists. Dropping the future cancels
+    /// an acquisition.
+    pub(super) async fn allocate(
+        self: &Arc<Self>,
+        owner: Owner,
+        socket: PacketSocket,
+        timeout: Duration,
+    ) -> Result<IpSettings> {
+        let command = |answer| Command::Allocate(Box::new(owner.interface.clone()), answer);
+        if let Some(outcome) = self.ask(&owner.key, command).await {
             return outcome;
         }
         let (answer, outcome) = oneshot::channel();
-        self.start(Keeper::acquiring(Arc::clone(self), holder, wire, timeout, answer), None);
+        self.start(LeaseTask::acquiring(Arc::clone(self), owner, socket, timeout, answer), None);
         outcome.await.map_err(|_| Error::new(Code::TRY_AGAIN, "the DHCP daemon is stopping; try again"))?
     }
 
-    pub(super) async fn check(&self, key: &Key) -> Result<Grant> {
+    pub(super) async fn check(&self, key: &AttachmentKey) -> Result<IpSettings> {
         self.ask(key, Command::Check).await.unwrap_or_else(|| {
             let message = format!("the DHCP daemon holds no lease for interface {}; recreate the pod", key.ifname);
             Err(Error::new(Code::UNKNOWN_CONTAINER, message))
         })
     }
 
-    pub(super) async fn release(&self, key: &Key) -> Result<()> {
+    pub(super) async fn release(&self, key: &AttachmentKey) -> Result<()> {
         self.ask(key, Command::Release).await.unwrap_or_else(|| Ok(self.settings.store.remove(key)?))
     }
 
     /// What a GC ends. An acquisition is spared: it may have begun after the runtime made its list.
-    pub(super) fn garbage(&self, network: &str, valid: &[AttachmentId]) -> Vec<Key> {
+    pub(super) fn garbage(&self, network: &str, valid: &[AttachmentId]) -> Vec<AttachmentKey> {
         let entries = self.entries();
         let leased = entries.iter().filter(|(_, entry)| entry.claim.is_some()).map(|(key, _)| key);
         leased.filter(|key| key.is_garbage(network, valid)).cloned().collect()
     }
 
-    pub(super) fn claims_on(&self, address: Ipv4Addr) -> Vec<(Key, Claim)> {
+    pub(super) fn claims_on(&self, address: Ipv4Addr) -> Vec<(AttachmentKey, Claim)> {
         let entries = self.entries();
         let claims = entries.iter().filter_map(|(key, entry)| Some((key, entry.claim.as_ref()?)));
         claims.filter(|(_, claim)| claim.address == address).map(|(key, claim)| (key.clone(), claim.clone())).collect()
     }
 
-    pub(super) fn set_claim(&self, key: &Key, claim: Claim) {
+    pub(super) fn set_claim(&self, key: &AttachmentKey, claim: Claim) {
         if let Some(entry) = self.entries().get_mut(key) {
             entry.claim = Some(claim);
         }
     }
 
-    /// Gives a command to the keeper of `key`. `None` if there is none, or it ended rather than answer.
-    pub(super) async fn ask<T>(&self, key: &Key, command: impl Fn(oneshot::Sender<T>) -> Command) -> Option<T> {
+    /// Gives a command to the task of `key`. `None` if there is none, or it ended rather than answer.
+    pub(super) async fn ask<T>(
+        &self,
+        key: &AttachmentKey,
+        command: impl Fn(oneshot::Sender<T>) -> Command,
+    ) -> Option<T> {
         loop {
             let (answer, outcome) = oneshot::channel();
             self.entries().get(key)?.commands.send(command(answer)).ok()?;
@@ -156,25 +167,25 @@ impl Leases {
         }
     }
 
-    fn keep(self: &Arc<Self>, record: Record) {
-        let claim = Claim::new(&record.holder, record.grant.address.addr());
-        self.start(Keeper::resuming(Arc::clone(self), record), Some(claim));
+    fn resume_task(self: &Arc<Self>, record: Record) {
+        let claim = Claim::new(&record.owner, record.ip_settings.address.addr());
+        self.start(LeaseTask::resuming(Arc::clone(self), record), Some(claim));
     }
 
-    fn start(self: &Arc<Self>, keeper: Keeper, claim: Option<Claim>) {
-        let Holder { key, pod, .. } = keeper.holder();
-        let (span, listing) = (span(key, pod), Listing(Arc::clone(self), key.clone()));
+    fn start(self: &Arc<Self>, task: LeaseTask, claim: Option<Claim>) {
+        let Owner { key, pod, .. } = task.owner();
+        let (span, guard) = (span(key, pod), EntryGuard(Arc::clone(self), key.clone()));
         let (commands, inbox) = mpsc::unbounded_channel();
         self.entries().insert(key.clone(), Entry { commands, claim });
-        let mut keeper = Box::new(keeper);
-        let task = async move {
-            let _listing = listing;
-            keeper.run(inbox).await;
+        let mut task = Box::new(task);
+        let run = async move {
+            let _guard = guard;
+            task.run(inbox).await;
         };
-        tokio::spawn(task.instrument(span));
+        tokio::spawn(run.instrument(span));
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<Key, Entry>> {
+    fn entries(&self) -> MutexGuard<'_, HashMap<AttachmentKey, Entry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

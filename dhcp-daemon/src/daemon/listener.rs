@@ -10,7 +10,7 @@ use socket2::SockRef;
 use tokio::net::{UnixListener, UnixStream};
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Unusable {
+pub(super) enum ListenerError {
     #[error("socket activation passed {0} descriptors; the socket unit must have one ListenStream")]
     TooMany(u32),
     #[error("socket activation did not pass a listening Unix socket: {0}")]
@@ -18,11 +18,11 @@ pub(super) enum Unusable {
     #[error(transparent)]
     Bind(#[from] BindError),
     #[error("{} was removed or replaced, so no plugin can reach this daemon; start it again", .0.display())]
-    Displaced(PathBuf),
+    Replaced(PathBuf),
 }
 
 /// The socket that systemd passed, if any. Call it before opening any file.
-pub(super) fn inherited() -> Result<Option<std::os::unix::net::UnixListener>, Unusable> {
+pub(super) fn inherited() -> Result<Option<std::os::unix::net::UnixListener>, ListenerError> {
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     match number("LISTEN_FDS").filter(|_| number("LISTEN_PID") == Some(std::process::id())) {
         None | Some(0) => Ok(None),
@@ -35,7 +35,7 @@ pub(super) fn inherited() -> Result<Option<std::os::unix::net::UnixListener>, Un
             socket.set_nonblocking(true)?;
             Ok(Some(descriptor.into()))
         }
-        Some(count) => Err(Unusable::TooMany(count)),
+        Some(count) => Err(ListenerError::TooMany(count)),
     }
 }
 
@@ -49,7 +49,7 @@ impl Listener {
     pub(super) async fn open(
         inherited: Option<std::os::unix::net::UnixListener>,
         path: &Path,
-    ) -> Result<Self, Unusable> {
+    ) -> Result<Self, ListenerError> {
         Ok(match inherited {
             Some(socket) => Self { socket: UnixListener::from_std(socket)?, own: None },
             None => Self { socket: socket::bind(path).await?, own: Some((path.to_owned(), inode(path))) },
@@ -61,12 +61,12 @@ impl Listener {
     }
 
     /// Ends when the socket's file is no longer ours, as after the init container of upstream's DaemonSet has run.
-    pub(super) async fn displaced(&self) -> Unusable {
+    pub(super) async fn replaced(&self) -> ListenerError {
         let Some((path, own)) = &self.own else { return std::future::pending().await };
         while inode(path) == *own {
             tokio::time::sleep(Duration::from_secs(2)).await;
         }
-        Unusable::Displaced(path.clone())
+        ListenerError::Replaced(path.clone())
     }
 }
 

@@ -8,14 +8,14 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::client::machine::{Loss, Tenure};
-use crate::client::reply::Verdict;
+use crate::client::machine::{LeaseState, LossReason};
+use crate::client::reply::ReplyKind;
 use crate::client::request::Kind;
 
 type Label = [(&'static str, &'static str); 1];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum StateLabel {
     Acquiring,
     Bound,
     Renewing,
@@ -24,18 +24,18 @@ pub(super) enum Standing {
     Lost,
 }
 
-impl Standing {
+impl StateLabel {
     const ALL: [Self; 6] =
         [Self::Acquiring, Self::Bound, Self::Renewing, Self::Rebinding, Self::Unconfirmed, Self::Lost];
 
-    pub(super) fn of(tenure: Option<Tenure>, now: Duration) -> Self {
-        match tenure {
+    pub(super) fn of(state: Option<LeaseState>, now: Duration) -> Self {
+        match state {
             None => Self::Acquiring,
-            Some(Tenure::Held(lease)) if now < lease.renew_at => Self::Bound,
-            Some(Tenure::Held(lease)) if now < lease.rebind_at => Self::Renewing,
-            Some(Tenure::Held(_)) => Self::Rebinding,
-            Some(Tenure::Adopted) => Self::Unconfirmed,
-            Some(Tenure::Lost) => Self::Lost,
+            Some(LeaseState::Held(lease)) if now < lease.renew_at => Self::Bound,
+            Some(LeaseState::Held(lease)) if now < lease.rebind_at => Self::Renewing,
+            Some(LeaseState::Held(_)) => Self::Rebinding,
+            Some(LeaseState::Adopted) => Self::Unconfirmed,
+            Some(LeaseState::Lost) => Self::Lost,
         }
     }
 
@@ -67,8 +67,10 @@ impl Metrics {
         let (leases, near_expiry, sent, received, lost) = Default::default();
         let metrics = Self { calls, leases, near_expiry, sent, received, lost };
         // An alert on an increase misses the first one unless the series starts at zero.
-        Standing::ALL.iter().for_each(|standing| drop(metrics.leases.get_or_create(&standing.label())));
-        [Loss::Expired, Loss::Refused].iter().for_each(|loss| drop(metrics.lost.get_or_create(&reason(*loss))));
+        StateLabel::ALL.iter().for_each(|state| drop(metrics.leases.get_or_create(&state.label())));
+        [LossReason::Expired, LossReason::Refused]
+            .iter()
+            .for_each(|loss| drop(metrics.lost.get_or_create(&reason(*loss))));
         let registry = registry.sub_registry_with_prefix("braid_dhcp");
         registry.register("leases", "Leases by state", metrics.leases.clone());
         let help = "Leases past their rebinding time, or adopted and not yet confirmed";
@@ -79,52 +81,52 @@ impl Metrics {
         metrics
     }
 
-    pub(super) fn gauged(&self) -> Gauged {
-        Gauged { leases: self.leases.clone(), near_expiry: self.near_expiry.clone(), standing: None }
+    pub(super) fn gauges(&self) -> LeaseGauges {
+        LeaseGauges { leases: self.leases.clone(), near_expiry: self.near_expiry.clone(), state: None }
     }
 
     pub(super) fn sent(&self, kind: Kind) {
         self.sent.get_or_create(&[("type", kind.name())]).inc();
     }
 
-    pub(super) fn received(&self, verdict: Verdict) {
-        let name = match verdict {
-            Verdict::Offer => "offer",
-            Verdict::Ack => "ack",
-            Verdict::Nak => "nak",
+    pub(super) fn received(&self, kind: ReplyKind) {
+        let name = match kind {
+            ReplyKind::Offer => "offer",
+            ReplyKind::Ack => "ack",
+            ReplyKind::Nak => "nak",
         };
         self.received.get_or_create(&[("type", name)]).inc();
     }
 
-    pub(super) fn lost(&self, loss: Loss) {
+    pub(super) fn lost(&self, loss: LossReason) {
         self.lost.get_or_create(&reason(loss)).inc();
     }
 }
 
-fn reason(loss: Loss) -> Label {
-    [("reason", if loss == Loss::Expired { "expired" } else { "refused" })]
+fn reason(loss: LossReason) -> Label {
+    [("reason", if loss == LossReason::Expired { "expired" } else { "refused" })]
 }
 
 /// One lease's share of the gauges, which ends when it is dropped.
-pub(super) struct Gauged {
+pub(super) struct LeaseGauges {
     leases: Family<Label, Gauge>,
     near_expiry: Gauge,
-    standing: Option<Standing>,
+    state: Option<StateLabel>,
 }
 
-impl Gauged {
-    pub(super) fn set(&mut self, standing: Option<Standing>) {
-        for (standing, step) in [(std::mem::replace(&mut self.standing, standing), -1), (standing, 1)] {
-            let Some(standing) = standing else { continue };
-            self.leases.get_or_create(&standing.label()).inc_by(step);
-            if matches!(standing, Standing::Rebinding | Standing::Unconfirmed) {
+impl LeaseGauges {
+    pub(super) fn set(&mut self, state: Option<StateLabel>) {
+        for (state, step) in [(std::mem::replace(&mut self.state, state), -1), (state, 1)] {
+            let Some(state) = state else { continue };
+            self.leases.get_or_create(&state.label()).inc_by(step);
+            if matches!(state, StateLabel::Rebinding | StateLabel::Unconfirmed) {
                 self.near_expiry.inc_by(step);
             }
         }
     }
 }
 
-impl Drop for Gauged {
+impl Drop for LeaseGauges {
     fn drop(&mut self) {
         self.set(None);
     }

@@ -3,7 +3,7 @@
 mod adopt;
 mod conflict;
 mod events;
-mod keeper;
+mod lease_task;
 mod leases;
 mod listener;
 mod metrics;
@@ -24,13 +24,13 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::client::machine::Timing;
 use crate::store::Store;
-use events::Herald;
+use events::EventRecorder;
 use leases::{Leases, Settings};
 use listener::Listener;
 use metrics::Metrics;
 
 /// Upstream's daemon may have stopped in the middle of an ADD, whose result reaches the cache only afterwards.
-const SECOND_ADOPTION: Duration = Duration::from_secs(30);
+const SECOND_ADOPTION_DELAY: Duration = Duration::from_secs(30);
 
 /// Obtains and renews DHCP leases for the dhcp CNI plugin
 #[derive(Debug, clap::Parser)]
@@ -76,13 +76,13 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Fatal {
+enum DaemonError {
     #[error("-pidfile {0:?} is not an absolute path")]
     RelativePidfile(String),
     #[error(transparent)]
     Socket(#[from] socket::BindError),
     #[error(transparent)]
-    Listener(#[from] listener::Unusable),
+    Listener(#[from] listener::ListenerError),
     #[error(transparent)]
     Port(#[from] monitor::ListenError),
     #[error(transparent)]
@@ -105,9 +105,9 @@ pub fn run_daemon() -> ExitCode {
     }
 }
 
-fn start(flags: &Options) -> Result<(), Fatal> {
+fn start(flags: &Options) -> Result<(), DaemonError> {
     if !flags.pidfile.is_empty() && Path::new(&flags.pidfile).is_relative() {
-        return Err(Fatal::RelativePidfile(flags.pidfile.clone()));
+        return Err(DaemonError::RelativePidfile(flags.pidfile.clone()));
     }
     let inherited = listener::inherited()?;
     // In an outage every lease has a socket open, and systemd's soft limit is 1,024.
@@ -127,7 +127,7 @@ fn start(flags: &Options) -> Result<(), Fatal> {
     outcome
 }
 
-async fn serve(flags: &Options, inherited: Option<std::os::unix::net::UnixListener>) -> Result<(), Fatal> {
+async fn serve(flags: &Options, inherited: Option<std::os::unix::net::UnixListener>) -> Result<(), DaemonError> {
     let termination = braid_service::termination()?;
     let host = HostRoot::at(std::path::absolute(if flags.hostprefix.is_empty() { "/" } else { &flags.hostprefix })?);
     // The plugin looks for the records beside the socket that it dials, so an inherited socket's own name wins.
@@ -155,10 +155,14 @@ async fn serve(flags: &Options, inherited: Option<std::os::unix::net::UnixListen
         tokio::spawn(monitor::serve(monitor::listen(address).await?, registry, check));
     }
 
-    let timing = Timing { answer: flags.timeout, longest_pause: flags.resendmax, acquisition: flags.resendtimeout };
-    let herald = Herald::start(flags.kubeconfig.clone());
-    let leases = Leases::new(Settings { host, store, timing, broadcast: flags.broadcast, metrics, herald });
-    let caches = adopt::Caches { dir: flags.cnidir.clone(), socket: name };
+    let timing = Timing {
+        reply_timeout: flags.timeout,
+        longest_pause: flags.resendmax,
+        acquisition_timeout: flags.resendtimeout,
+    };
+    let recorder = EventRecorder::start(flags.kubeconfig.clone());
+    let leases = Leases::new(Settings { host, store, timing, broadcast: flags.broadcast, metrics, recorder });
+    let caches = adopt::ResultCaches { dir: flags.cnidir.clone(), socket: name };
     leases.resume()?;
     leases.adopt(&caches).await;
     if !flags.pidfile.is_empty() {
@@ -169,13 +173,13 @@ async fn serve(flags: &Options, inherited: Option<std::os::unix::net::UnixListen
 
     let late = Arc::clone(&leases);
     tokio::spawn(async move {
-        tokio::time::sleep(SECOND_ADOPTION).await;
+        tokio::time::sleep(SECOND_ADOPTION_DELAY).await;
         late.adopt(&caches).await;
     });
     let outcome = tokio::select! {
         () = termination => Ok(()),
         () = server::serve(&listener, &leases) => Ok(()),
-        displaced = listener.displaced() => Err(displaced.into()),
+        replaced = listener.replaced() => Err(replaced.into()),
     };
     tracing::info!(leases = leases.count(), "stopping; the next daemon carries on with the leases");
     if !flags.pidfile.is_empty() {

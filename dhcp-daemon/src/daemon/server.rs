@@ -12,10 +12,10 @@ use tracing::Instrument;
 
 use super::leases::{Leases, Settings, span};
 use super::listener::Listener;
-use crate::interface::{Interface, Unreachable, off_thread};
-use crate::rpc::{Broken, Request};
-use crate::store::{Holder, Key, pod_name};
-use crate::wire::{Sender, Wire};
+use crate::interface::{Interface, InterfaceError, run_blocking};
+use crate::packet_socket::{PacketSocket, Sender};
+use crate::rpc::{Request, RpcError};
+use crate::store::{AttachmentKey, Owner, pod_name};
 use crate::{options, result};
 
 /// For a plugin to state its call, and again to take the answer.
@@ -25,16 +25,16 @@ pub(super) async fn serve(listener: &Listener, leases: &Arc<Leases>) {
     loop {
         let (stream, leases) = (listener.accept().await, Arc::clone(leases));
         tokio::spawn(async move {
-            match converse(stream, &leases).await {
+            match serve_connection(stream, &leases).await {
                 // STATUS, and a second daemon, only see whether anybody answers.
-                Ok(()) | Err(Broken::Closed) => {}
+                Ok(()) | Err(RpcError::Closed) => {}
                 Err(error) => tracing::warn!("a call is dropped: {error}"),
             }
         });
     }
 }
 
-async fn converse(stream: UnixStream, leases: &Arc<Leases>) -> Result<(), Broken> {
+async fn serve_connection(stream: UnixStream, leases: &Arc<Leases>) -> Result<(), RpcError> {
     let (mut request, call) = timeout(PEER_TIMEOUT, Request::receive(stream)).await.map_err(io::Error::from)??;
     let outcome = match call {
         Ok(call) => handle(call, &mut request, leases).await,
@@ -44,7 +44,7 @@ async fn converse(stream: UnixStream, leases: &Arc<Leases>) -> Result<(), Broken
 }
 
 async fn handle(call: Call, request: &mut Request, leases: &Arc<Leases>) -> Result<Option<CniResult>> {
-    let span = span(&Key::of(&call), &pod_name(&Args::parse_lenient(&call.raw_args)));
+    let span = span(&AttachmentKey::of(&call), &pod_name(&Args::parse_lenient(&call.raw_args)));
     let (verb, start) = (call.verb, Instant::now());
     let outcome = tokio::select! {
         outcome = perform(call, request.timeout, leases).instrument(span.clone()) => outcome,
@@ -58,7 +58,7 @@ async fn handle(call: Call, request: &mut Request, leases: &Arc<Leases>) -> Resu
 }
 
 async fn perform(call: Call, timeout: Option<Duration>, leases: &Arc<Leases>) -> Result<Option<CniResult>> {
-    let key = Key::of(&call);
+    let key = AttachmentKey::of(&call);
     match call.verb {
         Verb::Del => leases.release(&key).await.map(|()| None),
         Verb::Gc => {
@@ -76,7 +76,7 @@ async fn perform(call: Call, timeout: Option<Duration>, leases: &Arc<Leases>) ->
     }
 }
 
-async fn add(call: Call, key: Key, timeout: Option<Duration>, leases: &Arc<Leases>) -> Result<CniResult> {
+async fn add(call: Call, key: AttachmentKey, timeout: Option<Duration>, leases: &Arc<Leases>) -> Result<CniResult> {
     let config = Config::parse(&call.config, &mut Vec::new())?;
     let args = Args::parse_lenient(&call.raw_args);
     let profile = options::profile(&config, &key, &args)?;
@@ -85,15 +85,15 @@ async fn add(call: Call, key: Key, timeout: Option<Duration>, leases: &Arc<Lease
     drop(call);
     let Settings { host, broadcast, timing, .. } = &leases.settings;
     let (host, broadcast) = (host.clone(), *broadcast);
-    let prepared = off_thread(move || {
-        let (interface, visit) = Interface::find(&host, &netns, &ifname)?;
-        visit.set_up()?;
-        let wire = Wire::open(&visit, Sender::link(&visit, None, broadcast)?)?;
-        let holder = Holder::new(key, &args, interface, profile, Some(wire.sender.mac));
-        let parent = visit.link.parent.filter(|_| visit.link.parent_is_foreign);
-        Ok::<_, Unreachable>((Holder { parent, ..holder }, wire))
+    let prepared = run_blocking(move || {
+        let (interface, opened) = Interface::find(&host, &netns, &ifname)?;
+        opened.set_up()?;
+        let socket = PacketSocket::open(&opened, Sender::for_link(&opened, None, broadcast)?)?;
+        let owner = Owner::new(key, &args, interface, profile, Some(socket.sender.mac));
+        let parent = opened.link.parent.filter(|_| opened.link.parent_is_foreign);
+        Ok::<_, InterfaceError>((Owner { parent, ..owner }, socket))
     });
-    let (holder, wire) = prepared.await?;
-    let timeout = timeout.map_or(timing.acquisition, |timeout| timeout.min(timing.acquisition));
-    Ok(result::of_lease(&config, &leases.allocate(holder, wire, timeout).await?))
+    let (owner, socket) = prepared.await?;
+    let timeout = timeout.map_or(timing.acquisition_timeout, |timeout| timeout.min(timing.acquisition_timeout));
+    Ok(result::of_lease(&config, &leases.allocate(owner, socket, timeout).await?))
 }

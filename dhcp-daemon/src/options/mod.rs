@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use braid_cni::{Args, Error, Result, quote};
 use braid_netconf::dhcp::{CLIENT_ID, ClientIdSource, Config, HOST_NAME, MAX_OPTION};
 
-use crate::client::request::Profile;
-use crate::store::Key;
+use crate::client::request::ClientProfile;
+use crate::store::AttachmentKey;
 
 const PARAMETER_LIST: u8 = 55;
 /// What fits in an Ethernet frame beside the headers and the client's own options.
 const MAX_OPTIONS: usize = 1200;
 
-pub(crate) fn profile(config: &Config, key: &Key, args: &Args) -> Result<Profile> {
+pub(crate) fn profile(config: &Config, key: &AttachmentKey, args: &Args) -> Result<ClientProfile> {
     let mut options = BTreeMap::new();
     if let Some(pod) = args.get("K8S_POD_NAME").filter(|_| config.send_hostname) {
         options.insert(HOST_NAME, host_name(pod));
@@ -38,11 +38,11 @@ pub(crate) fn profile(config: &Config, key: &Key, args: &Args) -> Result<Profile
     if size > MAX_OPTIONS {
         return Err(Error::config(format!("ipam.provide makes {size} bytes of options; {MAX_OPTIONS} fit a packet")));
     }
-    Ok(Profile { client_id, options, inherited: config.client_id != ClientIdSource::Sandbox })
+    Ok(ClientProfile { client_id, options, outlives_sandbox: config.client_id != ClientIdSource::Sandbox })
 }
 
 /// Type 0, then `OWNER/NETWORK/INTERFACE`.
-fn derive_client_id(source: ClientIdSource, key: &Key, args: &Args) -> Result<Vec<u8>> {
+fn derive_client_id(source: ClientIdSource, key: &AttachmentKey, args: &Args) -> Result<Vec<u8>> {
     let arg =
         |name| args.get(name).ok_or_else(|| Error::config(format!("ipam.clientID needs {name}, which CNI_ARGS lacks")));
     let container_id = match source {
@@ -50,7 +50,7 @@ fn derive_client_id(source: ClientIdSource, key: &Key, args: &Args) -> Result<Ve
         ClientIdSource::PodUid => arg("K8S_POD_UID")?.to_owned(),
         ClientIdSource::PodName => format!("{}/{}", arg("K8S_POD_NAMESPACE")?, arg("K8S_POD_NAME")?),
     };
-    let owner = Key { container_id, ..key.clone() };
+    let owner = AttachmentKey { container_id, ..key.clone() };
     let mut id = format!("\0{owner}").into_bytes();
     // Cutting alone could make two pods one. A sandbox's id must stay as upstream makes it, or leases would move.
     if id.len() > MAX_OPTION && source != ClientIdSource::Sandbox {

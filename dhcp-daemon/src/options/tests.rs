@@ -8,12 +8,12 @@ fn config(ipam: &Value) -> Config {
     Config::parse(&json!({"ipam": ipam}), &mut Vec::new()).unwrap()
 }
 
-fn try_profile(ipam: &Value, container: &str, args: &str) -> Result<Profile> {
-    let key = Key { container_id: container.into(), network: "lan".into(), ifname: "net1".into() };
+fn try_profile(ipam: &Value, container: &str, args: &str) -> Result<ClientProfile> {
+    let key = AttachmentKey { container_id: container.into(), network: "lan".into(), ifname: "net1".into() };
     super::profile(&config(ipam), &key, &Args::parse_lenient(args))
 }
 
-fn profile(ipam: &Value) -> Profile {
+fn profile(ipam: &Value) -> ClientProfile {
     try_profile(ipam, "c1", POD).unwrap()
 }
 
@@ -42,9 +42,13 @@ fn client_ids_follow_the_configuration() {
         (provided(0.into()), "\0web.v2-0", false),
         (json!({"provide": [{"option": "61", "fromArg": "ABSENT", "type": 0}]}), "\0c1/lan/net1", false),
     ];
-    for (ipam, id, inherited) in cases {
+    for (ipam, id, outlives_sandbox) in cases {
         let profile = profile(&ipam);
-        assert_eq!((profile.client_id.as_slice(), profile.inherited), (id.as_bytes(), inherited), "{ipam}");
+        assert_eq!(
+            (profile.client_id.as_slice(), profile.outlives_sandbox),
+            (id.as_bytes(), outlives_sandbox),
+            "{ipam}"
+        );
     }
 }
 

@@ -18,7 +18,7 @@ use gob::{Decoder, Encoder, Value};
 
 const CONNECT: &str = "CONNECT /_goRPC_ HTTP/1.0";
 const CONNECTED: &str = "HTTP/1.0 200 Connected to Go RPC";
-const OWN_HEADER: &str = "Braid-Protocol: 1";
+const BRAID_HEADER: &str = "Braid-Protocol: 1";
 const MAX_HEAD: usize = 4096;
 const FULL_BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 
@@ -32,13 +32,13 @@ const METHODS: [(Verb, &str); 4] = [
 
 /// A conversation that ended before its answer.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Broken {
+pub(crate) enum RpcError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("the connection was closed")]
     Closed,
     #[error("the peer does not speak Go's RPC protocol")]
-    Foreign,
+    WrongProtocol,
     #[error(transparent)]
     Malformed(#[from] gob::Malformed),
 }
@@ -54,11 +54,11 @@ impl Connection {
     }
 
     /// The lines of an HTTP head. Go ends them with a bare LF.
-    async fn head(&mut self) -> Result<Vec<String>, Broken> {
+    async fn head(&mut self) -> Result<Vec<String>, RpcError> {
         let mut bytes = Vec::new();
         while bytes.len() < MAX_HEAD {
             if self.stream.read_buf(&mut bytes).await? == 0 {
-                return Err(Broken::Closed);
+                return Err(RpcError::Closed);
             }
             let length = (0..=bytes.len()).find(|&n| bytes[..n].ends_with(b"\n\n") || bytes[..n].ends_with(b"\n\r\n"));
             if let Some(length) = length {
@@ -66,23 +66,23 @@ impl Connection {
                 return Ok(String::from_utf8_lossy(&bytes[..length]).lines().map(str::to_owned).collect());
             }
         }
-        Err(Broken::Foreign)
+        Err(RpcError::WrongProtocol)
     }
 
-    async fn value(&mut self) -> Result<Value, Broken> {
+    async fn value(&mut self) -> Result<Value, RpcError> {
         loop {
             if let Some(value) = self.decoder.next()? {
                 return Ok(value);
             }
             let mut bytes = Vec::with_capacity(4096);
             if self.stream.read_buf(&mut bytes).await? == 0 {
-                return Err(Broken::Closed);
+                return Err(RpcError::Closed);
             }
             self.decoder.feed(&bytes);
         }
     }
 
-    async fn send(&mut self, header_and_body: [(&gob::Type, Value); 2]) -> Result<(), Broken> {
+    async fn send(&mut self, header_and_body: [(&gob::Type, Value); 2]) -> Result<(), RpcError> {
         let mut encoder = Encoder::default();
         header_and_body.iter().for_each(|(kind, value)| encoder.push(kind, value));
         Ok(self.stream.write_all(&encoder.finish()).await?)
@@ -93,12 +93,12 @@ impl Connection {
 pub(crate) struct Client {
     connection: Connection,
     /// Whether the daemon is Braid's, and so knows CHECK, GC and the keys that Braid adds.
-    pub(crate) is_own: bool,
+    pub(crate) is_braid: bool,
 }
 
 impl Client {
     /// Waits for as long as the daemon does not accept or greet, so the caller must set a limit.
-    pub(crate) async fn connect(socket: &Path) -> Result<Self, Broken> {
+    pub(crate) async fn connect(socket: &Path) -> Result<Self, RpcError> {
         let mut connection = loop {
             match UnixStream::connect(socket).await {
                 // A full backlog: the daemon exists, and is busy or stuck.
@@ -109,9 +109,9 @@ impl Client {
         connection.stream.write_all(format!("{CONNECT}\n\n").as_bytes()).await?;
         let head = connection.head().await?;
         if head.first().is_none_or(|status| status != CONNECTED) {
-            return Err(Broken::Foreign);
+            return Err(RpcError::WrongProtocol);
         }
-        Ok(Self { connection, is_own: head.iter().any(|line| line == OWN_HEADER) })
+        Ok(Self { connection, is_braid: head.iter().any(|line| line == BRAID_HEADER) })
     }
 
     /// Has the daemon do `verb`, and Braid's give up an ADD after `timeout`. DEL and GC give an empty result.
@@ -120,7 +120,7 @@ impl Client {
         verb: Verb,
         call: &Call,
         timeout: Duration,
-    ) -> Result<Result<CniResult, Error>, Broken> {
+    ) -> Result<Result<CniResult, Error>, RpcError> {
         let method = METHODS.iter().find(|(known, _)| *known == verb).map_or("", |(_, name)| name);
         let header = Value::record([("ServiceMethod", method.into())]);
         self.connection
@@ -146,13 +146,13 @@ pub(crate) struct Request {
 
 impl Request {
     /// Greets a plugin and reads its call, which may be invalid and still deserves an answer.
-    pub(crate) async fn receive(stream: UnixStream) -> Result<(Self, Result<Call, Error>), Broken> {
+    pub(crate) async fn receive(stream: UnixStream) -> Result<(Self, Result<Call, Error>), RpcError> {
         let mut connection = Connection::new(stream);
         if connection.head().await?.first().is_none_or(|line| line != CONNECT) {
             connection.stream.write_all(b"HTTP/1.0 405 Method Not Allowed\n\n").await?;
-            return Err(Broken::Foreign);
+            return Err(RpcError::WrongProtocol);
         }
-        connection.stream.write_all(format!("{CONNECTED}\n{OWN_HEADER}\n\n").as_bytes()).await?;
+        connection.stream.write_all(format!("{CONNECTED}\n{BRAID_HEADER}\n\n").as_bytes()).await?;
         let header = connection.value().await?;
         let arguments = connection.value().await?;
         let method = header.field("ServiceMethod").text();
@@ -170,7 +170,7 @@ impl Request {
         while self.connection.stream.read_u8().await.is_ok() {}
     }
 
-    pub(crate) async fn answer(mut self, outcome: Result<Option<CniResult>, Error>) -> Result<(), Broken> {
+    pub(crate) async fn answer(mut self, outcome: Result<Option<CniResult>, Error>) -> Result<(), RpcError> {
         let error = outcome.as_ref().err();
         let header = Value::record([
             ("ServiceMethod", self.header.field("ServiceMethod").clone()),

@@ -12,7 +12,7 @@ use nix::time::{ClockId, clock_gettime};
 pub(crate) const VARIABLE: &str = "BRAID_PLUGIN_DEADLINE";
 
 /// The most of a timeout that is kept back for undoing the work and printing the error.
-const LONGEST_RESERVE: Duration = Duration::from_secs(5);
+const LONGEST_MARGIN: Duration = Duration::from_secs(5);
 
 /// When this process should stop waiting and report why, if its caller has said.
 pub fn answer_by() -> Option<Instant> {
@@ -27,7 +27,7 @@ pub fn limit(timeout: Duration) -> Duration {
 
 /// The value of [`VARIABLE`] for a plugin that starts now and is killed after `timeout`.
 pub(crate) fn for_timeout(timeout: Duration) -> Option<String> {
-    Some((monotonic_now()? + timeout - LONGEST_RESERVE.min(timeout / 4)).as_millis().to_string())
+    Some((monotonic_now()? + timeout - LONGEST_MARGIN.min(timeout / 4)).as_millis().to_string())
 }
 
 fn monotonic_now() -> Option<Duration> {

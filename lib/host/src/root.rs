@@ -54,7 +54,7 @@ impl HostRoot {
     /// `..` never leaves it. What does not exist is kept as written, and so is all under /proc, whose links are not text.
     pub fn canonical(&self, path: &Path) -> PathBuf {
         let mut resolved = PathBuf::from("/");
-        let mut pending: VecDeque<OsString> = steps(path).collect();
+        let mut pending: VecDeque<OsString> = components(path).collect();
         let mut links = 0;
         while let Some(step) = pending.pop_front() {
             if step == ".." {
@@ -71,7 +71,7 @@ impl HostRoot {
                 if target.is_absolute() {
                     resolved = PathBuf::from("/");
                 }
-                pending = steps(&target).chain(pending).collect();
+                pending = components(&target).chain(pending).collect();
             }
         }
         resolved
@@ -82,7 +82,7 @@ impl HostRoot {
     }
 }
 
-fn steps(path: &Path) -> impl Iterator<Item = OsString> {
+fn components(path: &Path) -> impl Iterator<Item = OsString> {
     path.components()
         .filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir))
         .map(|part| part.as_os_str().to_owned())

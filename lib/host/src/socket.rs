@@ -23,7 +23,8 @@ impl Connection {
         let (connection, address) =
             (Self { stream, deadline: Instant::now() + timeout, timeout }, UnixAddr::new(path)?);
         // The kernel applies the send timeout to `connect` too.
-        connection.in_time(UnixStream::set_write_timeout, |stream| Ok(connect(stream.as_raw_fd(), &address)?))?;
+        connection
+            .within_timeout(UnixStream::set_write_timeout, |stream| Ok(connect(stream.as_raw_fd(), &address)?))?;
         Ok(connection)
     }
 
@@ -32,7 +33,7 @@ impl Connection {
         (self.deadline, self.timeout) = (Instant::now() + timeout, timeout);
     }
 
-    fn in_time<T>(
+    fn within_timeout<T>(
         &self,
         set_timeout: fn(&UnixStream, Option<Duration>) -> io::Result<()>,
         mut operation: impl FnMut(&UnixStream) -> io::Result<T>,
@@ -53,13 +54,13 @@ impl Connection {
 
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.in_time(UnixStream::set_read_timeout, |mut stream| stream.read(buffer))
+        self.within_timeout(UnixStream::set_read_timeout, |mut stream| stream.read(buffer))
     }
 }
 
 impl Write for Connection {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.in_time(UnixStream::set_write_timeout, |mut stream| stream.write(bytes))
+        self.within_timeout(UnixStream::set_write_timeout, |mut stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

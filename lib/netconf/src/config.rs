@@ -21,7 +21,7 @@ pub trait Config: DeserializeOwned {
 ///
 /// DEL and GC read keys this way. The runtime follows a refused ADD with a DEL of the same config, and refusing
 /// that too would leave the pod terminating for ever.
-pub fn lenient<T: DeserializeOwned + Default>(call: &Call, key: &str) -> T {
+pub fn key_or_default<T: DeserializeOwned + Default>(call: &Call, key: &str) -> T {
     call.member(key).and_then(|value| json::decode(value).ok()).unwrap_or_default()
 }
 

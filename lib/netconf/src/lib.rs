@@ -1,6 +1,6 @@
 //! Every plugin's config: its types, its parser and its lint rules.
 //!
-//! Nothing here touches the kernel, a file or the API server, so a program can check a config without linking the plugin.
+//! Nothing here touches the kernel, a file or the API server, so checking a config does not link the plugin.
 //! Each plugin has a module, and [`lint_plugin`] picks among them by `type`.
 
 pub mod bandwidth;

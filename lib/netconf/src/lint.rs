@@ -38,7 +38,7 @@ pub fn lint_network(network: &Network) -> Vec<Finding> {
     findings
 }
 
-/// Checks one plugin's config and its `ipam` section, by the parsers that their `type`s name, as far as that is possible
+/// Checks one plugin's config and its `ipam` section, each by the parser of its `type`, as far as that is possible
 /// away from a node. Plugins that are not Braid's draw no findings.
 pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
     let mut config = plugin.config.clone();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use braid_cni::{Call, Error, Mac, Result, quote};
 use serde::Deserialize;
 
-use crate::config::{Args, Config, MacRequest, choose_mac, lenient, nonzero};
+use crate::config::{Args, Config, MacRequest, choose_mac, key_or_default, nonzero};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -61,7 +61,10 @@ impl Config for Tuning {
 }
 
 pub fn data_dir(call: &Call) -> PathBuf {
-    Some(lenient::<String>(call, "dataDir")).filter(|dir| !dir.is_empty()).unwrap_or("/run/cni/tuning".into()).into()
+    Some(key_or_default::<String>(call, "dataDir"))
+        .filter(|dir| !dir.is_empty())
+        .unwrap_or("/run/cni/tuning".into())
+        .into()
 }
 
 /// A key's path below `/proc/sys/net`. Every dot becomes a slash, so a key cannot climb out.

@@ -10,11 +10,11 @@ use nix::errno::Errno;
 use nix::libc::{IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_TENTATIVE, IFA_LOCAL, RT_SCOPE_UNIVERSE};
 use rtnetlink::AddressMessageBuilder;
 
-use crate::error::tolerate;
+use crate::error::ignore_errors;
 use crate::route::FAMILIES;
 use crate::{Link, Netlink, Result, attribute};
 
-const SURELY_ONE_DATAGRAM: usize = 24;
+const ADDRESSES_IN_ONE_DATAGRAM: usize = 24;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -36,7 +36,7 @@ impl Netlink {
         let operation = format!("listing the addresses of link {:?}", link.name);
         let mut addresses = self.list_addresses(&operation, link.index)?;
         // The kernel flags an interruption only in the dump of all links, so a long answer is asked for that way.
-        if addresses.len() > SURELY_ONE_DATAGRAM {
+        if addresses.len() > ADDRESSES_IN_ONE_DATAGRAM {
             addresses = self.list_addresses(&operation, 0)?;
         }
         addresses.retain(|address| address.link == link.index);
@@ -57,7 +57,7 @@ impl Netlink {
     pub fn delete_address(&self, link: &Link, net: IpNet) -> Result<()> {
         let operation = format!("removing address {net} from link {:?}", link.name);
         let deleted = self.change(&operation, &DelAddress(message(link, net)), 0);
-        tolerate(deleted, &[Errno::EADDRNOTAVAIL, Errno::ENODEV, Errno::ENXIO])
+        ignore_errors(deleted, &[Errno::EADDRNOTAVAIL, Errno::ENODEV, Errno::ENXIO])
     }
 
     fn list_addresses(&self, operation: &str, index: u32) -> Result<Vec<Address>> {

@@ -37,7 +37,7 @@ impl Netlink {
         // Within a range, the kernel skips the VLANs that the port is not in. It reports the outcome of the last.
         let request = DelLink(membership(port, &[PortVlan::Tagged(1..=4094)]));
         let cleared = self.change(&format!("removing the VLANs of bridge port {:?}", port.name), &request, 0);
-        crate::error::tolerate(cleared, &[nix::errno::Errno::ENOENT])
+        crate::error::ignore_errors(cleared, &[nix::errno::Errno::ENOENT])
     }
 }
 

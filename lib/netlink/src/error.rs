@@ -59,7 +59,7 @@ impl From<Error> for braid_cni::Error {
 }
 
 /// Turns the errors that mean "already done" into success, which makes removals repeatable.
-pub(crate) fn tolerate(result: Result<()>, harmless: &[Errno]) -> Result<()> {
+pub(crate) fn ignore_errors(result: Result<()>, harmless: &[Errno]) -> Result<()> {
     match result {
         Err(error) if error.errno().is_some_and(|errno| harmless.contains(&errno)) => Ok(()),
         other => other,

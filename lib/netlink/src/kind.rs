@@ -57,7 +57,7 @@ const IFLA_BOND_XMIT_HASH_POLICY: u16 = 14;
 const IFLA_BOND_ALL_SLAVES_ACTIVE: u16 = 17;
 const IFLA_BOND_TLB_DYNAMIC_LB: u16 = 27;
 /// The mode of a macvlan, an ipvlan or a bond, the id of a VLAN and the table of a VRF all have this type.
-const PRINCIPAL: u16 = 1;
+const FIRST_DATA_ATTRIBUTE: u16 = 1;
 
 impl LinkKind {
     /// The name that `ip link add type` uses.
@@ -93,14 +93,14 @@ impl LinkKind {
             "tun" => Self::Tun,
             "bridge" => Self::Bridge { vlan_filtering: byte(IFLA_BR_VLAN_FILTERING) == Some(1) },
             "macvlan" => Self::Macvlan {
-                mode: word(PRINCIPAL).unwrap_or_default().into(),
+                mode: word(FIRST_DATA_ATTRIBUTE).unwrap_or_default().into(),
                 broadcast_queue_len: word(IFLA_MACVLAN_BC_QUEUE_LEN),
             },
-            "ipvlan" => Self::Ipvlan { mode: short(PRINCIPAL).unwrap_or_default().into() },
-            "vlan" => Self::Vlan { id: short(PRINCIPAL).unwrap_or_default() },
-            "vrf" => Self::Vrf { table: word(PRINCIPAL).unwrap_or_default() },
+            "ipvlan" => Self::Ipvlan { mode: short(FIRST_DATA_ATTRIBUTE).unwrap_or_default().into() },
+            "vlan" => Self::Vlan { id: short(FIRST_DATA_ATTRIBUTE).unwrap_or_default() },
+            "vrf" => Self::Vrf { table: word(FIRST_DATA_ATTRIBUTE).unwrap_or_default() },
             "bond" => Self::Bond(Bond {
-                mode: byte(PRINCIPAL).unwrap_or_default(),
+                mode: byte(FIRST_DATA_ATTRIBUTE).unwrap_or_default(),
                 miimon_ms: word(IFLA_BOND_MIIMON).unwrap_or_default(),
                 fail_over_mac: byte(IFLA_BOND_FAIL_OVER_MAC).unwrap_or_default(),
                 all_ports_active: byte(IFLA_BOND_ALL_SLAVES_ACTIVE).map(|value| value != 0),

@@ -33,7 +33,7 @@ mod traffic;
 pub use address::Address;
 pub use braid_cni::Mac;
 pub use bridge::PortVlan;
-pub use conntrack::forget_udp_flows;
+pub use conntrack::delete_udp_flows;
 pub use error::{Error, Result};
 pub use kind::{Bond, IpVlanMode, LinkKind, MacVlanMode};
 pub use link::{Link, NewLink, Setting};

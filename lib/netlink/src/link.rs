@@ -16,7 +16,7 @@ use nix::libc::{
 };
 use rtnetlink::{LinkMessageBuilder, LinkUnspec};
 
-use crate::error::tolerate;
+use crate::error::ignore_errors;
 use crate::{Error, LinkKind, Mac, Namespace, Netlink, Result, attribute};
 
 const HEADER_LEN: usize = 16;
@@ -121,7 +121,8 @@ impl Netlink {
         let mut message = link.message();
         message.attributes.push(LinkAttribute::LinkInfo(link.kind.info()));
         let operation = format!("creating {} link {:?}", link.kind.name(), link.name);
-        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL).map_err(|e| naming_module(e, &link.kind))
+        self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
+            .map_err(|e| with_module_hint(e, &link.kind))
     }
 
     /// Creates both ends of a veth pair, each in its own namespace, in one step.
@@ -132,7 +133,7 @@ impl Netlink {
         message.attributes.push(LinkAttribute::LinkInfo(info));
         let operation = format!("creating veth pair {:?} and {:?}", link.name, peer.name);
         self.change(&operation, &Create(message), NLM_F_CREATE | NLM_F_EXCL)
-            .map_err(|e| naming_module(e, &LinkKind::Veth))
+            .map_err(|e| with_module_hint(e, &LinkKind::Veth))
     }
 
     /// Applies changes in one request. The kernel orders them itself: namespace, MAC, MTU, name, alias, flags,
@@ -157,7 +158,7 @@ impl Netlink {
         let names = attribute::encode(IFLA_ALT_IFNAME, format!("{name}\0").as_bytes());
         let request = [header, attribute::encode(IFLA_PROP_LIST | NLA_F_NESTED, &names)].concat();
         let operation = format!("naming link {:?} {name:?} as well", link.name);
-        self.socket().ask(&operation, RTM_NEWLINKPROP, NLM_F_CREATE | NLM_F_EXCL, &request).map(drop)
+        self.socket().request(&operation, RTM_NEWLINKPROP, NLM_F_CREATE | NLM_F_EXCL, &request).map(drop)
     }
 
     /// Has the kernel send a gratuitous ARP for each IPv4 address of the link, if its `arp_notify` is set, and an
@@ -177,11 +178,11 @@ impl Netlink {
     /// Succeeds if the link is already gone.
     pub fn delete_link(&self, link: &Link) -> Result<()> {
         let request = DelLink(LinkUnspec::new_with_index(link.index).build());
-        tolerate(self.change(&format!("deleting link {:?}", link.name), &request, 0), &[Errno::ENODEV])
+        ignore_errors(self.change(&format!("deleting link {:?}", link.name), &request, 0), &[Errno::ENODEV])
     }
 
     fn get_link(&self, operation: &str, request: LinkMessageBuilder<LinkUnspec>) -> Result<Option<Link>> {
-        match self.ask(operation, &GetLink(without_statistics(request)), 0) {
+        match self.request(operation, &GetLink(without_statistics(request)), 0) {
             Ok(answers) => answers.first().map(|payload| Link::parse(operation, payload)).transpose(),
             Err(error) if error.errno() == Some(Errno::ENODEV) => Ok(None),
             Err(error) => Err(error),
@@ -276,7 +277,7 @@ impl Setting<'_> {
 }
 
 /// Adds the way out if the kernel lacks a kind of link. A driver that refuses a setting gives the same errno.
-fn naming_module(error: Error, kind: &LinkKind) -> Error {
+fn with_module_hint(error: Error, kind: &LinkKind) -> Error {
     match error {
         Error::Kernel { operation, errno: Errno::EOPNOTSUPP, detail }
             if detail.as_deref() == Some("Unknown device type") =>
@@ -302,7 +303,7 @@ mod tests {
         let message = |detail: &str, kind| {
             let error =
                 Error::Kernel { operation: "creating".into(), errno: Errno::EOPNOTSUPP, detail: Some(detail.into()) };
-            naming_module(error, &kind).to_string()
+            with_module_hint(error, &kind).to_string()
         };
         let bond = LinkKind::Bond(crate::kind::Bond::default());
         for (kind, module) in [(LinkKind::Vlan { id: 7 }, "8021q"), (bond, "bonding"), (LinkKind::Dummy, "dummy")] {

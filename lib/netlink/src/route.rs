@@ -16,7 +16,7 @@ use nix::libc::{
     RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_MULTIPATH, RTA_OIF, RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE, RTN_UNICAST,
 };
 
-use crate::error::tolerate;
+use crate::error::ignore_errors;
 use crate::{Netlink, Result, attribute};
 
 const RTA_VIA: u16 = 18;
@@ -88,14 +88,14 @@ impl Route {
         let metrics: Vec<_> =
             self.mtu.map(RouteMetric::Mtu).into_iter().chain(self.advmss.map(RouteMetric::Advmss)).collect();
         let attributes = [
-            Some(RouteAttribute::Destination(wire(self.destination.network()))),
+            Some(RouteAttribute::Destination(route_address(self.destination.network()))),
             Some(RouteAttribute::Table(self.table)),
             Some(RouteAttribute::Oif(self.link)),
             self.gateway.map(|gateway| match gateway {
                 IpAddr::V6(ip) if self.destination.addr().is_ipv4() => RouteAttribute::Via(RouteVia::Inet6(ip)),
-                _ => RouteAttribute::Gateway(wire(gateway)),
+                _ => RouteAttribute::Gateway(route_address(gateway)),
             }),
-            self.source.map(|source| RouteAttribute::PrefSource(wire(source))),
+            self.source.map(|source| RouteAttribute::PrefSource(route_address(source))),
             (self.priority != 0).then_some(RouteAttribute::Priority(self.priority)),
             (!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)),
         ];
@@ -177,8 +177,8 @@ impl Netlink {
         let mut request = RouteMessage::default();
         request.header.address_family = family(destination);
         request.header.destination_prefix_length = IpNet::from(destination).prefix_len();
-        request.attributes.push(RouteAttribute::Destination(wire(destination)));
-        match self.ask(&operation, &GetRoute(request), 0) {
+        request.attributes.push(RouteAttribute::Destination(route_address(destination)));
+        match self.request(&operation, &GetRoute(request), 0) {
             Ok(answers) => Ok(unicast(&answers, family(destination)).next()),
             Err(error) if matches!(error.errno(), Some(Errno::ENETUNREACH | Errno::EHOSTUNREACH)) => Ok(None),
             Err(error) => Err(error),
@@ -201,7 +201,7 @@ impl Netlink {
         // These values match any route; the kernel would otherwise compare them too.
         let pattern = Route { scope: Scope::NoWhere, protocol: 0, mtu: None, advmss: None, ..route.clone() };
         let deleted = self.change(&format!("deleting route {route}"), &DelRoute(pattern.message()), 0);
-        tolerate(deleted, &[Errno::ESRCH, Errno::ENODEV])
+        ignore_errors(deleted, &[Errno::ESRCH, Errno::ENODEV])
     }
 
     fn list_routes(&self, table: Option<u32>) -> Result<Vec<Route>> {
@@ -230,7 +230,7 @@ pub(crate) fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn wire(ip: IpAddr) -> RouteAddress {
+fn route_address(ip: IpAddr) -> RouteAddress {
     match ip {
         IpAddr::V4(ip) => RouteAddress::Inet(ip),
         IpAddr::V6(ip) => RouteAddress::Inet6(ip),

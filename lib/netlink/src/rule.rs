@@ -6,7 +6,7 @@ use netlink_packet_route::RouteNetlinkMessage::{DelRule, GetRule, NewRule};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use nix::errno::Errno;
 
-use crate::error::tolerate;
+use crate::error::ignore_errors;
 use crate::route::{FAMILIES, family};
 use crate::{Netlink, Result, attribute};
 
@@ -57,7 +57,7 @@ impl Netlink {
     /// Succeeds if the rule is already gone.
     pub fn delete_rule(&self, source: IpNet, table: u32) -> Result<()> {
         let operation = format!("deleting rule from {source} to table {table}");
-        tolerate(self.change(&operation, &DelRule(message(source, table)), 0), &[Errno::ENOENT])
+        ignore_errors(self.change(&operation, &DelRule(message(source, table)), 0), &[Errno::ENOENT])
     }
 }
 

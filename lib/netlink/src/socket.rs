@@ -35,12 +35,12 @@ impl Netlink {
     }
 
     /// Sends a request and returns the payloads of its answers.
-    pub(crate) fn ask(&self, operation: &str, message: &RouteNetlinkMessage, flags: u16) -> Result<Vec<Vec<u8>>> {
-        self.0.ask(operation, message.message_type(), flags, &attribute::emit(message))
+    pub(crate) fn request(&self, operation: &str, message: &RouteNetlinkMessage, flags: u16) -> Result<Vec<Vec<u8>>> {
+        self.0.request(operation, message.message_type(), flags, &attribute::emit(message))
     }
 
     pub(crate) fn change(&self, operation: &str, message: &RouteNetlinkMessage, flags: u16) -> Result<()> {
-        self.ask(operation, message, flags).map(drop)
+        self.request(operation, message, flags).map(drop)
     }
 
     pub(crate) fn dump(&self, operation: &str, message: &RouteNetlinkMessage) -> Result<Vec<Vec<u8>>> {
@@ -80,7 +80,7 @@ impl Socket {
         Ok(Self(Mutex::new(Channel { socket, sequence: 0, buffer: Vec::with_capacity(USUAL_DATAGRAM_LEN) })))
     }
 
-    pub(crate) fn ask(&self, operation: &str, kind: u16, flags: u16, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub(crate) fn request(&self, operation: &str, kind: u16, flags: u16, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(self.exchange(operation, kind, flags | NLM_F_ACK, payload)?.payloads)
     }
 
@@ -100,7 +100,7 @@ impl Socket {
         header.set_message_type(kind);
         header.set_flags(flags | NLM_F_REQUEST);
         header.set_sequence_number(*sequence);
-        despite_signals(|| socket.send(&request, 0)).map_err(|e| Error::io(operation, &e))?;
+        retry_on_eintr(|| socket.send(&request, 0)).map_err(|e| Error::io(operation, &e))?;
 
         let mut answer = Answer::default();
         loop {
@@ -108,7 +108,7 @@ impl Socket {
                 std::io::ErrorKind::WouldBlock => Error::unreadable(operation, "none came in time"),
                 _ => Error::io(operation, &error),
             })?;
-            if answer.absorb(operation, *sequence, buffer)? {
+            if answer.add_datagram(operation, *sequence, buffer)? {
                 return Ok(answer);
             }
         }
@@ -117,15 +117,15 @@ impl Socket {
 
 /// Reads one datagram of any length: a link's alternative names alone may take 64 KiB.
 fn receive(socket: &netlink_sys::Socket, buffer: &mut Vec<u8>) -> std::io::Result<()> {
-    let length = despite_signals(|| socket.recv(&mut &mut [0_u8; 0][..], MSG_PEEK | MSG_TRUNC))?;
+    let length = retry_on_eintr(|| socket.recv(&mut &mut [0_u8; 0][..], MSG_PEEK | MSG_TRUNC))?;
     buffer.clear();
     buffer.reserve(length);
-    despite_signals(|| socket.recv(buffer, 0)).map(drop)
+    retry_on_eintr(|| socket.recv(buffer, 0)).map(drop)
 }
 
 impl Answer {
     /// Takes in one datagram, and says whether it was the last.
-    fn absorb(&mut self, operation: &str, sequence: u32, mut datagram: &[u8]) -> Result<bool> {
+    fn add_datagram(&mut self, operation: &str, sequence: u32, mut datagram: &[u8]) -> Result<bool> {
         while !datagram.is_empty() {
             let message = NetlinkBuffer::new_checked(datagram).map_err(|e| Error::unreadable(operation, e))?;
             datagram = datagram.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
@@ -134,7 +134,7 @@ impl Answer {
             }
             self.interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
             match message.message_type() {
-                NLMSG_ERROR | NLMSG_DONE => return verdict(operation, &message).map(|()| true),
+                NLMSG_ERROR | NLMSG_DONE => return check_status(operation, &message).map(|()| true),
                 _ => self.payloads.push(message.payload().to_vec()),
             }
         }
@@ -154,7 +154,7 @@ fn until_consistent(operation: &str, mut dump: impl FnMut() -> Result<Answer>) -
     Err(Error::Interrupted { operation: operation.to_owned() })
 }
 
-fn verdict(operation: &str, message: &NetlinkBuffer<&[u8]>) -> Result<()> {
+fn check_status(operation: &str, message: &NetlinkBuffer<&[u8]>) -> Result<()> {
     let payload = message.payload();
     let code = attribute::array(payload, 0).map_or(0, i32::from_ne_bytes);
     if code >= 0 {
@@ -168,7 +168,7 @@ fn verdict(operation: &str, message: &NetlinkBuffer<&[u8]>) -> Result<()> {
     Err(Error::Kernel { operation: operation.to_owned(), errno: Errno::from_raw(-code), detail })
 }
 
-fn despite_signals(mut call: impl FnMut() -> std::io::Result<usize>) -> std::io::Result<usize> {
+fn retry_on_eintr(mut call: impl FnMut() -> std::io::Result<usize>) -> std::io::Result<usize> {
     loop {
         match call() {
             Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
@@ -198,7 +198,7 @@ mod tests {
     fn an_interruption_flagged_only_on_the_last_message_is_noticed() {
         let datagram = [message(16, 0, 7, b"link"), message(NLMSG_DONE, NLM_F_DUMP_INTR, 7, &[0; 4])].concat();
         let mut answer = Answer::default();
-        assert!(answer.absorb("listing", 7, &datagram).unwrap());
+        assert!(answer.add_datagram("listing", 7, &datagram).unwrap());
         assert!(answer.interrupted);
     }
 
@@ -216,14 +216,14 @@ mod tests {
     fn answers_to_an_earlier_request_are_skipped() {
         let datagram = [message(16, 0, 6, b"late"), message(NLMSG_DONE, 0, 6, &[0; 4])].concat();
         let mut answer = Answer::default();
-        assert!(!answer.absorb("listing", 7, &datagram).unwrap());
+        assert!(!answer.add_datagram("listing", 7, &datagram).unwrap());
         assert!(answer.payloads.is_empty());
     }
 
     #[test]
     fn a_dump_that_ends_in_an_error_is_not_taken_for_a_short_list() {
         let datagram = message(NLMSG_DONE, 0, 7, &(-(Errno::EMSGSIZE as i32)).to_ne_bytes());
-        let error = Answer::default().absorb("listing", 7, &datagram).unwrap_err();
+        let error = Answer::default().add_datagram("listing", 7, &datagram).unwrap_err();
         assert_eq!(error.errno(), Some(Errno::EMSGSIZE));
     }
 }

@@ -5,7 +5,7 @@ use nix::errno::Errno;
 use nix::libc::{ETH_P_ALL, RTM_DELQDISC, RTM_GETQDISC, RTM_NEWQDISC, RTM_NEWTFILTER, TCA_KIND, TCA_OPTIONS};
 
 use crate::attribute::{array, encode, find};
-use crate::error::tolerate;
+use crate::error::ignore_errors;
 use crate::{Link, Netlink, Result};
 
 const HEADER_LEN: usize = 20;
@@ -133,13 +133,13 @@ impl Netlink {
     }
 
     fn create(&self, operation: &str, message_type: u16, request: &[u8]) -> Result<()> {
-        self.socket().ask(operation, message_type, NLM_F_CREATE | NLM_F_EXCL, request).map(drop)
+        self.socket().request(operation, message_type, NLM_F_CREATE | NLM_F_EXCL, request).map(drop)
     }
 
     /// `EINVAL` is the answer when the qdisc in that place has another handle or kind, and so is not ours.
     fn delete_qdisc(&self, operation: &str, request: &[u8]) -> Result<()> {
-        let deleted = self.socket().ask(operation, RTM_DELQDISC, 0, request).map(drop);
-        tolerate(deleted, &[Errno::ENOENT, Errno::EINVAL, Errno::ENODEV])
+        let deleted = self.socket().request(operation, RTM_DELQDISC, 0, request).map(drop);
+        ignore_errors(deleted, &[Errno::ENOENT, Errno::EINVAL, Errno::ENODEV])
     }
 }
 

@@ -4,7 +4,7 @@
 //! tear down the pods that are still running.
 
 mod plan;
-mod survey;
+mod scan;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -57,7 +57,7 @@ fn idle() -> nix::Result<()> {
 
 /// Stops at the first failure: a later step could take away an executable that a remaining configuration names.
 fn clean(flags: &Flags) -> Result<(), FileError> {
-    for step in plan::steps(&survey::node(&flags.conf_dir, &flags.bin_dir)?) {
+    for step in plan::steps(&scan::node(&flags.conf_dir, &flags.bin_dir)?) {
         println!("{step}");
         match step {
             _ if flags.dry_run => {}

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 const MULTUS: [&str; 2] = ["multus", "multus-shim"];
 
-/// What a survey found.
+/// What a scan of the node found.
 #[derive(Default)]
 pub(crate) struct Node {
     pub configs: Vec<Config>,
@@ -103,8 +103,8 @@ impl fmt::Display for Step {
 pub(crate) fn steps(node: &Node) -> Vec<Step> {
     let (ours, others): (Vec<_>, Vec<_>) = node.configs.iter().partition(|config| config.is_multus());
     let mut steps = Vec::new();
-    let (mut primaries, aside): (Vec<_>, Vec<_>) = others.into_iter().partition(|config| is_loaded(&config.path));
-    if let Some((config, to)) = renamed_primary(&ours, &primaries, &aside) {
+    let (mut primaries, not_loaded): (Vec<_>, Vec<_>) = others.into_iter().partition(|config| is_loaded(&config.path));
+    if let Some((config, to)) = renamed_primary(&ours, &primaries, &not_loaded) {
         steps.push(Step::Restore { from: config.path.clone(), to });
         primaries.push(config);
     }
@@ -130,12 +130,16 @@ pub(crate) fn steps(node: &Node) -> Vec<Step> {
 
 /// The file that `renameConfFile` moved aside, and its former name. Beside a loaded file, which may be a leftover of
 /// another CNI, only the Multus configuration tells it from a user's backup.
-fn renamed_primary<'a>(ours: &[&Config], loaded: &[&Config], aside: &[&'a Config]) -> Option<(&'a Config, PathBuf)> {
+fn renamed_primary<'a>(
+    ours: &[&Config],
+    loaded: &[&Config],
+    not_loaded: &[&'a Config],
+) -> Option<(&'a Config, PathBuf)> {
     let is_in_use = |config: &Config| ours.iter().any(|multus| multus.delegates_to(config));
     if loaded.iter().any(|config| is_in_use(config)) {
         return None;
     }
-    let renamed = aside.iter().filter_map(|config| Some((*config, former_name(&config.path)?)));
+    let renamed = not_loaded.iter().filter_map(|config| Some((*config, former_name(&config.path)?)));
     let mut renamed = renamed.filter(|(_, former)| loaded.iter().all(|config| config.path != *former));
     renamed.clone().find(|(config, _)| is_in_use(config)).or_else(|| renamed.next().filter(|_| loaded.is_empty()))
 }

@@ -16,7 +16,7 @@ pub fn parse<T: Parser>() -> T {
 pub fn parse_from<T: Parser>(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Result<T, clap::Error> {
     let mut command = T::command().args_override_self(true);
     command.build();
-    let arguments = respell(&command, arguments.into_iter().map(Into::into));
+    let arguments = from_go_syntax(&command, arguments.into_iter().map(Into::into));
     let matches = command.try_get_matches_from(arguments).inspect_err(|_| {
         // A newer chart's flag stops the program before it can say so in its log.
         if let Some(mismatch) = braid_host::program::chart_mismatch() {
@@ -26,7 +26,7 @@ pub fn parse_from<T: Parser>(arguments: impl IntoIterator<Item = impl Into<OsStr
     T::from_arg_matches(&matches)
 }
 
-fn respell(command: &Command, mut arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+fn from_go_syntax(command: &Command, mut arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let mut respelt: Vec<OsString> = arguments.next().into_iter().collect();
     while let Some(argument) = arguments.next() {
         let flag = argument.to_str().and_then(|text| text.strip_prefix("--").or_else(|| text.strip_prefix('-')));

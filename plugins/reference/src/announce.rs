@@ -26,8 +26,8 @@ pub(crate) fn disable(pod: &Pod, link: &Link) -> Result<()> {
 
 fn set(pod: &Pod, link: &Link, value: &str) -> Result<()> {
     pod.inside(|| {
-        sysctl::prefer(&format!("ipv4/conf/{}/arp_notify", link.name), value);
-        sysctl::prefer(&format!("ipv6/conf/{}/ndisc_notify", link.name), value);
+        sysctl::write_best_effort(&format!("ipv4/conf/{}/arp_notify", link.name), value);
+        sysctl::write_best_effort(&format!("ipv6/conf/{}/ndisc_notify", link.name), value);
         Ok(())
     })
 }
@@ -42,7 +42,7 @@ pub(crate) fn send(pod: &Pod, link: &Link, await_carrier: bool) -> Result<()> {
     }
     // The pod works without it, once its neighbours have asked again.
     if let Err(error) = pod.netlink.notify_neighbours(link) {
-        crate::tell(format_args!("warning: {error}"));
+        crate::print_to_stderr(format_args!("warning: {error}"));
     }
     Ok(())
 }

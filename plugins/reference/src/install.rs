@@ -10,7 +10,7 @@ const DESTINATION: &str = "/host/opt/cni/bin";
 
 pub(crate) fn run() -> Result<()> {
     if let Some(mismatch) = braid_host::program::chart_mismatch() {
-        crate::tell(mismatch);
+        crate::print_to_stderr(mismatch);
     }
     if std::env::args_os().len() > 1 {
         return Err(Error::other(format!(
@@ -20,7 +20,7 @@ pub(crate) fn run() -> Result<()> {
     }
     let variable = |name| std::env::var(name).unwrap_or_default();
     let update = matches!(variable("UPDATE_CNI_BINARIES").as_str(), "" | "true");
-    let report = |line: String| crate::tell(line);
+    let report = |line: String| crate::print_to_stderr(line);
     install(Path::new(SOURCE), Path::new(DESTINATION), &variable("SKIP_CNI_BINARIES"), update, report)
 }
 

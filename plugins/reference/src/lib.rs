@@ -10,8 +10,8 @@ mod chained;
 mod install;
 mod interface;
 mod ipam;
-mod ledger;
 mod netfilter;
+mod owners;
 mod pod;
 mod sysctl;
 mod wait;
@@ -65,7 +65,7 @@ pub fn run(name: &str) -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            tell(error);
+            print_to_stderr(error);
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -73,7 +73,7 @@ pub fn run(name: &str) -> ExitCode {
 }
 
 /// Writes a line to stderr, where nobody may be listening.
-fn tell(line: impl std::fmt::Display) {
+fn print_to_stderr(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 

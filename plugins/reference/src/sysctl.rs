@@ -27,7 +27,7 @@ pub(crate) fn ensure(name: impl AsRef<Path>, value: &str) -> Result<()> {
 }
 
 /// For settings that only improve matters, and that a kernel without IPv6 does not have.
-pub(crate) fn prefer(name: &str, value: &str) {
+pub(crate) fn write_best_effort(name: &str, value: &str) {
     let _ = write(name, value);
 }
 

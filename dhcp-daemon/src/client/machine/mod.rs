@@ -10,9 +10,8 @@ use std::time::Duration;
 
 use dhcproto::v4::OptionCode;
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Serialize};
 
-use super::reply::{Grant, Reply, Verdict};
+use super::reply::{IpSettings, Reply, ReplyKind};
 use super::request::{Kind, Request};
 
 /// The RFC suggests 4 s, for 10 Mbit/s Ethernet. A new link often loses its first frame, and a pod is waiting.
@@ -25,15 +24,14 @@ const DEFAULT_LEASE_SECONDS: u32 = 3600;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Timing {
     /// How long an answer to one message is expected.
-    pub(crate) answer: Duration,
+    pub(crate) reply_timeout: Duration,
     /// The longest pause between two messages.
     pub(crate) longest_pause: Duration,
     /// How long the first acquisition may take.
-    pub(crate) acquisition: Duration,
+    pub(crate) acquisition_timeout: Duration,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Lease {
     pub(crate) server: Ipv4Addr,
     /// The neighbour through which the server is reached.
@@ -49,17 +47,16 @@ impl Lease {
     }
 }
 
-/// The client's right to its address.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) enum Tenure {
+/// Whether the client may use its address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LeaseState {
     Held(Lease),
     /// Found in use, on terms that only the server knows. It stays until a server says no.
     Adopted,
     Lost,
 }
 
-impl Tenure {
+impl LeaseState {
     /// The RELEASE for `address`, if there is a server to tell.
     pub(crate) fn release(self, address: Ipv4Addr, xid: u32) -> Option<Request> {
         let Self::Held(Lease { server, via, .. }) = self else { return None };
@@ -73,22 +70,22 @@ pub(crate) struct Ack {
     pub(crate) address: Ipv4Net,
     lease: Lease,
     /// Only in the first acquisition.
-    grant: Option<Grant>,
+    ip_settings: Option<IpSettings>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Action {
     Send(Request),
-    /// See whether another interface has the address, and call [`Machine::accept`] or [`Machine::decline`].
+    /// See whether another interface has the address, and call [`StateMachine::accept`] or [`StateMachine::decline`].
     Verify(Ack),
     /// The first acquisition succeeded.
-    Acquired(Grant, Lease),
+    Acquired(IpSettings, Lease),
     /// The first acquisition failed; the machine does nothing more.
     Failed(Failure),
     /// A server granted the address again. If it was lost, it goes back on the interface.
     Extended(Lease),
     /// The address must come off the interface.
-    Lost(Loss),
+    Lost(LossReason),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -108,7 +105,7 @@ pub(crate) enum Failure {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Loss {
+pub(crate) enum LossReason {
     Expired,
     Refused,
 }
@@ -122,19 +119,19 @@ enum Phase {
     },
     Rebooting,
     Bound,
-    /// Bound, and reminding every server of the lease.
-    Reminding,
+    /// Bound, and asking every server to extend the lease before T1.
+    RebindingEarly,
     Renewing,
     Rebinding,
     Stopped,
 }
 
 #[derive(Debug)]
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     timing: Timing,
     random: fastrand::Rng,
     /// `None` until the first ACK.
-    claim: Option<(Ipv4Net, Tenure)>,
+    claim: Option<(Ipv4Net, LeaseState)>,
     /// When the acquisition fails or the held address must go.
     limit: Duration,
     phase: Phase,
@@ -152,16 +149,16 @@ pub(crate) struct Machine {
     xid: u32,
     /// When `xid` was first sent. A lease counts from then, so that it never ends later here than on the server.
     xid_sent: Duration,
-    setback: Option<Failure>,
+    last_failure: Option<Failure>,
 }
 
-impl Machine {
+impl StateMachine {
     pub(crate) fn acquire(timing: Timing, seed: u64, now: Duration) -> Self {
         Self {
             timing,
             random: fastrand::Rng::with_seed(seed),
             claim: None,
-            limit: now.saturating_add(timing.acquisition),
+            limit: now.saturating_add(timing.acquisition_timeout),
             phase: Phase::Selecting,
             phase_ends: Duration::MAX,
             next_send: now,
@@ -172,30 +169,30 @@ impl Machine {
             lease_seconds: None,
             xid: 0,
             xid_sent: now,
-            setback: None,
+            last_failure: None,
         }
     }
 
     /// Carries on where another process stopped.
-    pub(crate) fn resume(timing: Timing, seed: u64, now: Duration, address: Ipv4Net, tenure: Tenure) -> Self {
+    pub(crate) fn resume(timing: Timing, seed: u64, now: Duration, address: Ipv4Net, state: LeaseState) -> Self {
         let mut machine =
-            Self { claim: Some((address, tenure)), limit: Duration::MAX, ..Self::acquire(timing, seed, now) };
-        match tenure {
-            Tenure::Held(lease) if now < lease.expires_at => machine.bind(address, lease),
+            Self { claim: Some((address, state)), limit: Duration::MAX, ..Self::acquire(timing, seed, now) };
+        match state {
+            LeaseState::Held(lease) if now < lease.expires_at => machine.bind(address, lease),
             // It ran out with nobody watching. The address is most likely still free, so ask before cutting it off.
-            Tenure::Held(_) => {
+            LeaseState::Held(_) => {
                 machine.enter(Phase::Rebooting, now);
                 machine.limit = machine.phase_ends;
             }
-            Tenure::Adopted => machine.enter(Phase::Rebooting, now),
-            Tenure::Lost => {}
+            LeaseState::Adopted => machine.enter(Phase::Rebooting, now),
+            LeaseState::Lost => {}
         }
         machine
     }
 
     /// How long the first acquisition may take.
     pub(crate) fn acquisition_timeout(&self) -> Duration {
-        self.timing.acquisition
+        self.timing.acquisition_timeout
     }
 
     /// When to call [`Self::on_time`] next.
@@ -208,12 +205,12 @@ impl Machine {
         self.sent > 0
     }
 
-    /// Whether the address is still in use although a plea to every server has gone unanswered. Reaching T2 is not
+    /// Whether the address is still in use although a request to every server has gone unanswered. Reaching T2 is not
     /// enough: where unicast does not get through, every lease is extended by rebinding, and none is in danger.
-    pub(crate) fn in_danger(&self) -> bool {
+    pub(crate) fn is_expiring(&self) -> bool {
         match self.claim {
-            Some((_, Tenure::Held(_))) => self.phase == Phase::Rebinding && self.sent > 1,
-            Some((_, Tenure::Adopted)) => self.phase == Phase::Selecting && self.sent > 1,
+            Some((_, LeaseState::Held(_))) => self.phase == Phase::Rebinding && self.sent > 1,
+            Some((_, LeaseState::Adopted)) => self.phase == Phase::Selecting && self.sent > 1,
             _ => false,
         }
     }
@@ -222,15 +219,15 @@ impl Machine {
         let mut actions = Vec::new();
         if now >= self.limit {
             if self.claim.is_none() {
-                let failure = self.setback.take().unwrap_or(Failure::NoOffer { discovers: self.sent });
+                let failure = self.last_failure.take().unwrap_or(Failure::NoOffer { discovers: self.sent });
                 return self.fail(failure);
             }
-            actions.push(self.lose(Loss::Expired, now));
+            actions.push(self.lose(LossReason::Expired, now));
         }
         while now >= self.phase_ends {
             match self.phase {
                 Phase::Bound => self.enter(Phase::Renewing, now),
-                Phase::Reminding => self.enter(Phase::Bound, Duration::MAX),
+                Phase::RebindingEarly => self.enter(Phase::Bound, Duration::MAX),
                 Phase::Renewing => self.enter(Phase::Rebinding, now),
                 // Servers keep silent about a client that they have no record of (section 4.3.2).
                 _ => self.restart(now),
@@ -249,45 +246,45 @@ impl Machine {
         let asked = match (self.phase, self.claim) {
             (Phase::Selecting, _) => return self.on_offer(now, reply),
             (Phase::Requesting { server, .. }, _) => Some(server),
-            (Phase::Renewing, Some((_, Tenure::Held(lease)))) => Some(lease.server),
+            (Phase::Renewing, Some((_, LeaseState::Held(lease)))) => Some(lease.server),
             _ => None,
         };
         let Some(server) = reply.server().or(asked) else { return Vec::new() };
         let same_address = self.claim.is_none_or(|(address, _)| address.addr() == reply.address);
-        match reply.verdict {
+        match reply.kind {
             // Behind a shared address, the ACK of a renewal may name the other server of a pair.
-            Verdict::Ack if same_address && self.phase == Phase::Renewing => self.on_ack(reply, server),
+            ReplyKind::Ack if same_address && self.phase == Phase::Renewing => self.on_ack(reply, server),
             _ if asked.is_some_and(|asked| asked != server) => Vec::new(),
-            Verdict::Offer => Vec::new(),
-            Verdict::Ack if same_address => self.on_ack(reply, server),
-            // Another pod's ADD prompted the reminder, and must not cost this one its address before T1.
-            Verdict::Ack | Verdict::Nak if self.phase == Phase::Reminding => Vec::new(),
-            Verdict::Ack | Verdict::Nak => self.on_refusal(now, reply),
+            ReplyKind::Offer => Vec::new(),
+            ReplyKind::Ack if same_address => self.on_ack(reply, server),
+            // Another pod's ADD prompted the early request, and must not cost this one its address before T1.
+            ReplyKind::Ack | ReplyKind::Nak if self.phase == Phase::RebindingEarly => Vec::new(),
+            ReplyKind::Ack | ReplyKind::Nak => self.on_refusal(now, reply),
         }
     }
 
     /// Starts to use the address.
-    pub(crate) fn accept(&mut self, Ack { address, lease, grant }: Ack) -> Action {
+    pub(crate) fn accept(&mut self, Ack { address, lease, ip_settings }: Ack) -> Action {
         self.bind(address, lease);
-        grant.map_or(Action::Extended(lease), |grant| Action::Acquired(grant, lease))
+        ip_settings.map_or(Action::Extended(lease), |ip_settings| Action::Acquired(ip_settings, lease))
     }
 
     /// Tells the server that the address is in use, and starts over. The RFC suggests a pause of 10 s, against loops.
     /// A pod is waiting, so the pause is that after a NAK, which doubles.
     pub(crate) fn decline(&mut self, now: Duration, ack: &Ack) -> Action {
         let (address, server) = (ack.address.addr(), ack.lease.server);
-        self.setback = Some(Failure::InUse { server, address });
+        self.last_failure = Some(Failure::InUse { server, address });
         self.restart(now);
         Action::Send(Request { kind: Kind::Decline { address, server }, xid: self.xid, secs: 0 })
     }
 
     /// Asks once, ahead of time, for the lease to be extended, so that a server that has lost it records it again. The
     /// request is broadcast, because dnsmasq answers a unicast one for a lease that it does not know with a NAK.
-    pub(crate) fn remind_servers(&mut self, now: Duration) -> Option<Action> {
+    pub(crate) fn rebind_early(&mut self, now: Duration) -> Option<Action> {
         if self.phase != Phase::Bound || now >= self.phase_ends {
             return None;
         }
-        self.enter(Phase::Reminding, now);
+        self.enter(Phase::RebindingEarly, now);
         let request = self.send(now);
         self.next_send = Duration::MAX;
         request
@@ -299,16 +296,16 @@ impl Machine {
         if let Phase::Requesting { address, server } = self.phase {
             return Some(Request { kind: Kind::Release { address, server, via: None }, xid, secs: 0 });
         }
-        self.claim.and_then(|(address, tenure)| tenure.release(address.addr(), xid))
+        self.claim.and_then(|(address, state)| state.release(address.addr(), xid))
     }
 
     fn on_offer(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
-        let (Verdict::Offer, Some(server)) = (reply.verdict, reply.server()) else { return Vec::new() };
+        let (ReplyKind::Offer, Some(server)) = (reply.kind, reply.server()) else { return Vec::new() };
         match self.claim {
-            Some((address, Tenure::Lost)) if address.addr() != reply.address => Vec::new(),
-            Some((address, _)) if address.addr() != reply.address => vec![self.lose(Loss::Refused, now)],
+            Some((address, LeaseState::Lost)) if address.addr() != reply.address => Vec::new(),
+            Some((address, _)) if address.addr() != reply.address => vec![self.lose(LossReason::Refused, now)],
             _ => {
-                self.setback = Some(Failure::NoAck { server, address: reply.address });
+                self.last_failure = Some(Failure::NoAck { server, address: reply.address });
                 self.lease_seconds = reply.seconds(OptionCode::AddressLeaseTime).filter(|seconds| *seconds > 0);
                 self.enter(Phase::Requesting { address: reply.address, server }, now);
                 self.send(now).into_iter().collect()
@@ -321,13 +318,13 @@ impl Machine {
             Some(seconds @ 1..) => *self.lease_seconds.insert(seconds),
             None if !reply.has(OptionCode::AddressLeaseTime) => self.lease_seconds.unwrap_or(DEFAULT_LEASE_SECONDS),
             _ => {
-                self.setback = Some(Failure::BadLeaseTime { server, address: reply.address });
+                self.last_failure = Some(Failure::BadLeaseTime { server, address: reply.address });
                 return Vec::new();
             }
         };
-        let (address, grant) = match (self.claim, reply.grant()) {
+        let (address, ip_settings) = match (self.claim, reply.ip_settings()) {
             (Some((address, _)), _) => (address, None),
-            (None, Some(grant)) => (grant.address, Some(grant)),
+            (None, Some(ip_settings)) => (ip_settings.address, Some(ip_settings)),
             (None, None) => return self.fail(Failure::NoMask { server, address: reply.address }),
         };
         let length = Duration::from_secs(seconds.into());
@@ -338,40 +335,44 @@ impl Machine {
         let rebind = timer(OptionCode::Rebinding, length).unwrap_or(length * 7 / 8);
         let renew = timer(OptionCode::Renewal, rebind).unwrap_or(rebind.min(length / 2));
         // The answer to a renewal has not passed the relay, and need not repeat the routes.
-        let known_way = match self.claim {
-            Some((_, Tenure::Held(held))) if held.via != held.server => Some(held.via),
+        let known_next_hop = match self.claim {
+            Some((_, LeaseState::Held(held))) if held.via != held.server => Some(held.via),
             _ => None,
         };
         let lease = Lease {
             server,
-            via: reply.next_hop(server, address).or(known_way).unwrap_or(server),
+            via: reply.next_hop(server, address).or(known_next_hop).unwrap_or(server),
             renew_at: self.xid_sent + renew,
             rebind_at: self.xid_sent + rebind,
             expires_at: self.xid_sent + length,
         };
-        let ack = Ack { address, lease, grant };
-        vec![if matches!(self.claim, None | Some((_, Tenure::Lost))) { Action::Verify(ack) } else { self.accept(ack) }]
+        let ack = Ack { address, lease, ip_settings };
+        vec![if matches!(self.claim, None | Some((_, LeaseState::Lost))) {
+            Action::Verify(ack)
+        } else {
+            self.accept(ack)
+        }]
     }
 
     fn on_refusal(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
-        if let Some((_, Tenure::Held(_) | Tenure::Adopted)) = self.claim {
-            return vec![self.lose(Loss::Refused, now)];
+        if let Some((_, LeaseState::Held(_) | LeaseState::Adopted)) = self.claim {
+            return vec![self.lose(LossReason::Refused, now)];
         }
         if let Phase::Requesting { address, server } = self.phase {
-            self.setback = Some(Failure::Refused { server, address, explanation: reply.explanation() });
+            self.last_failure = Some(Failure::Refused { server, address, explanation: reply.explanation() });
         }
         self.restart(now);
         Vec::new()
     }
 
     fn bind(&mut self, address: Ipv4Net, lease: Lease) {
-        self.claim = Some((address, Tenure::Held(lease)));
+        self.claim = Some((address, LeaseState::Held(lease)));
         (self.limit, self.restarts) = (lease.expires_at, 0);
         self.enter(Phase::Bound, Duration::MAX);
     }
 
-    fn lose(&mut self, loss: Loss, now: Duration) -> Action {
-        self.claim = self.claim.map(|(address, _)| (address, Tenure::Lost));
+    fn lose(&mut self, loss: LossReason, now: Duration) -> Action {
+        self.claim = self.claim.map(|(address, _)| (address, LeaseState::Lost));
         self.limit = Duration::MAX;
         self.restart(now);
         Action::Lost(loss)
@@ -391,16 +392,16 @@ impl Machine {
     }
 
     fn enter(&mut self, phase: Phase, first_send: Duration) {
-        if matches!(phase, Phase::Renewing | Phase::Reminding) {
+        if matches!(phase, Phase::Renewing | Phase::RebindingEarly) {
             self.trying_since = first_send;
         }
         self.phase_ends = match (phase, self.claim) {
-            (Phase::Bound, Some((_, Tenure::Held(lease)))) => lease.renew_at,
-            (Phase::Reminding, Some((_, Tenure::Held(lease)))) => {
-                lease.renew_at.min(first_send.saturating_add(self.timing.answer))
+            (Phase::Bound, Some((_, LeaseState::Held(lease)))) => lease.renew_at,
+            (Phase::RebindingEarly, Some((_, LeaseState::Held(lease)))) => {
+                lease.renew_at.min(first_send.saturating_add(self.timing.reply_timeout))
             }
-            (Phase::Renewing, Some((_, Tenure::Held(lease)))) => lease.rebind_at,
-            (Phase::Requesting { .. } | Phase::Rebooting, _) => first_send.saturating_add(self.timing.answer),
+            (Phase::Renewing, Some((_, LeaseState::Held(lease)))) => lease.rebind_at,
+            (Phase::Requesting { .. } | Phase::Rebooting, _) => first_send.saturating_add(self.timing.reply_timeout),
             _ => Duration::MAX,
         };
         (self.phase, self.next_send, self.sent) = (phase, first_send, 0);
@@ -412,20 +413,20 @@ impl Machine {
             (Phase::Selecting, _) => Kind::Discover { wanted: own },
             (Phase::Requesting { address, server }, _) => Kind::Select { address, server },
             (Phase::Rebooting, _) => Kind::Reboot { address: own? },
-            (Phase::Renewing, Some((_, Tenure::Held(Lease { server, via, .. })))) => {
+            (Phase::Renewing, Some((_, LeaseState::Held(Lease { server, via, .. })))) => {
                 Kind::Renew { address: own?, server, via }
             }
-            (Phase::Rebinding | Phase::Reminding, _) => Kind::Rebind { address: own? },
+            (Phase::Rebinding | Phase::RebindingEarly, _) => Kind::Rebind { address: own? },
             _ => return None,
         };
         // Repeats share an id while an answer to the first may be on its way. A REQUEST keeps that of its OFFER.
-        if self.sent == 0 || now >= self.xid_sent.saturating_add(self.timing.answer) {
+        if self.sent == 0 || now >= self.xid_sent.saturating_add(self.timing.reply_timeout) {
             self.xid_sent = now;
             if !matches!(kind, Kind::Select { .. }) {
                 self.xid = self.random.u32(..);
             }
         }
-        self.next_send = now.saturating_add(self.pause(FIRST_RESEND.min(self.timing.answer), self.sent));
+        self.next_send = now.saturating_add(self.pause(FIRST_RESEND.min(self.timing.reply_timeout), self.sent));
         self.sent = self.sent.saturating_add(1);
         // A REQUEST repeats its DISCOVER's, so that relays pass both to the same servers (section 3.1).
         if !matches!(kind, Kind::Select { .. }) {

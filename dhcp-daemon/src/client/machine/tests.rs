@@ -10,18 +10,19 @@ use crate::seeded;
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 9);
 const OTHER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
-const STRANGER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const OTHER_SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const SUBNET: Ipv4Net = Ipv4Net::new_assert(ADDRESS, 24);
-const TIMING: Timing = Timing { answer: seconds(10), longest_pause: seconds(62), acquisition: seconds(208) };
+const TIMING: Timing =
+    Timing { reply_timeout: seconds(10), longest_pause: seconds(62), acquisition_timeout: seconds(208) };
 
 const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-fn reply(verdict: Verdict, address: Ipv4Addr, server: Ipv4Addr) -> Reply {
+fn reply(kind: ReplyKind, address: Ipv4Addr, server: Ipv4Addr) -> Reply {
     let options = [(1, [255, 255, 255, 0]), (51, 800_u32.to_be_bytes()), (54, server.octets())];
     let options = BTreeMap::from(options.map(|(code, value)| (code, value.to_vec())));
-    Reply { verdict, xid: 0, address, relay: Ipv4Addr::UNSPECIFIED, options }
+    Reply { kind, xid: 0, address, relay: Ipv4Addr::UNSPECIFIED, options }
 }
 
 fn lease(start: u64) -> Lease {
@@ -30,7 +31,7 @@ fn lease(start: u64) -> Lease {
 }
 
 struct Run {
-    machine: Machine,
+    machine: StateMachine,
     now: Duration,
     log: Vec<(Duration, Action)>,
     /// Whether another interface has whatever address is granted.
@@ -40,7 +41,7 @@ struct Run {
 impl Run {
     fn acquiring(seed: u64) -> Self {
         let mut run = Self {
-            machine: Machine::acquire(TIMING, seed, seconds(0)),
+            machine: StateMachine::acquire(TIMING, seed, seconds(0)),
             now: seconds(0),
             log: Vec::new(),
             in_use: false,
@@ -49,10 +50,10 @@ impl Run {
         run
     }
 
-    fn resumed(now: u64, tenure: Tenure) -> Self {
+    fn resumed(now: u64, state: LeaseState) -> Self {
         let now = seconds(now);
         let mut run =
-            Self { machine: Machine::resume(TIMING, 1, now, SUBNET, tenure), now, log: Vec::new(), in_use: false };
+            Self { machine: StateMachine::resume(TIMING, 1, now, SUBNET, state), now, log: Vec::new(), in_use: false };
         run.until(now);
         run
     }
@@ -94,8 +95,8 @@ impl Run {
         actions
     }
 
-    fn answer(&mut self, verdict: Verdict, address: Ipv4Addr) -> Vec<Action> {
-        self.answer_with(reply(verdict, address, SERVER))
+    fn answer(&mut self, kind: ReplyKind, address: Ipv4Addr) -> Vec<Action> {
+        self.answer_with(reply(kind, address, SERVER))
     }
 
     fn outcomes(&self) -> Vec<(Duration, Action)> {
@@ -108,13 +109,15 @@ fn an_offer_is_requested_under_its_discovers_xid_and_secs_and_the_lease_counts_f
     let mut run = Run::acquiring(1);
     run.wait(5);
     let discover = run.last_sent();
-    run.answer(Verdict::Offer, ADDRESS);
+    run.answer(ReplyKind::Offer, ADDRESS);
     let select = Request { kind: Kind::Select { address: ADDRESS, server: SERVER }, ..discover };
     assert_eq!(run.last_sent(), select);
     run.wait(2);
     assert_eq!(run.last_sent(), select);
-    let actions = run.answer(Verdict::Ack, ADDRESS);
-    assert!(matches!(&actions[..], [Action::Acquired(grant, got)] if grant.address == SUBNET && *got == lease(5)));
+    let actions = run.answer(ReplyKind::Ack, ADDRESS);
+    assert!(
+        matches!(&actions[..], [Action::Acquired(ip_settings, got)] if ip_settings.address == SUBNET && *got == lease(5))
+    );
 }
 
 #[test]
@@ -131,8 +134,8 @@ fn silence_backs_off_and_fails_exactly_at_the_limit() {
 #[test]
 fn a_refused_request_starts_over_at_once_and_is_named_if_nothing_better_comes() {
     let mut run = Run::acquiring(1);
-    run.answer(Verdict::Offer, ADDRESS);
-    let mut nak = reply(Verdict::Nak, Ipv4Addr::UNSPECIFIED, SERVER);
+    run.answer(ReplyKind::Offer, ADDRESS);
+    let mut nak = reply(ReplyKind::Nak, Ipv4Addr::UNSPECIFIED, SERVER);
     nak.options.insert(56, b"in\n use".to_vec());
     run.answer_with(nak);
     run.until(Duration::from_millis(10));
@@ -145,8 +148,8 @@ fn a_refused_request_starts_over_at_once_and_is_named_if_nothing_better_comes() 
 #[test]
 fn an_ack_without_a_mask_fails_and_gives_the_address_back() {
     let mut run = Run::acquiring(1);
-    run.answer(Verdict::Offer, ADDRESS);
-    let mut ack = reply(Verdict::Ack, ADDRESS, SERVER);
+    run.answer(ReplyKind::Offer, ADDRESS);
+    let mut ack = reply(ReplyKind::Ack, ADDRESS, SERVER);
     ack.options.remove(&1);
     let actions = run.answer_with(ack);
     assert_eq!(run.last_sent().kind, Kind::Release { address: ADDRESS, server: SERVER, via: None });
@@ -155,84 +158,84 @@ fn an_ack_without_a_mask_fails_and_gives_the_address_back() {
 
 #[test]
 fn an_unanswered_lease_renews_at_t1_rebinds_at_t2_and_ends_on_time() {
-    let mut run = Run::resumed(5, Tenure::Held(lease(0)));
+    let mut run = Run::resumed(5, LeaseState::Held(lease(0)));
     run.wait(900);
     assert_eq!([run.first("renew"), run.first("rebind")], [seconds(400), seconds(700)]);
-    assert_eq!(run.outcomes(), [(seconds(800), Action::Lost(Loss::Expired))]);
+    assert_eq!(run.outcomes(), [(seconds(800), Action::Lost(LossReason::Expired))]);
     assert_eq!(run.last_sent().kind, Kind::Discover { wanted: Some(ADDRESS) });
     assert_eq!(run.machine.release(), None);
 }
 
 #[test]
-fn a_lease_is_in_danger_only_once_a_plea_to_every_server_has_gone_unanswered() {
-    for (tenure, safe_for) in [(Tenure::Held(lease(0)), 700), (Tenure::Adopted, 10)] {
-        let mut run = Run::resumed(0, tenure);
+fn a_lease_is_expiring_only_once_a_request_to_every_server_has_gone_unanswered() {
+    for (state, safe_for) in [(LeaseState::Held(lease(0)), 700), (LeaseState::Adopted, 10)] {
+        let mut run = Run::resumed(0, state);
         run.wait(safe_for);
-        assert!(!run.machine.in_danger(), "{tenure:?}");
+        assert!(!run.machine.is_expiring(), "{state:?}");
         run.wait(2);
-        assert!(run.machine.in_danger(), "{tenure:?}");
-        run.answer(Verdict::Offer, ADDRESS);
-        run.answer(Verdict::Ack, ADDRESS);
-        assert!(!run.machine.in_danger(), "{tenure:?}");
+        assert!(run.machine.is_expiring(), "{state:?}");
+        run.answer(ReplyKind::Offer, ADDRESS);
+        run.answer(ReplyKind::Ack, ADDRESS);
+        assert!(!run.machine.is_expiring(), "{state:?}");
     }
 }
 
 #[test]
 fn rebinding_moves_the_lease_to_the_server_that_answers() {
-    let mut run = Run::resumed(700, Tenure::Held(lease(0)));
-    let moved = Lease { server: STRANGER, via: STRANGER, ..lease(700) };
-    assert_eq!(run.answer_with(reply(Verdict::Ack, ADDRESS, STRANGER)), [Action::Extended(moved)]);
-    let release = Kind::Release { address: ADDRESS, server: STRANGER, via: Some(STRANGER) };
+    let mut run = Run::resumed(700, LeaseState::Held(lease(0)));
+    let moved = Lease { server: OTHER_SERVER, via: OTHER_SERVER, ..lease(700) };
+    assert_eq!(run.answer_with(reply(ReplyKind::Ack, ADDRESS, OTHER_SERVER)), [Action::Extended(moved)]);
+    let release = Kind::Release { address: ADDRESS, server: OTHER_SERVER, via: Some(OTHER_SERVER) };
     assert_eq!(run.machine.release().unwrap().kind, release);
 }
 
 #[test]
 fn only_the_leases_own_server_can_refuse_a_renewal() {
-    for (verdict, address) in [(Verdict::Nak, Ipv4Addr::UNSPECIFIED), (Verdict::Ack, OTHER)] {
-        let mut run = Run::resumed(400, Tenure::Held(lease(0)));
-        assert_eq!(run.answer_with(reply(verdict, address, STRANGER)), []);
-        assert_eq!(run.answer(verdict, address), [Action::Lost(Loss::Refused)]);
+    for (kind, address) in [(ReplyKind::Nak, Ipv4Addr::UNSPECIFIED), (ReplyKind::Ack, OTHER)] {
+        let mut run = Run::resumed(400, LeaseState::Held(lease(0)));
+        assert_eq!(run.answer_with(reply(kind, address, OTHER_SERVER)), []);
+        assert_eq!(run.answer(kind, address), [Action::Lost(LossReason::Refused)]);
     }
 }
 
 #[test]
 fn a_lost_lease_takes_its_own_address_back_and_no_other() {
-    let mut run = Run::resumed(50, Tenure::Lost);
-    assert_eq!(run.answer(Verdict::Offer, OTHER), []);
-    run.answer(Verdict::Offer, ADDRESS);
-    assert_eq!(run.answer(Verdict::Ack, ADDRESS), [Action::Extended(lease(50))]);
+    let mut run = Run::resumed(50, LeaseState::Lost);
+    assert_eq!(run.answer(ReplyKind::Offer, OTHER), []);
+    run.answer(ReplyKind::Offer, ADDRESS);
+    assert_eq!(run.answer(ReplyKind::Ack, ADDRESS), [Action::Extended(lease(50))]);
 }
 
 #[test]
 fn a_lease_that_ran_out_unwatched_gets_one_chance_to_be_confirmed() {
-    let mut run = Run::resumed(900, Tenure::Held(lease(0)));
+    let mut run = Run::resumed(900, LeaseState::Held(lease(0)));
     assert_eq!(run.last_sent().kind, Kind::Reboot { address: ADDRESS });
-    assert_eq!(run.answer(Verdict::Ack, ADDRESS), [Action::Extended(lease(900))]);
+    assert_eq!(run.answer(ReplyKind::Ack, ADDRESS), [Action::Extended(lease(900))]);
 
-    let mut run = Run::resumed(900, Tenure::Held(lease(0)));
+    let mut run = Run::resumed(900, LeaseState::Held(lease(0)));
     run.wait(100);
-    assert_eq!(run.outcomes(), [(seconds(910), Action::Lost(Loss::Expired))]);
+    assert_eq!(run.outcomes(), [(seconds(910), Action::Lost(LossReason::Expired))]);
 }
 
 #[test]
 fn an_adopted_address_outlasts_silence_but_not_an_offer_of_another() {
-    let mut run = Run::resumed(0, Tenure::Adopted);
+    let mut run = Run::resumed(0, LeaseState::Adopted);
     assert_eq!(run.last_sent().kind, Kind::Reboot { address: ADDRESS });
     run.wait(100_000);
     assert_eq!((run.outcomes(), run.last_sent().kind), (vec![], Kind::Discover { wanted: Some(ADDRESS) }));
-    assert_eq!(run.answer(Verdict::Offer, OTHER), [Action::Lost(Loss::Refused)]);
+    assert_eq!(run.answer(ReplyKind::Offer, OTHER), [Action::Lost(LossReason::Refused)]);
 }
 
 #[test]
 fn an_ack_without_a_lease_time_has_the_offers_and_one_with_a_malformed_time_is_ignored() {
     let mut run = Run::acquiring(1);
-    run.answer(Verdict::Offer, ADDRESS);
-    let mut ack = reply(Verdict::Ack, ADDRESS, SERVER);
+    run.answer(ReplyKind::Offer, ADDRESS);
+    let mut ack = reply(ReplyKind::Ack, ADDRESS, SERVER);
     for bad in [vec![0; 4], vec![0, 60], vec![]] {
         ack.options.insert(51, bad);
         assert_eq!(run.answer_with(ack.clone()), []);
     }
-    assert_eq!(run.machine.setback, Some(Failure::BadLeaseTime { server: SERVER, address: ADDRESS }));
+    assert_eq!(run.machine.last_failure, Some(Failure::BadLeaseTime { server: SERVER, address: ADDRESS }));
     ack.options.remove(&51);
     assert!(matches!(run.answer_with(ack)[..], [Action::Acquired(_, got)] if got == lease(0)));
 }
@@ -240,9 +243,9 @@ fn an_ack_without_a_lease_time_has_the_offers_and_one_with_a_malformed_time_is_i
 #[test]
 fn the_way_to_a_remote_server_outlasts_a_renewal_that_shows_none() {
     let server = Ipv4Addr::new(198, 51, 100, 2);
-    let mut run = Run::resumed(400, Tenure::Held(Lease { server, ..lease(0) }));
+    let mut run = Run::resumed(400, LeaseState::Held(Lease { server, ..lease(0) }));
     assert_eq!(
-        run.answer_with(reply(Verdict::Ack, ADDRESS, server)),
+        run.answer_with(reply(ReplyKind::Ack, ADDRESS, server)),
         [Action::Extended(Lease { server, ..lease(400) })]
     );
 }
@@ -251,8 +254,8 @@ fn the_way_to_a_remote_server_outlasts_a_renewal_that_shows_none() {
 fn an_address_in_use_is_declined_ever_more_slowly_and_named_at_the_limit() {
     let mut run = Run { in_use: true, ..Run::acquiring(1) };
     while run.outcomes().is_empty() {
-        run.answer(Verdict::Offer, ADDRESS);
-        run.answer(Verdict::Ack, ADDRESS);
+        run.answer(ReplyKind::Offer, ADDRESS);
+        run.answer(ReplyKind::Ack, ADDRESS);
         assert_eq!(run.last_sent().kind, Kind::Decline { address: ADDRESS, server: SERVER });
         run.until(run.machine.deadline());
     }
@@ -261,16 +264,16 @@ fn an_address_in_use_is_declined_ever_more_slowly_and_named_at_the_limit() {
 }
 
 #[test]
-fn a_reminder_can_extend_a_lease_and_cannot_end_it() {
-    let remind = || {
-        let mut run = Run::resumed(100, Tenure::Held(lease(0)));
-        run.log.extend(run.machine.remind_servers(run.now).map(|action| (run.now, action)));
+fn an_early_rebind_can_extend_a_lease_and_cannot_end_it() {
+    let rebind_early = || {
+        let mut run = Run::resumed(100, LeaseState::Held(lease(0)));
+        run.log.extend(run.machine.rebind_early(run.now).map(|action| (run.now, action)));
         assert_eq!(run.last_sent().kind, Kind::Rebind { address: ADDRESS });
         run
     };
-    assert_eq!(remind().answer(Verdict::Ack, ADDRESS), [Action::Extended(lease(100))]);
-    let mut run = remind();
-    assert_eq!(run.answer(Verdict::Nak, Ipv4Addr::UNSPECIFIED), []);
+    assert_eq!(rebind_early().answer(ReplyKind::Ack, ADDRESS), [Action::Extended(lease(100))]);
+    let mut run = rebind_early();
+    assert_eq!(run.answer(ReplyKind::Nak, Ipv4Addr::UNSPECIFIED), []);
     run.wait(300);
     assert_eq!((run.sent().count(), run.first("renew"), run.outcomes()), (2, seconds(400), vec![]));
 }
@@ -278,20 +281,20 @@ fn a_reminder_can_extend_a_lease_and_cannot_end_it() {
 #[derive(Debug, Clone)]
 enum Event {
     Conflict(Reply),
-    Remind,
+    RebindEarly,
     Wait(u64),
     Reply(Reply),
-    Foreign(Reply),
+    OtherXid(Reply),
     Restart,
 }
 
 fn replies() -> impl Strategy<Value = Reply> {
-    let verdict = prop::sample::select(vec![Verdict::Offer, Verdict::Ack, Verdict::Ack, Verdict::Nak]);
+    let kind = prop::sample::select(vec![ReplyKind::Offer, ReplyKind::Ack, ReplyKind::Ack, ReplyKind::Nak]);
     let address = prop::sample::select(vec![ADDRESS, ADDRESS, OTHER]);
-    let server = prop::sample::select(vec![SERVER, SERVER, STRANGER]);
+    let server = prop::sample::select(vec![SERVER, SERVER, OTHER_SERVER]);
     let timer = || prop_oneof![4 => 0..300_u32, 1 => Just(u32::MAX)];
-    (verdict, address, server, [timer(), timer(), timer()]).prop_map(|(verdict, address, server, timers)| {
-        let mut reply = reply(verdict, address, server);
+    (kind, address, server, [timer(), timer(), timer()]).prop_map(|(kind, address, server, timers)| {
+        let mut reply = reply(kind, address, server);
         reply.options.extend([51, 58, 59].into_iter().zip(timers.map(|time| time.to_be_bytes().to_vec())));
         reply
     })
@@ -301,9 +304,9 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
     let event = prop_oneof![
         3 => prop_oneof![0..3_u64, 0..150_u64].prop_map(Event::Wait),
         8 => replies().prop_map(Event::Reply),
-        1 => replies().prop_map(Event::Foreign),
+        1 => replies().prop_map(Event::OtherXid),
         1 => replies().prop_map(Event::Conflict),
-        1 => Just(Event::Remind),
+        1 => Just(Event::RebindEarly),
         1 => Just(Event::Restart),
     ];
     prop::collection::vec(event, 1..120)
@@ -320,13 +323,13 @@ fn play(seed: u64, events: Vec<Event>) -> Run {
                 run.answer_with(reply);
                 run.in_use = false;
             }
-            Event::Remind => run.log.extend(run.machine.remind_servers(run.now).map(|action| (run.now, action))),
-            Event::Foreign(reply) => {
+            Event::RebindEarly => run.log.extend(run.machine.rebind_early(run.now).map(|action| (run.now, action))),
+            Event::OtherXid(reply) => {
                 assert_eq!(run.machine.on_reply(run.now, &Reply { xid: !run.last_sent().xid, ..reply }), []);
             }
             Event::Restart => match run.machine.claim {
-                Some((_, Tenure::Held(lease))) if lease.expires_at <= run.now => {}
-                Some((address, tenure)) => run.machine = Machine::resume(TIMING, seed, run.now, address, tenure),
+                Some((_, LeaseState::Held(lease))) if lease.expires_at <= run.now => {}
+                Some((address, state)) => run.machine = StateMachine::resume(TIMING, seed, run.now, address, state),
                 None => {}
             },
         }
@@ -345,8 +348,8 @@ proptest! {
         for (at, action) in &run.log {
             prop_assert!(valid_until.is_none_or(|end| *at <= end), "{action:?} at {at:?} after {valid_until:?}");
             match action {
-                Action::Acquired(grant, lease) => {
-                    prop_assert_eq!(address.replace(grant.address.addr()), None);
+                Action::Acquired(ip_settings, lease) => {
+                    prop_assert_eq!(address.replace(ip_settings.address.addr()), None);
                     valid_until = Some(lease.expires_at.max(*at));
                 }
                 Action::Extended(lease) => {
@@ -354,7 +357,7 @@ proptest! {
                     valid_until = Some(lease.expires_at.max(*at));
                 }
                 Action::Lost(_) => prop_assert!(valid_until.take().is_some()),
-                Action::Failed(_) => prop_assert!(address.is_none() && *at <= TIMING.acquisition),
+                Action::Failed(_) => prop_assert!(address.is_none() && *at <= TIMING.acquisition_timeout),
                 Action::Send(Request { kind: Kind::Renew { address: used, .. } | Kind::Rebind { address: used }, .. }) => {
                     prop_assert!(address == Some(*used) && valid_until.is_some_and(|end| *at < end));
                 }
@@ -378,8 +381,8 @@ proptest! {
         for _ in 0..2 * TIMING.longest_pause.as_secs() {
             run.wait(1);
             let server = if let Phase::Requesting { server, .. } = run.machine.phase { server } else { SERVER };
-            run.answer_with(reply(Verdict::Offer, address.addr(), server));
-            run.answer_with(reply(Verdict::Ack, address.addr(), server));
+            run.answer_with(reply(ReplyKind::Offer, address.addr(), server));
+            run.answer_with(reply(ReplyKind::Ack, address.addr(), server));
         }
         prop_assert_eq!(run.machine.phase, Phase::Bound);
     }

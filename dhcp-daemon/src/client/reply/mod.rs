@@ -14,7 +14,6 @@ use std::ops::Range;
 use dhcproto::Encoder;
 use dhcproto::v4::{DhcpOption, MAGIC, MessageType, Opcode, OptionCode, borrowed, encode_long_opt_bytes};
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Serialize};
 
 use super::Mac;
 
@@ -23,7 +22,7 @@ const FILE: Range<usize> = 108..236;
 const COOKIE: Range<usize> = 236..240;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum ReplyKind {
     Offer,
     Ack,
     Nak,
@@ -31,7 +30,7 @@ pub(crate) enum Verdict {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Reply {
-    pub(crate) verdict: Verdict,
+    pub(crate) kind: ReplyKind,
     pub(crate) xid: u32,
     pub(crate) address: Ipv4Addr,
     pub(super) relay: Ipv4Addr,
@@ -39,8 +38,8 @@ pub(crate) struct Reply {
 }
 
 /// The network settings that came with a lease. They are applied once, by the plugin that asked.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Grant {
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct IpSettings {
     pub(crate) address: Ipv4Net,
     pub(crate) gateway: Option<Ipv4Addr>,
     /// Destination and router. The router 0.0.0.0 means that the destination is on the link.
@@ -74,13 +73,13 @@ impl Reply {
         let message_type = *types.first().filter(|&&first| repeats(types, &[first]))?;
         let address = header.yiaddr();
         let usable = is_host(address);
-        let verdict = match message_type.into() {
-            MessageType::Offer if usable => Verdict::Offer,
-            MessageType::Ack if usable => Verdict::Ack,
-            MessageType::Nak => Verdict::Nak,
+        let kind = match message_type.into() {
+            MessageType::Offer if usable => ReplyKind::Offer,
+            MessageType::Ack if usable => ReplyKind::Ack,
+            MessageType::Nak => ReplyKind::Nak,
             _ => return None,
         };
-        Some(Self { verdict, xid: header.xid(), address, relay: header.giaddr(), options })
+        Some(Self { kind, xid: header.xid(), address, relay: header.giaddr(), options })
     }
 
     pub(crate) fn server(&self) -> Option<Ipv4Addr> {
@@ -110,10 +109,10 @@ impl Reply {
     }
 
     /// `None` without a valid subnet mask.
-    pub(super) fn grant(&self) -> Option<Grant> {
+    pub(super) fn ip_settings(&self) -> Option<IpSettings> {
         let mask = self.addresses(OptionCode::SubnetMask).next().filter(|mask| !mask.is_unspecified())?;
         let domain = String::from_utf8_lossy(self.option(OptionCode::DomainName));
-        Some(Grant {
+        Some(IpSettings {
             address: Ipv4Net::with_netmask(self.address, mask).ok()?,
             gateway: self.gateway(),
             routes: distinct(self.routes()),

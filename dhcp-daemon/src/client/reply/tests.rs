@@ -18,12 +18,12 @@ fn parse(bytes: &[u8]) -> Option<Reply> {
     Reply::parse(bytes, MAC, b"id")
 }
 
-fn grant(extra: &[u8]) -> Grant {
-    parse(&ack(extra)).unwrap().grant().unwrap()
+fn ip_settings(extra: &[u8]) -> IpSettings {
+    parse(&ack(extra)).unwrap().ip_settings().unwrap()
 }
 
 fn routes(extra: &[&[u8]]) -> Vec<String> {
-    grant(&extra.concat()).routes.iter().map(|(destination, router)| format!("{destination} {router}")).collect()
+    ip_settings(&extra.concat()).routes.iter().map(|(destination, router)| format!("{destination} {router}")).collect()
 }
 
 const ROUTERS: &[u8] = &[3, 8, 192, 0, 2, 1, 192, 0, 2, 2];
@@ -38,7 +38,7 @@ fn static_routes_are_classful_and_come_before_the_default_route() {
 fn classless_routes_replace_the_others_but_not_the_gateway() {
     let classless = [121, 15, 12, 10, 17, 192, 0, 2, 5, 24, 198, 51, 100, 0, 0, 0, 0];
     assert_eq!(routes(&[ROUTERS, STATIC, &classless]), ["10.16.0.0/12 192.0.2.5", "198.51.100.0/24 0.0.0.0"]);
-    assert_eq!(grant(&[ROUTERS, &classless].concat()).gateway, Some([192, 0, 2, 1].into()));
+    assert_eq!(ip_settings(&[ROUTERS, &classless].concat()).gateway, Some([192, 0, 2, 1].into()));
 }
 
 #[test]
@@ -54,14 +54,14 @@ fn an_option_split_over_the_overloaded_fields_is_joined_in_order() {
     bytes[FILE][..5].copy_from_slice(&[121, 2, 192, 0, 255]);
     bytes[SNAME][..5].copy_from_slice(&[121, 2, 2, 5, 255]);
     let expected = ("10.0.0.0/8".parse().unwrap(), [192, 0, 2, 5].into());
-    assert_eq!(parse(&bytes).unwrap().grant().unwrap().routes, [expected]);
+    assert_eq!(parse(&bytes).unwrap().ip_settings().unwrap().routes, [expected]);
 }
 
 #[test]
 fn dns_names_are_decompressed_and_cannot_carry_resolver_syntax() {
-    let good = grant(b"\x0f\x09lan.test\0\x77\x0e\x01a\x04test\0\x03b-c\xc0\x02");
+    let good = ip_settings(b"\x0f\x09lan.test\0\x77\x0e\x01a\x04test\0\x03b-c\xc0\x02");
     assert_eq!((good.domain.unwrap(), good.search), ("lan.test".into(), vec!["a.test".into(), "b-c.test".into()]));
-    let bad = grant(b"\x0f\x03a\nb\x77\x05\x03a b\0");
+    let bad = ip_settings(b"\x0f\x03a\nb\x77\x05\x03a b\0");
     assert_eq!((bad.domain, bad.search), (None, vec![]));
 }
 
@@ -70,9 +70,9 @@ fn replies_for_others_and_unusable_addresses_are_dropped() {
     assert!(parse(&ack(b"\x3d\x02id")).is_some());
     assert_eq!(parse(&ack(b"\x3d\x05other")), None);
     let damage = [("a request", 0, 1), ("hlen", 2, 255), ("MAC", 33, 9), ("cookie", 236, 0), ("INFORM", 242, 8)];
-    for (what, place, byte) in damage.into_iter().chain([("multicast", 16, 224), ("loopback", 16, 127)]) {
+    for (what, offset, byte) in damage.into_iter().chain([("multicast", 16, 224), ("loopback", 16, 127)]) {
         let mut bytes = ack(&[]);
-        bytes[place] = byte;
+        bytes[offset] = byte;
         assert_eq!(parse(&bytes), None, "{what}");
     }
 }
@@ -115,7 +115,7 @@ fn an_option_that_comes_twice_counts_once() {
         b"\x77\x08\x01a\x04test\0",
     ];
     for option in options {
-        assert_eq!(grant(&option.repeat(2)), grant(option), "{option:?}");
+        assert_eq!(ip_settings(&option.repeat(2)), ip_settings(option), "{option:?}");
     }
     assert_eq!(parse(&ack(&[53, 1, 6])), None);
     assert_eq!(parse(&ack(b"\x3d\x02id\x3d\x02ID")), None);
@@ -148,8 +148,8 @@ proptest! {
         code in prop_oneof![prop::sample::select(vec![3_u8, 6, 15, 33, 119, 121]), 62..255_u8],
         value in prop::collection::vec(prop_oneof![0..40_u8, any::<u8>()], 0..60),
     ) {
-        let grant = grant(&[&[code, value.len() as u8][..], &value].concat());
-        prop_assert_eq!(grant.address.to_string(), "192.0.2.9/24");
-        prop_assert!(grant.routes.iter().all(|(destination, _)| *destination == destination.trunc()));
+        let ip_settings = ip_settings(&[&[code, value.len() as u8][..], &value].concat());
+        prop_assert_eq!(ip_settings.address.to_string(), "192.0.2.9/24");
+        prop_assert!(ip_settings.routes.iter().all(|(destination, _)| *destination == destination.trunc()));
     }
 }

@@ -173,8 +173,8 @@ mod tests {
         ) {
             let shape = Value::record([("Name", "square".into()), ("Corners", Value::List(vec![point((1, 2)); 4]))]);
             let mut stream = encoded(&[(&SHAPE, &shape)]);
-            for (place, byte) in damage {
-                *place.get_mut(&mut stream) = byte;
+            for (index, byte) in damage {
+                *index.get_mut(&mut stream) = byte;
             }
             prop_assert_eq!(decoded(&stream, 1), decoded(&stream, stream.len()));
         }

@@ -42,7 +42,7 @@ pub(super) fn start(command: &Command, root: Option<&Path>, own_group: bool) -> 
     let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) = (pipe()?, pipe()?, pipe()?);
     let arguments = std::iter::once(command.get_program()).chain(command.get_args()).map(c_string);
     let (arguments, variables) = (arguments.collect::<io::Result<Vec<_>>>()?, environment(command)?);
-    let launch = Launch {
+    let exec_args = ExecArgs {
         program: &arguments[0],
         arguments: pointers(&arguments),
         variables: pointers(&variables),
@@ -52,7 +52,7 @@ pub(super) fn start(command: &Command, root: Option<&Path>, own_group: bool) -> 
     };
     let (mut stack, mut failure) = ([0; STACK_SIZE], None);
     let in_child = Box::new(|| {
-        failure = launch.exec().err();
+        failure = exec_args.exec().err();
         127
     });
     // A signal handler that ran in the child would act on the caller's memory.
@@ -102,7 +102,7 @@ impl Confinement {
 }
 
 /// All that the child needs, made beforehand because it may not allocate.
-struct Launch<'a> {
+struct ExecArgs<'a> {
     program: &'a CStr,
     arguments: Vec<*const c_char>,
     variables: Vec<*const c_char>,
@@ -112,7 +112,7 @@ struct Launch<'a> {
     confinement: Confinement,
 }
 
-impl Launch<'_> {
+impl ExecArgs<'_> {
     fn exec(&self) -> nix::Result<Infallible> {
         unistd::dup2_stdin(&self.streams[0])?;
         unistd::dup2_stdout(&self.streams[1])?;
@@ -121,7 +121,7 @@ impl Launch<'_> {
             unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
         }
         self.confinement.enter()?;
-        forget_handlers();
+        reset_signal_handlers();
         SigSet::empty().thread_set_mask()?;
         // SAFETY: both lists end with a null pointer, and their other members point to strings that `start` keeps.
         unsafe { libc::execve(self.program.as_ptr(), self.arguments.as_ptr(), self.variables.as_ptr()) };
@@ -130,7 +130,7 @@ impl Launch<'_> {
 }
 
 /// The child has its own table of handlers. A signal that is ignored stays so, but for SIGPIPE, which Rust ignores.
-fn forget_handlers() {
+fn reset_signal_handlers() {
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: neither action runs any code, and all signals are blocked. A signal that cannot be set is left alone.
         unsafe {

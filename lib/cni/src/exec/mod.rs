@@ -61,8 +61,9 @@ impl Executor {
             return Err(Error::config(format!("plugin type {} is invalid: it must be a file name", quote(kind))));
         }
         let is_executable = |candidate: &PathBuf| {
-            let seen = self.chroot.as_ref().map_or_else(|| candidate.clone(), |at| HostRoot::at(at).locate(candidate));
-            std::fs::metadata(seen).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+            let local_path =
+                self.chroot.as_ref().map_or_else(|| candidate.clone(), |at| HostRoot::at(at).locate(candidate));
+            std::fs::metadata(local_path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         };
         self.path.iter().map(|dir| dir.join(kind)).find(is_executable).ok_or_else(|| {
             let (kind, path) = (quote(kind), self.joined_path());
@@ -113,12 +114,12 @@ impl Executor {
 
 fn error_object(stdout: &[u8]) -> Option<Error> {
     #[derive(serde::Deserialize)]
-    struct Printed {
+    struct ErrorObject {
         code: Option<Code>,
         msg: String,
         details: Option<String>,
     }
-    let Printed { code, msg, details } = json::decode(&json::parse(stdout, "the error").ok()?).ok()?;
+    let ErrorObject { code, msg, details } = json::decode(&json::parse(stdout, "the error").ok()?).ok()?;
     Some(Error { code: code.unwrap_or(Code::OTHER), msg, details: details.unwrap_or_default() })
 }
 

@@ -20,9 +20,9 @@ use crate::json::MAX_INPUT;
 const MAX_STDERR: usize = 16 << 10;
 
 /// How long to retry an executable that an installer is still writing in place.
-const BUSY_PATIENCE: Duration = Duration::from_secs(5);
+const BUSY_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-const TIME_TO_DIE: Duration = Duration::from_secs(2);
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a child ended, and the start of what it wrote.
 pub struct Ended {
@@ -45,7 +45,7 @@ pub fn run(command: &Command, root: Option<&Path>, input: &[u8], timeout: Option
     // Only the caller with the deadline starts a group, so that its kill reaches the plugins that this one runs.
     let (child, pipes) = spawn(command, root, timeout.is_some())?;
     let deadline = Deadline { start: Instant::now(), timeout };
-    let ended = converse(pipes, input, deadline)
+    let ended = communicate(pipes, input, deadline)
         .and_then(|[stdout, stderr]| Ok(Ended { status: wait(child, deadline)?, stdout, stderr }));
     if ended.is_err() {
         // The child is not reaped yet, so its id cannot have been reused. Either kill may find nothing left.
@@ -54,7 +54,7 @@ pub fn run(command: &Command, root: Option<&Path>, input: &[u8], timeout: Option
         }
         let _ = kill(child, Signal::SIGKILL);
         // A process that is stuck in the kernel dies only when its system call returns.
-        if wait(child, Deadline { start: Instant::now(), timeout: Some(TIME_TO_DIE) }).is_err() {
+        if wait(child, Deadline { start: Instant::now(), timeout: Some(KILL_TIMEOUT) }).is_err() {
             std::thread::Builder::new().spawn(move || child::reap(child, WaitPidFlag::empty()))?;
         }
     }
@@ -65,7 +65,7 @@ fn spawn(command: &Command, root: Option<&Path>, own_group: bool) -> io::Result<
     let start = Instant::now();
     loop {
         match child::start(command, root, own_group) {
-            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && start.elapsed() < BUSY_PATIENCE => {
+            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && start.elapsed() < BUSY_RETRY_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(50));
             }
             spawned => return spawned,
@@ -111,7 +111,7 @@ impl Capture {
 }
 
 /// Feeds the child and reads it until it closes both outputs.
-fn converse(pipes: [OwnedFd; 3], mut input: &[u8], deadline: Deadline) -> Result<[Vec<u8>; 2], RunError> {
+fn communicate(pipes: [OwnedFd; 3], mut input: &[u8], deadline: Deadline) -> Result<[Vec<u8>; 2], RunError> {
     let [stdin, stdout, stderr] = pipes;
     let mut stdin = Some(nonblocking(stdin)?);
     // One byte over the limit lets the parser say that the output is too large.
@@ -130,8 +130,8 @@ fn converse(pipes: [OwnedFd; 3], mut input: &[u8], deadline: Deadline) -> Result
             return Ok(outputs.map(|output| output.kept));
         }
         waits.extend(stdin.iter().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)));
-        let patience = deadline.remaining()?.map(|left| left + Duration::from_millis(1));
-        match poll(&mut waits, patience.and_then(|left| left.try_into().ok()).unwrap_or(PollTimeout::NONE)) {
+        let poll_timeout = deadline.remaining()?.map(|left| left + Duration::from_millis(1));
+        match poll(&mut waits, poll_timeout.and_then(|left| left.try_into().ok()).unwrap_or(PollTimeout::NONE)) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(io::Error::from(errno).into()),
         }

@@ -63,14 +63,14 @@ impl Display for Path<'_> {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
-struct Fault {
+struct DecodeError {
     code: Code,
     cause: String,
-    /// The innermost path that the fault passed through.
+    /// The innermost path that the error passed through.
     path: Option<String>,
 }
 
-impl Fault {
+impl DecodeError {
     fn mismatch(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
         let found = match found {
             Unexpected::Str(text) => format!("the string {}", quote(text)),
@@ -94,7 +94,7 @@ impl Fault {
     }
 }
 
-impl de::Error for Fault {
+impl de::Error for DecodeError {
     fn custom<T: Display>(cause: T) -> Self {
         Self { code: Code::INVALID_CONFIG, cause: cause.to_string(), path: None }
     }
@@ -117,11 +117,11 @@ impl de::Error for Fault {
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        match fault.path {
-            Some(path) => Self::new(fault.code, format!("{} (in {})", fault.cause, quote(path))),
-            None => Self::new(fault.code, fault.cause),
+impl From<DecodeError> for Error {
+    fn from(error: DecodeError) -> Self {
+        match error.path {
+            Some(path) => Self::new(error.code, format!("{} (in {})", error.cause, quote(path))),
+            None => Self::new(error.code, error.cause),
         }
     }
 }
@@ -134,9 +134,14 @@ struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    fn child<'de, S: DeserializeSeed<'de>>(self, seed: S, value: &Value, path: &Path<'_>) -> Result<S::Value, Fault> {
+    fn child<'de, S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+        value: &Value,
+        path: &Path<'_>,
+    ) -> Result<S::Value, DecodeError> {
         seed.deserialize(Node { value, path, findings: self.findings })
-            .map_err(|fault| Fault { path: fault.path.or_else(|| Some(path.to_string())), ..fault })
+            .map_err(|error| DecodeError { path: error.path.or_else(|| Some(path.to_string())), ..error })
     }
 
     /// The members that name one of `fields`, under the field's own spelling, each field once.
@@ -170,7 +175,7 @@ impl<'a> Node<'a> {
         self,
         members: Vec<(&'a str, Cow<'a, Value>)>,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
         visitor.visit_map(Members { parent: self, rest: members.into_iter(), current: None })
     }
 }
@@ -178,16 +183,16 @@ impl<'a> Node<'a> {
 /// A `null` that is not a struct's member, such as a list's item, is Go's zero value.
 macro_rules! null_is_zero {
     ($visit:ident($zero:expr): $($method:ident)*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
             if self.value.is_null() { visitor.$visit($zero) } else { self.deserialize_any(visitor) }
         }
     )*};
 }
 
 impl<'de> de::Deserializer<'de> for Node<'_> {
-    type Error = Fault;
+    type Error = DecodeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         match self.value {
             Value::Null => visitor.visit_unit(),
             Value::Bool(value) => visitor.visit_bool(*value),
@@ -210,12 +215,12 @@ impl<'de> de::Deserializer<'de> for Node<'_> {
         _name: &'static str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
         match self.value {
             Value::Object(object) => self.visit_members(self.fields(object, fields), visitor),
             Value::Null => self.visit_members(Vec::new(), visitor),
             // serde would fill a struct from a list, by position.
-            Value::Array(_) => Err(Fault::mismatch(Unexpected::Seq, &visitor)),
+            Value::Array(_) => Err(DecodeError::mismatch(Unexpected::Seq, &visitor)),
             _ => self.deserialize_any(visitor),
         }
     }
@@ -225,16 +230,20 @@ impl<'de> de::Deserializer<'de> for Node<'_> {
         _name: &'static str,
         _variants: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, DecodeError> {
         let variant = <String as de::Deserialize>::deserialize(self)?;
         visitor.visit_enum(StrDeserializer::new(&variant))
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
         if self.value.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _name: &'static str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, DecodeError> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -254,9 +263,9 @@ struct Items<'a> {
 }
 
 impl<'de> SeqAccess<'de> for Items<'_> {
-    type Error = Fault;
+    type Error = DecodeError;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, DecodeError> {
         let parent = self.parent;
         self.rest.next().map(|(index, item)| parent.child(seed, item, &Path::Index(parent.path, index))).transpose()
     }
@@ -269,14 +278,14 @@ struct Members<'a> {
 }
 
 impl<'de> MapAccess<'de> for Members<'_> {
-    type Error = Fault;
+    type Error = DecodeError;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, DecodeError> {
         self.current = self.rest.next();
         self.current.as_ref().map(|(key, _)| seed.deserialize(StrDeserializer::new(key))).transpose()
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, DecodeError> {
         let (key, value) = self.current.take().ok_or_else(|| de::Error::custom("a value was read before its key"))?;
         self.parent.child(seed, &value, &Path::Key(self.parent.path, key))
     }

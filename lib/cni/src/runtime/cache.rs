@@ -61,7 +61,7 @@ impl Cache {
             netns: attachment.netns.clone(),
             cni_args: attachment.args.clone(),
             capability_args: attachment.capability_args.clone(),
-            result: result.to_json(network.version.max(oldest_able_to_hold(result)))?,
+            result: result.to_json(network.version.max(oldest_version_for(result)))?,
         };
         let text = serde_json::to_vec(&stored).map_err(Error::other)?;
         Ok(file::write_atomic(&self.path(&network.name, attachment)?, &text, 0o600)?)
@@ -98,7 +98,7 @@ impl Cache {
 }
 
 /// Shapes before 0.3.0 need an address, which a plugin that answers in a newer version than it was asked may not give.
-pub(super) fn oldest_able_to_hold(result: &CniResult) -> Version {
+pub(super) fn oldest_version_for(result: &CniResult) -> Version {
     if result.ips.is_empty() { Version::V0_3_0 } else { Version::V0_1_0 }
 }
 

@@ -157,6 +157,6 @@ impl Runtime {
 
 /// The key `prevResult`, if there is a result.
 fn previous(network: &Network, result: Option<&CniResult>) -> Result<Vec<(&'static str, Value)>> {
-    let shape = |result: &CniResult| result.to_json(network.version.max(cache::oldest_able_to_hold(result)));
+    let shape = |result: &CniResult| result.to_json(network.version.max(cache::oldest_version_for(result)));
     result.into_iter().map(|result| Ok(("prevResult", shape(result)?))).collect()
 }

@@ -79,13 +79,13 @@ impl Network {
 impl PluginConfig {
     fn new(config: &Value, path: &str) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Declared {
+        struct Keys {
             #[serde(default)]
             r#type: String,
             #[serde(default)]
             capabilities: std::collections::BTreeMap<String, bool>,
         }
-        let declared: Declared = json::decode_at(config, path)?;
+        let declared: Keys = json::decode_at(config, path)?;
         if declared.r#type.is_empty() {
             return Err(Error::config(format!("{path} has no \"type\"")));
         }

@@ -14,10 +14,10 @@ use nix::libc::{F_RDLCK, F_UNLCK, F_WRLCK, SEEK_SET, c_int, flock};
 
 /// A locked byte of a directory, held until dropped.
 #[derive(Debug)]
-pub(super) struct FilelessLock(Byte);
+pub(super) struct FilelessLock(DirectoryByte);
 
 #[derive(Debug)]
-struct Byte {
+struct DirectoryByte {
     directory: File,
     offset: i64,
 }
@@ -28,7 +28,7 @@ impl FilelessLock {
         let mut bytes = bytes_for(path);
         let lock = Self(bytes.next().ok_or(ErrorKind::NotFound)?);
         fcntl(&lock.0.directory, FcntlArg::F_OFD_SETLK(&lock.0.range(F_RDLCK)))?;
-        // A rival in a directory that has been created since will find this byte among its own ancestors.
+        // Another locker in a directory that has been created since will find this byte among its own ancestors.
         let contested = lock.0.is_locked_by_another() || bytes.any(|byte| byte.is_locked_by_another());
         let deeper = || bytes_for(path).next().is_some_and(|nearest| nearest.offset != lock.0.offset);
         Ok((!contested && !deeper() && !path.exists()).then_some(lock))
@@ -48,18 +48,18 @@ pub(super) fn is_held(path: &Path) -> bool {
 }
 
 /// The byte that stands for `path` in each of its ancestors that exists, nearest first.
-fn bytes_for(path: &Path) -> impl Iterator<Item = Byte> {
+fn bytes_for(path: &Path) -> impl Iterator<Item = DirectoryByte> {
     path.ancestors().skip(1).filter_map(move |ancestor| {
         let rest = path.strip_prefix(ancestor).ok()?.as_os_str().as_encoded_bytes();
         // FNV-1a, since every release must arrive at the same offset.
         let hash = rest
             .iter()
             .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
-        Some(Byte { directory: File::open(ancestor.join(".")).ok()?, offset: (hash >> 2) as i64 })
+        Some(DirectoryByte { directory: File::open(ancestor.join(".")).ok()?, offset: (hash >> 2) as i64 })
     })
 }
 
-impl Byte {
+impl DirectoryByte {
     fn range(&self, kind: c_int) -> flock {
         flock { l_type: kind as _, l_whence: SEEK_SET as _, l_start: self.offset, l_len: 1, l_pid: 0 }
     }

@@ -75,14 +75,14 @@ impl SandboxIdentity {
     /// Call it, and [`Self::liveness`], on a thread that is on the host's network.
     pub fn capture(host: &HostRoot, netns: &Path) -> Result<Self, FileError> {
         let netns = host.canonical(netns);
-        let seen = host.locate(&netns);
-        let inode = namespace_inode(&seen)
+        let local_path = host.locate(&netns);
+        let inode = namespace_inode(&local_path)
             .and_then(|inode| inode.ok_or_else(|| io::Error::new(ErrorKind::InvalidInput, "it is not a namespace")))
-            .map_err(FileError::during("inspect", &seen))?;
+            .map_err(FileError::during("inspect", &local_path))?;
         let directory = host.locate(listing_directory(&netns));
         let directory = file_identity(&directory).map_err(FileError::during("inspect", &directory))?;
         let (boot_id, source) = boot::current(host)?;
-        let (cookie, nsid) = (cookie(&seen), Nsid::assign(&seen));
+        let (cookie, nsid) = (cookie(&local_path), Nsid::assign(&local_path));
         Ok(Self { boot_id, boot_source: Some(source), netns, inode, cookie, nsid, directory })
     }
 
@@ -108,10 +108,10 @@ impl SandboxIdentity {
             return None;
         }
         let own = host.locate(&self.netns);
-        if self.has_our_number(&own) && self.cookie_matches(&own) != Some(false) {
+        if self.inode_matches(&own) && self.cookie_matches(&own) != Some(false) {
             return Some(own);
         }
-        let is_ours = |path: &Path| self.has_our_number(path) && self.cookie_matches(path) == Some(true);
+        let is_ours = |path: &Path| self.inode_matches(path) && self.cookie_matches(path) == Some(true);
         let second_name = self.names(host).find(|name| is_ours(name));
         second_name.or_else(|| processes::find_holder(host, &self.netns, self.inode).filter(|path| is_ours(path)))
     }
@@ -124,22 +124,22 @@ impl SandboxIdentity {
         }
         // Any other boot ID was made up by a container manager, or may have been, so a sign of life outranks it.
         let own = host.locate(&self.netns);
-        if self.has_our_number(&own) && (boot == Boot::Same || self.cookie_matches(&own) != Some(false)) {
+        if self.inode_matches(&own) && (boot == Boot::Same || self.cookie_matches(&own) != Some(false)) {
             return Liveness::Alive;
         }
         let by_nsid = self.nsid.as_ref().and_then(|nsid| Some((nsid, nsid.is_in_use()?)));
         if matches!(by_nsid, Some((_, false))) {
             return Liveness::Gone;
         }
-        let by_number = |path: &Path| match self.cookie_matches(path) {
+        let by_inode = |path: &Path| match self.cookie_matches(path) {
             Some(true) => Liveness::Alive,
             // The kernel gives a number to one namespace at a time.
             Some(false) => Liveness::Gone,
             None if boot == Boot::Later => Liveness::Gone,
             None => Liveness::Unknown,
         };
-        if let Some(name) = self.names(host).find(|name| self.has_our_number(name)) {
-            return by_number(&name);
+        if let Some(name) = self.names(host).find(|name| self.inode_matches(name)) {
+            return by_inode(&name);
         }
         if let Some((nsid, _)) = by_nsid {
             // An ID that the kernel chose is soon given out again.
@@ -147,7 +147,7 @@ impl SandboxIdentity {
             return if passed_on || boot == Boot::Later { Liveness::Gone } else { Liveness::Alive };
         }
         match processes::find_holder(host, &self.netns, self.inode) {
-            Some(path) => by_number(&path),
+            Some(path) => by_inode(&path),
             None if boot == Boot::Later => Liveness::Gone,
             None => Liveness::Unknown,
         }
@@ -160,7 +160,7 @@ impl SandboxIdentity {
         entries.into_iter().map(move |entry| if by_process { entry.join("ns/net") } else { entry })
     }
 
-    fn has_our_number(&self, path: &Path) -> bool {
+    fn inode_matches(&self, path: &Path) -> bool {
         namespace_inode(path).is_ok_and(|inode| inode == Some(self.inode))
     }
 

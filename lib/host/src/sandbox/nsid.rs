@@ -44,7 +44,7 @@ impl Nsid {
             let random = FIRST_RANDOM_ID | (RandomState::new().hash_one(path) as i32 & (FIRST_RANDOM_ID - 1));
             let request = message([descriptor(&namespace), NsidAttribute::Id(random)]);
             // If somebody else has just assigned one, this fails and theirs serves.
-            let _ = ask(&socket, RouteNetlinkMessage::NewNsId(request), NLM_F_ACK);
+            let _ = send_request(&socket, RouteNetlinkMessage::NewNsId(request), NLM_F_ACK);
             id_of(&socket, &namespace)
         })?;
         Some(Self { id, host })
@@ -52,7 +52,7 @@ impl Nsid {
 
     /// Whether any namespace has this ID. `None` on another network than the writer's, or on a kernel before 5.0.
     pub(super) fn is_in_use(&self) -> Option<bool> {
-        match ask(&self.socket()?, RouteNetlinkMessage::GetNsId(message([NsidAttribute::Id(self.id)])), 0) {
+        match send_request(&self.socket()?, RouteNetlinkMessage::GetNsId(message([NsidAttribute::Id(self.id)])), 0) {
             Ok(_) => Some(true),
             Err(error) => (error.kind() == ErrorKind::NotFound).then_some(false),
         }
@@ -80,7 +80,7 @@ fn connect() -> Option<(Socket, HostNamespace)> {
 }
 
 fn id_of(socket: &Socket, namespace: &File) -> Option<i32> {
-    let answer = ask(socket, RouteNetlinkMessage::GetNsId(message([descriptor(namespace)])), 0).ok()?;
+    let answer = send_request(socket, RouteNetlinkMessage::GetNsId(message([descriptor(namespace)])), 0).ok()?;
     answer.into_iter().find_map(|attribute| match attribute {
         NsidAttribute::Id(id @ 0..) => Some(id),
         _ => None,
@@ -98,7 +98,7 @@ fn message(attributes: impl Into<Vec<NsidAttribute>>) -> NsidMessage {
 }
 
 /// The kernel has answered by the time that `send` returns.
-fn ask(socket: &Socket, request: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<NsidAttribute>> {
+fn send_request(socket: &Socket, request: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<NsidAttribute>> {
     let mut request = NetlinkMessage::from(request);
     request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();

@@ -18,10 +18,10 @@ pub(super) fn find_holder(host: &HostRoot, netns: &Path, inode: u64) -> Option<P
         let threads = entries(process.join("task")).map(|thread| thread.join("ns/net"));
         threads.chain(entries(process.join("fd")))
     });
-    let by_number = PathBuf::from(format!("net:[{inode}]"));
+    let by_inode = PathBuf::from(format!("net:[{inode}]"));
     // A descriptor that was opened by name shows that name, or `/` once the name is unmounted.
     let may_lead_there =
-        |text: PathBuf| text == by_number || text == Path::new("/") || text.file_name() == netns.file_name();
+        |text: PathBuf| text == by_inode || text == Path::new("/") || text.file_name() == netns.file_name();
     // The link's text comes first, because following a descriptor into a dead network file system would hang.
     links.find(|link| {
         fs::read_link(link).is_ok_and(may_lead_there) && namespace_inode(link).is_ok_and(|found| found == Some(inode))

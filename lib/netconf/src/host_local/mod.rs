@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use self::range::RangeKeys;
 pub use self::range::RangeSet;
-use crate::config::{Args, Config, IpRequest, lenient};
+use crate::config::{Args, Config, IpRequest, key_or_default};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -67,7 +67,7 @@ impl HostLocalConfig {
     }
 
     pub(crate) fn issued(&self) -> Vec<RangeInclusive<IpAddr>> {
-        self.sets().unwrap_or_default().iter().flat_map(RangeSet::runs).collect()
+        self.sets().unwrap_or_default().iter().flat_map(RangeSet::bounds).collect()
     }
 
     pub fn requests(&self, call: &Call) -> Result<Vec<IpAddr>> {
@@ -103,7 +103,7 @@ pub fn directory(call: &Call) -> PathBuf {
     struct Location {
         data_dir: String,
     }
-    let Location { data_dir } = lenient(call, "ipam");
+    let Location { data_dir } = key_or_default(call, "ipam");
     Path::new(if data_dir.is_empty() { "/var/lib/cni/networks" } else { &data_dir }).join(&call.network)
 }
 
@@ -112,17 +112,17 @@ pub fn assign_requests(sets: &[RangeSet], requests: Vec<IpAddr>) -> Result<Vec<O
     if sets.is_empty() {
         return Err(no_ranges());
     }
-    let mut wishes = vec![None; sets.len()];
+    let mut by_set = vec![None; sets.len()];
     for address in requests {
         let fault = match sets.iter().position(|set| set.describe(address).is_some()) {
             None => "is in none of the network's ranges".to_owned(),
             Some(index) if sets[index].is_gateway(address) => "is the gateway".to_owned(),
-            Some(index) => match wishes[index].replace(address) {
+            Some(index) => match by_set[index].replace(address) {
                 Some(earlier) => format!("and {earlier} are in the same set of ranges, which gives one address"),
                 None => continue,
             },
         };
         return Err(Error::config(format!("requested address {address} {fault}")));
     }
-    Ok(wishes)
+    Ok(by_set)
 }

@@ -101,7 +101,7 @@ impl RangeSet {
         self.0[0].start
     }
 
-    pub(super) fn runs(&self) -> impl Iterator<Item = RangeInclusive<IpAddr>> {
+    pub(super) fn bounds(&self) -> impl Iterator<Item = RangeInclusive<IpAddr>> {
         self.0.iter().map(|range| range.start..=range.end)
     }
 

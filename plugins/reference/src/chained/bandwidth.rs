@@ -6,15 +6,15 @@ use braid_cni::{Call, CniResult, Error, Failures, Result, Undo, Version, quote};
 use braid_netconf::bandwidth::{Bandwidth, Limit};
 use braid_netlink::{Link, LinkKind, Netlink, NewLink, TokenBucket};
 
-use super::Step;
+use super::ChainedPlugin;
 use crate::altname;
 use crate::interface::node_end;
-use crate::ledger::{Ledger, Owner};
+use crate::owners::{Owner, OwnerStore};
 use crate::pod::{Pod, host_interface};
 
-const LEDGER: Ledger = Ledger("bandwidth");
+const OWNERS: OwnerStore = OwnerStore("bandwidth");
 /// How much may wait beyond the burst.
-const QUEUE: Duration = Duration::from_millis(25);
+const QUEUE_LATENCY: Duration = Duration::from_millis(25);
 /// A pod's annotation has no burst, and the plugin needs one. So containerd and CRI-O each send the largest that they
 /// can, in bits. The largest signed number is a common way to say the same.
 const PLACEHOLDER_BURSTS: [u64; 3] = [u32::MAX as u64, u32::MAX as u64 * 8 - 1, i32::MAX as u64];
@@ -24,7 +24,7 @@ const LONGEST_BURST: Duration = Duration::from_secs(274);
 /// In bytes. A frame that is larger than the burst is dropped, and a veth's may have 64 KiB.
 const SMALLEST_REDUCED_BURST: u64 = 128 * 1024;
 
-impl Step for Bandwidth {
+impl ChainedPlugin for Bandwidth {
     const OLDEST: Version = Version::V0_3_0;
 
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
@@ -41,9 +41,9 @@ impl Step for Bandwidth {
         }
         // Only what a link sends can be queued, so what the veth receives is sent through an ifb.
         if let Some(bucket) = egress.map(bucket) {
-            let owner = LEDGER.owner(call)?;
+            let owner = OWNERS.owner(call)?;
             let name = ifb_name(&owner);
-            LEDGER.write(&owner)?;
+            OWNERS.write(&owner)?;
             undo.push(move || remove(&owner));
             let (kind, mtu) = (LinkKind::Ifb, Some(veth.mtu));
             pod.host.add_link(&NewLink { name: &name, kind, mtu, tx_queue_len: Some(0), ..NewLink::default() })?;
@@ -71,19 +71,19 @@ impl Step for Bandwidth {
             expect(node_end(&pod, &pod.link()?, result)?, limit)?;
         }
         let Some(limit) = egress else { return Ok(()) };
-        let owner = LEDGER.owner(call)?;
+        let owner = OWNERS.owner(call)?;
         let missing = || Error::other(format!("link {} does not exist", quote(ifb_name(&owner))));
         expect(find_ifb(&pod.host, &owner)?.ok_or_else(missing)?, limit)
     }
 
     /// The limits on the veth go with it. Only the ifb would outlive the pod.
     fn remove(call: &Call) -> Result<()> {
-        remove(&LEDGER.owner(call)?)
+        remove(&OWNERS.owner(call)?)
     }
 
-    fn collect(call: &Call) -> Result<()> {
+    fn gc(call: &Call) -> Result<()> {
         let mut failures = Failures::default();
-        for owner in LEDGER.stale(call)? {
+        for owner in OWNERS.stale(call)? {
             failures.note(remove(&owner));
         }
         failures.finish()
@@ -106,7 +106,7 @@ fn bucket_of(limit: Limit, burst_bytes: u64) -> TokenBucket {
     TokenBucket {
         bytes_per_second: limit.bytes_per_second,
         burst_bytes: narrow(burst_bytes),
-        queue_bytes: narrow(bytes_in(limit, QUEUE).saturating_add(burst_bytes)),
+        queue_bytes: narrow(bytes_in(limit, QUEUE_LATENCY).saturating_add(burst_bytes)),
     }
 }
 
@@ -132,7 +132,7 @@ fn remove(owner: &Owner) -> Result<()> {
     if let Some(ifb) = find_ifb(&host, owner)? {
         host.delete_link(&ifb)?;
     }
-    LEDGER.erase(owner)
+    OWNERS.remove(owner)
 }
 
 #[cfg(test)]

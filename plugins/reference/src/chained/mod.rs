@@ -17,7 +17,7 @@ use crate::pod::previous_result;
 /// What is particular to one chained plugin. The implementing type is its config.
 ///
 /// The methods of DEL and GC take no `self`, since they must work with a config that ADD refused.
-pub(crate) trait Step: Config {
+pub(crate) trait ChainedPlugin: Config {
     const OLDEST: Version = Version::V0_1_0;
 
     /// Does the work, and amends the result if need be. `undo` gets the way back from each change.
@@ -27,8 +27,8 @@ pub(crate) trait Step: Config {
 
     fn remove(call: &Call) -> Result<()>;
 
-    /// Removes what lost attachments have on the node.
-    fn collect(_call: &Call) -> Result<()> {
+    /// Removes what stale attachments have on the node.
+    fn gc(_call: &Call) -> Result<()> {
         Ok(())
     }
 }
@@ -39,15 +39,15 @@ impl<S> Skeleton<S> {
     pub(crate) const NEW: Self = Self(PhantomData);
 }
 
-impl<S: Step> Plugin for Skeleton<S> {
+impl<S: ChainedPlugin> Plugin for Skeleton<S> {
     fn oldest_version(&self) -> Version {
         S::OLDEST
     }
 
     fn add(&self, call: &Call) -> Result<CniResult> {
-        let step = S::read(call)?;
+        let plugin = S::read(call)?;
         let mut result = previous_result(call)?;
-        Undo::on_failure(|undo| step.apply(call, &mut result, undo))?;
+        Undo::on_failure(|undo| plugin.apply(call, &mut result, undo))?;
         Ok(result)
     }
 
@@ -60,7 +60,7 @@ impl<S: Step> Plugin for Skeleton<S> {
     }
 
     fn gc(&self, call: &Call) -> Result<()> {
-        S::collect(call)
+        S::gc(call)
     }
 
     /// They depend on no daemon and no pool.

@@ -5,20 +5,20 @@ use std::path::Path;
 
 use braid_cni::{Call, CniResult, Error, IpConfig, Result, Undo, quote};
 use braid_host::lock::Lock;
-use braid_netconf::config::lenient;
+use braid_netconf::config::key_or_default;
 use braid_netconf::sbr::Sbr;
 use braid_netlink::{MAIN_TABLE, Netlink, Route, Rule};
 use ipnet::IpNet;
 use nix::libc::RTPROT_KERNEL;
 
-use super::Step;
+use super::ChainedPlugin;
 use crate::pod::{Pod, addresses_on};
 
 const FIRST_TABLE: u32 = 100;
 /// `default`, `main` and `local`.
 const RESERVED_TABLES: std::ops::RangeInclusive<u32> = 253..=255;
 
-impl Step for Sbr {
+impl ChainedPlugin for Sbr {
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, _undo: &mut Undo<'a>) -> Result<()> {
         if result.ips.is_empty() {
             return Err(Error::config(format!("interface {} has no address for sbr to route by", quote(&call.ifname))));
@@ -51,7 +51,7 @@ impl Step for Sbr {
         if let Some(link) = pod.find_link()? {
             addresses.extend(pod.netlink.addresses(&link)?.iter().map(|address| address.net));
         }
-        let table = lenient(call, "table");
+        let table = key_or_default(call, "table");
         for rule in pod.netlink.rules()?.iter().filter(|rule| selects(rule, &addresses, table)) {
             rule.source.map_or(Ok(()), |source| pod.netlink.delete_rule(source, rule.table))?;
         }

@@ -8,7 +8,7 @@ use braid_netconf::tuning::{Attributes, Tuning, data_dir, sysctl_path};
 use braid_netlink::{Link, Setting};
 use serde::{Deserialize, Serialize};
 
-use super::Step;
+use super::ChainedPlugin;
 use crate::pod::{Pod, expect};
 use crate::{announce, sysctl};
 
@@ -52,7 +52,7 @@ impl From<Backup> for Attributes {
     }
 }
 
-impl Step for Tuning {
+impl ChainedPlugin for Tuning {
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
         let (wanted, sysctls) = (self.attributes(call)?, self.sysctls());
         check_allowed(sysctls.keys().copied())?;
@@ -119,7 +119,7 @@ impl Step for Tuning {
         restore(call, announce::disable)
     }
 
-    fn collect(call: &Call) -> Result<()> {
+    fn gc(call: &Call) -> Result<()> {
         let valid = call.valid_attachments()?;
         let mut failures = Failures::default();
         for path in file::list(&data_dir(call))? {
@@ -144,7 +144,7 @@ fn restore(call: &Call, before_mac_changes: impl Fn(&Pod, &Link) -> Result<()>) 
         }
         // A driver that refuses a value will always refuse it, and the pod must still be able to go.
         for error in settings(&backup.into()).iter().filter_map(|setting| pod.netlink.set(&link, &[*setting]).err()) {
-            crate::tell(format_args!("warning: {error}"));
+            crate::print_to_stderr(format_args!("warning: {error}"));
         }
     }
     Ok(file::remove(&path)?)

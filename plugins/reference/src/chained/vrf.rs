@@ -1,17 +1,17 @@
 //! `vrf`: puts the pod's interface in a VRF of the pod, with its addresses and routes.
 
 use braid_cni::{Call, CniResult, Error, Result, Undo, Version, quote};
-use braid_netconf::config::{lenient, nonzero};
+use braid_netconf::config::{key_or_default, nonzero};
 use braid_netconf::vrf::Vrf;
 use braid_netlink::{Link, LinkKind, MAIN_TABLE, Netlink, NewLink, Route, Setting};
 use nix::libc::RTPROT_KERNEL;
 
-use super::Step;
+use super::ChainedPlugin;
 use crate::announce;
-use crate::interface::settle;
+use crate::interface::wait_for_dad;
 use crate::pod::Pod;
 
-impl Step for Vrf {
+impl ChainedPlugin for Vrf {
     const OLDEST: Version = Version::V0_3_1;
 
     fn apply<'a>(&'a self, call: &'a Call, _result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
@@ -74,7 +74,7 @@ fn ensure_vrf(config: &Vrf, netlink: &Netlink) -> Result<(Link, u32)> {
 
 /// Takes the interface out of the VRF, which goes with its last member.
 fn leave(pod: &Pod) -> Result<()> {
-    let vrf = pod.netlink.find_link(&lenient::<String>(pod.call, "vrfname"))?;
+    let vrf = pod.netlink.find_link(&key_or_default::<String>(pod.call, "vrfname"))?;
     let Some(vrf) = vrf.filter(|link| matches!(link.kind, LinkKind::Vrf { .. })) else { return Ok(()) };
     let members = pod.netlink.links()?.into_iter().filter(|link| link.controller == Some(vrf.index));
     let (ours, others): (Vec<_>, Vec<_>) = members.partition(|link| link.name == pod.call.ifname);
@@ -109,12 +109,12 @@ impl Addressing {
         for address in self.addresses.iter().filter(|address| held.iter().all(|held| held.net != **address)) {
             netlink.add_address(link, *address)?;
         }
-        settle(netlink, link, &self.addresses)?;
+        wait_for_dad(netlink, link, &self.addresses)?;
         for route in &self.routes {
             let route = Route { table, ..route.clone() };
             // In the main table, replacing would evict another interface's route to the same place.
             match table {
-                MAIN_TABLE => crate::interface::unless_present(netlink.add_route(&route))?,
+                MAIN_TABLE => crate::interface::ignore_exists(netlink.add_route(&route))?,
                 _ => netlink.replace_route(&route)?,
             }
         }

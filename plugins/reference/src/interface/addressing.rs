@@ -29,12 +29,12 @@ pub(super) fn assign(pod: &Pod, link: &Link, ips: &[IpConfig], ipv6_settings: &[
         pod.netlink.add_address(link, *address)?;
     }
     pod.netlink.set_up(link)?;
-    settle(&pod.netlink, link, &addresses)
+    wait_for_dad(&pod.netlink, link, &addresses)
 }
 
 fn prepare(name: &str, ipv6: bool, ipv6_settings: &[(&str, &str)]) -> Result<()> {
     for (setting, value) in ipv6_settings {
-        sysctl::prefer(&format!("ipv6/conf/{name}/{setting}"), value);
+        sysctl::write_best_effort(&format!("ipv6/conf/{name}/{setting}"), value);
     }
     if ipv6 {
         sysctl::ensure("ipv6/conf/lo/disable_ipv6", "0")?;
@@ -45,12 +45,12 @@ fn prepare(name: &str, ipv6: bool, ipv6_settings: &[(&str, &str)]) -> Result<()>
 }
 
 /// Waits for duplicate address detection. Until it ends, a program cannot bind to an IPv6 address.
-pub(crate) fn settle(netlink: &Netlink, link: &Link, addresses: &[IpNet]) -> Result<()> {
+pub(crate) fn wait_for_dad(netlink: &Netlink, link: &Link, addresses: &[IpNet]) -> Result<()> {
     // A tap has no carrier, and so no detection, until a program in the pod opens it.
     if link.kind == LinkKind::Tun || addresses.iter().all(|address| address.addr().is_ipv4()) {
         return Ok(());
     }
-    let settled = wait::until(DAD_TIMEOUT, || {
+    let finished = wait::until(DAD_TIMEOUT, || {
         let mut held = netlink.addresses(link)?;
         held.retain(|held| addresses.contains(&held.net));
         match held.iter().find(|held| held.duplicate) {
@@ -62,7 +62,7 @@ pub(crate) fn settle(netlink: &Netlink, link: &Link, addresses: &[IpNet]) -> Res
             None => Ok(held.iter().all(|held| !held.tentative)),
         }
     })?;
-    if !settled && netlink.link(&link.name)?.operational {
+    if !finished && netlink.link(&link.name)?.operational {
         let message = format!("IPv6 duplicate address detection on {} did not end in time", quote(&link.name));
         return Err(Error::other(message));
     }
@@ -70,7 +70,7 @@ pub(crate) fn settle(netlink: &Netlink, link: &Link, addresses: &[IpNet]) -> Res
 }
 
 /// Treats "already there" as success.
-pub(crate) fn unless_present(outcome: braid_netlink::Result<()>) -> Result<()> {
+pub(crate) fn ignore_exists(outcome: braid_netlink::Result<()>) -> Result<()> {
     match outcome {
         Err(error) if error.errno() != Some(Errno::EEXIST) => Err(error.into()),
         _ => Ok(()),

@@ -2,11 +2,11 @@
 
 use braid_cni::{CniResult, Error, Interface, Result, Undo, quote};
 use braid_netconf::bond::{Bond, Options, Port};
-use braid_netconf::config::{lenient, nonzero};
+use braid_netconf::config::{key_or_default, nonzero};
 use braid_netlink::{Link, LinkKind, NewLink, Setting};
 
 use super::veth::random_mac;
-use super::{Driver, loan};
+use super::{Driver, node_link};
 use crate::pod::{Pod, expect};
 
 const DEFAULT_MTU: u32 = 1500;
@@ -27,11 +27,11 @@ impl Driver for Bond {
         let bond = pod.link()?;
         for (position, port) in ports.iter().enumerate() {
             if !self.links_in_container {
-                loan::lend(pod, port, &port.name, undo)?;
+                node_link::move_to_pod(pod, port, &port.name, undo)?;
             }
             let link = pod.netlink.link(&port.name)?;
             pod.netlink.set_down(&link)?;
-            // A virtual function can keep the address of an earlier bond, and twins break fail-over.
+            // A virtual function can keep the address of an earlier bond, and two equal ones break fail-over.
             if ports[..position].iter().any(|earlier| earlier.mac == port.mac) {
                 pod.netlink.set(&link, &[Setting::Mac(&random_mac())])?;
             }
@@ -54,19 +54,19 @@ impl Driver for Bond {
 
     fn remove(pod: &Pod) -> Result<()> {
         let bond = pod.find_link()?.filter(|link| matches!(link.kind, LinkKind::Bond(_)));
-        let borrowed = !lenient::<bool>(pod.call, "linksInContainer");
+        let from_node = !key_or_default::<bool>(pod.call, "linksInContainer");
         // A bond that is up announces its addresses each time that it loses its active port.
         bond.as_ref().map_or(Ok(()), |bond| pod.netlink.set_down(bond))?;
         // The ports go first: while the bond exists, a repeated DEL can tell them from the pod's other links.
-        for Port { name } in lenient::<Vec<Port>>(pod.call, "links") {
+        for Port { name } in key_or_default::<Vec<Port>>(pod.call, "links") {
             let Some(port) = pod.netlink.find_link(&name)? else { continue };
             let bonded = bond.as_ref().is_some_and(|bond| port.controller == Some(bond.index));
             if bonded {
                 pod.netlink.set(&port, &[Setting::Controller(None)])?;
                 pod.netlink.set_up(&port)?;
             }
-            if borrowed && (bonded || (bond.is_some() && port.alias == port.name)) {
-                loan::take_back(pod, &port, &port.name)?;
+            if from_node && (bonded || (bond.is_some() && port.alias == port.name)) {
+                node_link::move_to_node(pod, &port, &port.name)?;
             }
         }
         Ok(bond.map_or(Ok(()), |bond| pod.netlink.delete_link(&bond))?)

@@ -1,4 +1,4 @@
-//! `host-device`: lends one of the node's links to the pod.
+//! `host-device`: moves one of the node's links into the pod.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use braid_host::file;
 use braid_netconf::host_device::HostDevice;
 use braid_netlink::{Link, Netlink};
 
-use super::{Driver, loan};
+use super::{Driver, node_link};
 use crate::pod::Pod;
 
 const USER_SPACE_DRIVERS: [&str; 3] = ["vfio-pci", "uio_pci_generic", "igb_uio"];
@@ -25,20 +25,22 @@ impl Driver for HostDevice {
     const NEGOTIATES_CARRIER: bool = true;
 
     fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>> {
-        if !self.is_linkless()? {
-            loan::lend(pod, &find_link(self, &pod.host)?, &pod.call.ifname, undo)?;
+        if !self.has_user_space_driver()? {
+            node_link::move_to_pod(pod, &find_link(self, &pod.host)?, &pod.call.ifname, undo)?;
         }
         Ok(Vec::new())
     }
 
-    fn is_linkless(&self) -> Result<bool> {
+    fn has_user_space_driver(&self) -> Result<bool> {
         in_user_space(self, Path::new(SYSFS))
     }
 
-    /// A link whose alias is no link's name was not lent, and belongs to another network.
+    /// A link whose alias is no link's name did not come from the node, and belongs to another network.
     fn remove(pod: &Pod) -> Result<()> {
         match pod.find_link()? {
-            Some(link) if names::check_interface(&link.alias).is_ok() => loan::take_back(pod, &link, &link.alias),
+            Some(link) if names::check_interface(&link.alias).is_ok() => {
+                node_link::move_to_node(pod, &link, &link.alias)
+            }
             _ => Ok(()),
         }
     }

@@ -6,10 +6,10 @@ mod bridge;
 mod dummy;
 mod host_device;
 mod ipvlan;
-mod loan;
 mod loopback;
 mod macvlan;
 mod master;
+mod node_link;
 mod ptp;
 mod routes;
 mod tap;
@@ -24,7 +24,7 @@ use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result
 use braid_netconf::config::Config;
 use braid_netlink::{Link, LinkKind};
 
-pub(crate) use self::addressing::{settle, unless_present};
+pub(crate) use self::addressing::{ignore_exists, wait_for_dad};
 pub(crate) use self::loopback::Loopback;
 pub(crate) use self::tap::{HELPER as TAP_HELPER, run_helper as run_tap_helper};
 pub(crate) use self::veth::node_end;
@@ -57,7 +57,7 @@ pub(crate) trait Driver: Config {
     }
 
     /// Whether the device is driven from user space, so that the pod gets no link.
-    fn is_linkless(&self) -> Result<bool> {
+    fn has_user_space_driver(&self) -> Result<bool> {
         Ok(false)
     }
 
@@ -80,8 +80,8 @@ pub(crate) trait Driver: Config {
         Ok(())
     }
 
-    /// Removes what lost attachments have on the node.
-    fn collect(_call: &Call) -> Result<()> {
+    /// Removes what stale attachments have on the node.
+    fn gc(_call: &Call) -> Result<()> {
         Ok(())
     }
 }
@@ -110,12 +110,12 @@ impl<D: Driver> Plugin for Skeleton<D> {
             return Err(Error::other(message));
         }
 
-        let asked = Cell::new(None);
+        let called_ipam = Cell::new(None);
         let mut result = Undo::on_failure(|after_teardown| {
             Undo::on_failure(|undo| {
-                undo.push(|| tear_down::<D>(call, Some(&pod), asked.get()));
+                undo.push(|| tear_down::<D>(call, Some(&pod), called_ipam.get()));
                 let on_node = driver.create(&pod, after_teardown)?;
-                asked.set(ipam.as_ref());
+                called_ipam.set(ipam.as_ref());
                 let addresses = ipam.as_ref().map_or_else(|| driver.without_ipam(call), allocate)?;
                 attach(&driver, &pod, on_node, addresses)
             })
@@ -136,12 +136,12 @@ impl<D: Driver> Plugin for Skeleton<D> {
         let driver = D::read(call)?;
         let result = previous_result(call)?;
         let pod = Pod::open(call)?;
-        forward(call)?;
+        forward_to_ipam(call)?;
         let is_ours = |listed: &&Interface| listed.name == call.ifname && listed.sandbox == call.netns;
         let listed = result.interfaces.iter().find(is_ours).ok_or_else(|| {
             Error::other(format!("prevResult lists no interface {} in {}", quote(&call.ifname), quote(&call.netns)))
         })?;
-        if driver.is_linkless()? {
+        if driver.has_user_space_driver()? {
             return Ok(());
         }
         let link = pod.link()?;
@@ -155,13 +155,13 @@ impl<D: Driver> Plugin for Skeleton<D> {
 
     fn gc(&self, call: &Call) -> Result<()> {
         let mut failures = Failures::default();
-        failures.note(D::collect(call));
-        failures.note(forward(call));
+        failures.note(D::gc(call));
+        failures.note(forward_to_ipam(call));
         failures.finish()
     }
 
     fn status(&self, call: &Call) -> Result<()> {
-        forward(call)
+        forward_to_ipam(call)
     }
 }
 
@@ -174,7 +174,7 @@ fn allocate(ipam: &Ipam) -> Result<CniResult> {
 }
 
 fn attach<D: Driver>(driver: &D, pod: &Pod, on_node: Vec<Interface>, addresses: CniResult) -> Result<CniResult> {
-    let link = if driver.is_linkless()? { None } else { Some(pod.link()?) };
+    let link = if driver.has_user_space_driver()? { None } else { Some(pod.link()?) };
     let mut result = CniResult { interfaces: on_node, ..addresses };
     for ip in &mut result.ips {
         ip.interface = Some(result.interfaces.len());
@@ -218,6 +218,6 @@ fn tear_down<D: Driver>(call: &Call, pod: Option<&Pod>, ipam: Option<&Ipam>) -> 
     failures.finish()
 }
 
-fn forward(call: &Call) -> Result<()> {
+fn forward_to_ipam(call: &Call) -> Result<()> {
     Ipam::of(call)?.map_or(Ok(()), |ipam| ipam.forward())
 }

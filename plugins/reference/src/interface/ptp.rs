@@ -6,7 +6,7 @@ use braid_netconf::ptp::Ptp;
 use braid_netlink::{Link, Route, Scope};
 use ipnet::IpNet;
 
-use super::addressing::{self, unless_present};
+use super::addressing::{self, ignore_exists};
 use super::{Driver, routes, veth};
 use crate::netfilter::masquerade;
 use crate::pod::{Pod, host_interface};
@@ -29,9 +29,9 @@ impl Driver for Ptp {
         let node_end = veth::node_end(pod, link, result)?;
         // The node's side comes first, so that both ends run duplicate address detection at the same time.
         for (address, gateway) in &pairs {
-            unless_present(pod.host.add_address(&node_end, *gateway))?;
+            ignore_exists(pod.host.add_address(&node_end, *gateway))?;
             let to_pod = Route { scope: Scope::Host, ..Route::new(address.addr().into(), node_end.index) };
-            unless_present(pod.host.add_route(&to_pod))?;
+            ignore_exists(pod.host.add_route(&to_pod))?;
         }
         addressing::assign(pod, link, &result.ips, &[])?;
 
@@ -41,8 +41,8 @@ impl Driver for Ptp {
         }
         for (address, gateway) in &pairs {
             let from_pod = |destination| Route { source: Some(address.addr()), ..Route::new(destination, link.index) };
-            unless_present(pod.netlink.add_route(&Route { scope: Scope::Link, ..from_pod(*gateway) }))?;
-            unless_present(
+            ignore_exists(pod.netlink.add_route(&Route { scope: Scope::Link, ..from_pod(*gateway) }))?;
+            ignore_exists(
                 pod.netlink.add_route(&Route { gateway: Some(gateway.addr()), ..from_pod(address.trunc()) }),
             )?;
         }
@@ -63,7 +63,7 @@ impl Driver for Ptp {
         masquerade::del(call)
     }
 
-    fn collect(call: &Call) -> Result<()> {
+    fn gc(call: &Call) -> Result<()> {
         masquerade::gc(call)
     }
 }

@@ -10,12 +10,12 @@ use braid_netconf::config::nonzero;
 use braid_netlink::{Link, MAIN_TABLE, Route, Scope};
 use ipnet::IpNet;
 
-use super::addressing::unless_present;
+use super::addressing::ignore_exists;
 use crate::pod::Pod;
 
 /// Adds the result's routes. The link already has on-link routes to its addresses' subnets, and to `connected`.
 pub(super) fn add(pod: &Pod, link: &Link, result: &CniResult, connected: &[IpNet]) -> Result<()> {
-    plan(result, link.index, connected).iter().try_for_each(|route| unless_present(pod.netlink.add_route(route)))
+    plan(result, link.index, connected).iter().try_for_each(|route| ignore_exists(pod.netlink.add_route(route)))
 }
 
 /// The routes to add, in order.
@@ -30,8 +30,9 @@ fn plan(result: &CniResult, link: u32, connected: &[IpNet]) -> Vec<Route> {
 
     let used = indirect.iter().filter_map(|route| Some((route.gateway?, route.table)));
     // Even if no route uses these yet: `sbr` and a pod's `default-route` may.
-    let of_lone_addresses = ips.iter().filter(|ip| is_lone(ip)).filter_map(|ip| Some((ip.gateway?, MAIN_TABLE)));
-    for (gateway, table) in used.chain(of_lone_addresses) {
+    let of_single_addresses =
+        ips.iter().filter(|ip| is_single_address(ip)).filter_map(|ip| Some((ip.gateway?, MAIN_TABLE)));
+    for (gateway, table) in used.chain(of_single_addresses) {
         let leads_there =
             |route: &Route| route.destination.contains(&gateway) && [table, MAIN_TABLE].contains(&route.table);
         if !is_connected(&gateway) && !on_link.iter().any(leads_there) && is_neighbour(gateway, ips) {
@@ -42,14 +43,14 @@ fn plan(result: &CniResult, link: u32, connected: &[IpNet]) -> Vec<Route> {
 }
 
 /// Whether the address is alone in its subnet.
-fn is_lone(ip: &IpConfig) -> bool {
+fn is_single_address(ip: &IpConfig) -> bool {
     ip.address.prefix_len() == ip.address.max_prefix_len()
 }
 
 /// Whether a gateway outside the subnets is meant to be on the link. Any other is a mistake, which the kernel reports.
 fn is_neighbour(gateway: IpAddr, ips: &[IpConfig]) -> bool {
     let mut family = ips.iter().filter(|ip| ip.address.addr().is_ipv4() == gateway.is_ipv4());
-    !gateway.is_unspecified() && family.any(|ip| ip.gateway == Some(gateway) || is_lone(ip))
+    !gateway.is_unspecified() && family.any(|ip| ip.gateway == Some(gateway) || is_single_address(ip))
 }
 
 fn kernel_route(

@@ -4,7 +4,7 @@ use braid_cni::{Call, CniResult, Error, Mac, Result, quote};
 use braid_netlink::{Link, LinkKind, Netlink, NewLink};
 
 use crate::pod::Pod;
-use crate::{altname, ledger, sysctl};
+use crate::{altname, owners, sysctl};
 
 pub(super) fn random_name() -> String {
     format!("veth{:08x}", fastrand::u32(..))
@@ -21,7 +21,7 @@ pub(super) fn random_mac() -> Mac {
 pub(super) fn create(pod: &Pod, mtu: Option<u32>, mac: Option<Mac>) -> Result<Link> {
     let end = NewLink { name: &pod.call.ifname, mtu, mac, namespace: Some(&pod.namespace), ..NewLink::default() };
     let node_end = create_with(&pod.host, &end)?;
-    altname::add(&pod.host, &node_end, &mark(pod.call));
+    altname::add(&pod.host, &node_end, &node_end_altname(pod.call));
     Ok(node_end)
 }
 
@@ -32,7 +32,7 @@ pub(super) fn create_with(host: &Netlink, end: &NewLink) -> Result<Link> {
     let mac = Some(random_mac());
     host.add_veth(&NewLink { name: &name, mac, mtu: end.mtu, tx_queue_len: Some(0), ..NewLink::default() }, end)?;
     // A pod's router advertisements must not reroute the node.
-    sysctl::prefer(&format!("ipv6/conf/{name}/accept_ra"), "0");
+    sysctl::write_best_effort(&format!("ipv6/conf/{name}/accept_ra"), "0");
     let link = host.link(&name)?;
     host.set_up(&link)?;
     Ok(link)
@@ -44,7 +44,7 @@ pub(crate) fn node_end(pod: &Pod, link: &Link, result: &CniResult) -> Result<Lin
         |peer: &Link| result.interfaces.iter().any(|listed| listed.sandbox.is_empty() && listed.name == peer.name);
     let found = match pod.peer_on_node(link)? {
         Some(peer) if is_listed(&peer) => Some(peer),
-        Some(peer) => pod.host.find_link(&mark(pod.call))?.filter(|marked| marked.index == peer.index),
+        Some(peer) => pod.host.find_link(&node_end_altname(pod.call))?.filter(|marked| marked.index == peer.index),
         None => None,
     };
     found.ok_or_else(|| {
@@ -56,7 +56,7 @@ pub(crate) fn node_end(pod: &Pod, link: &Link, result: &CniResult) -> Result<Lin
 /// renames the interface. Deleting the node's end still takes the pod's address off the network before it is released.
 pub(super) fn remove_node_end(call: &Call) -> Result<()> {
     let host = Netlink::open()?;
-    for name in [Some(mark(call)), listed_name(call)].into_iter().flatten() {
+    for name in [Some(node_end_altname(call)), listed_name(call)].into_iter().flatten() {
         if let Some(link) = host.find_link(&name)?.filter(|link| link.kind == LinkKind::Veth && link.parent_is_foreign)
         {
             host.delete_link(&link)?;
@@ -66,8 +66,8 @@ pub(super) fn remove_node_end(call: &Call) -> Result<()> {
 }
 
 /// The alternative name of the node's end.
-fn mark(call: &Call) -> String {
-    format!("braid-{}", ledger::hash(&format!("{}/{}/{}", call.network, call.container_id, call.ifname), 32))
+fn node_end_altname(call: &Call) -> String {
+    format!("braid-{}", owners::hash(&format!("{}/{}/{}", call.network, call.container_id, call.ifname), 32))
 }
 
 /// The node's end as `prevResult` names it. Only a random name counts, since another kind may have been used again.

@@ -9,7 +9,7 @@ use braid_cni::{Call, Result};
 use braid_netlink::{NftFamily, NftRule, NftTable};
 
 use super::program;
-use crate::ledger;
+use crate::owners;
 
 const LONGEST_COMMENT: usize = 255;
 /// The exit status for a chain or rule that does not exist.
@@ -49,7 +49,7 @@ impl Table {
     pub(crate) fn require_program_for(self, is_ours: impl Fn(&NftRule) -> bool) -> Result<()> {
         let family = if self.ipv6 { NftFamily::Ip6 } else { NftFamily::Ip };
         if program::find(self.program()).is_none() && NftTable::read(family, self.name)?.rules.iter().any(is_ours) {
-            return Err(program::absent(self.program(), "it is needed to remove the pod's rules"));
+            return Err(program::not_installed(self.program(), "it is needed to remove the pod's rules"));
         }
         Ok(())
     }
@@ -69,7 +69,7 @@ impl Table {
     /// Reads `chains`, and applies what `plan` makes of them.
     pub(crate) fn edit(self, chains: &[&str], plan: impl FnOnce(&mut Edit)) -> Result<()> {
         // Without the lock, two first pods would both find a shared rule missing.
-        let _lock = ledger::lock(self.program())?;
+        let _lock = owners::lock(self.program())?;
         let mut edit = Edit { listing: self.read(chains)?, commands: Vec::new() };
         plan(&mut edit);
         if edit.commands.is_empty() { Ok(()) } else { self.restore(&edit.commands)?.success().map(drop) }
@@ -173,27 +173,27 @@ fn parse(text: &str) -> Listing {
 }
 
 /// One argument, whatever it holds but a line break.
-pub(crate) fn word(text: &str) -> String {
+pub(crate) fn quote_argument(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
 }
 
 pub(crate) fn comment(text: &str) -> String {
-    format!("-m comment --comment {}", word(super::clip(text, LONGEST_COMMENT)))
+    format!("-m comment --comment {}", quote_argument(super::truncate(text, LONGEST_COMMENT)))
 }
 
 /// The comment by which upstream names a pod on a network.
-pub(crate) fn pod_comment(prefix: &str, owner: &ledger::Owner) -> String {
+pub(crate) fn pod_comment(prefix: &str, owner: &owners::Owner) -> String {
     comment(&format!("{prefix}name: \"{}\" id: \"{}\"", owner.network, owner.container_id))
 }
 
 /// The containers that the NAT chain `entry` names on a GC call's network, and that are no longer valid.
-/// This finds upstream's pods too, of which there is no note.
-pub(crate) fn lost_owners(call: &Call, entry: &str) -> Result<Vec<ledger::Owner>> {
+/// This finds upstream's pods too, of which there is no record.
+pub(crate) fn stale_owners(call: &Call, entry: &str) -> Result<Vec<owners::Owner>> {
     let valid = call.valid_attachments()?;
     let rules = [Table::nat(false).chain(entry)?, Table::nat(true).chain(entry)?].map(Option::unwrap_or_default);
     let mut containers = containers_in(&rules.concat(), &call.network);
     containers.retain(|container| valid.iter().all(|id| id.container_id != *container));
-    Ok(containers.iter().map(|container| ledger::Owner::unrecorded(&call.network, container)).collect())
+    Ok(containers.iter().map(|container| owners::Owner::unrecorded(&call.network, container)).collect())
 }
 
 fn containers_in(rules: &[String], network: &str) -> BTreeSet<String> {

@@ -1,23 +1,23 @@
 //! `ipMasq`: traffic that leaves a pod's subnet takes the node's address.
 
 use braid_cni::{Call, Error, Failures, IpConfig, Result, quote};
-use braid_netconf::config::lenient;
+use braid_netconf::config::key_or_default;
 use braid_netconf::netfilter::{Backend, CHAIN_LEN};
 use braid_netlink::{NftFamily, NftRule, NftTable};
 use ipnet::IpNet;
 
 use super::iptables::{self, Table};
 use super::{nft, with_backend};
-use crate::ledger::{Ledger, Owner, hash};
+use crate::owners::{Owner, OwnerStore, hash};
 
-const LEDGER: Ledger = Ledger("masquerade");
+const OWNERS: OwnerStore = OwnerStore("masquerade");
 const ENTRY: &str = "POSTROUTING";
 const NFT_NAME: &str = "cni_plugins_masquerade";
 const NFT_TABLE: &str = "inet cni_plugins_masquerade";
 
 pub(crate) fn add(call: &Call, backend: Option<Backend>, ips: &[IpConfig]) -> Result<()> {
-    let owner = LEDGER.owner(call)?;
-    LEDGER.write(&owner)?;
+    let owner = OWNERS.owner(call)?;
+    OWNERS.write(&owner)?;
     let addresses: Vec<_> = ips.iter().map(|ip| ip.address).collect();
     with_backend(backend, |backend| match backend {
         Backend::Iptables => [false, true].into_iter().try_for_each(|ipv6| add_iptables(&owner, ipv6, &addresses)),
@@ -27,10 +27,10 @@ pub(crate) fn add(call: &Call, backend: Option<Backend>, ips: &[IpConfig]) -> Re
 
 /// Cleans both back ends, since the choice may have changed since ADD.
 pub(crate) fn del(call: &Call) -> Result<()> {
-    if !lenient::<bool>(call, "ipMasq") {
+    if !key_or_default::<bool>(call, "ipMasq") {
         return Ok(());
     }
-    let owner = LEDGER.owner(call)?;
+    let owner = OWNERS.owner(call)?;
     let tag = tag(&call.network, &call.ifname, &call.container_id);
     remove_nft(|rule| rule.comment.starts_with(&tag))?;
     remove_iptables(&owner)
@@ -38,10 +38,10 @@ pub(crate) fn del(call: &Call) -> Result<()> {
 
 pub(crate) fn check(call: &Call) -> Result<()> {
     let tag = tag(&call.network, &call.ifname, &call.container_id);
-    if !lenient::<bool>(call, "ipMasq") || read_nft()?.rules.iter().any(|rule| rule.comment.starts_with(&tag)) {
+    if !key_or_default::<bool>(call, "ipMasq") || read_nft()?.rules.iter().any(|rule| rule.comment.starts_with(&tag)) {
         return Ok(());
     }
-    let jump = format!("-j {}", chain(&LEDGER.owner(call)?));
+    let jump = format!("-j {}", chain(&OWNERS.owner(call)?));
     for ipv6 in [false, true] {
         if Table::nat(ipv6).chain(ENTRY)?.unwrap_or_default().iter().any(|rule| rule.ends_with(&jump)) {
             return Ok(());
@@ -51,7 +51,7 @@ pub(crate) fn check(call: &Call) -> Result<()> {
 }
 
 pub(crate) fn gc(call: &Call) -> Result<()> {
-    if !lenient::<bool>(call, "ipMasq") {
+    if !key_or_default::<bool>(call, "ipMasq") {
         return Ok(());
     }
     let valid = call.valid_attachments()?;
@@ -61,10 +61,10 @@ pub(crate) fn gc(call: &Call) -> Result<()> {
     failures.note(remove_nft(|rule| {
         rule.comment.starts_with(&network) && !tags.iter().any(|tag| rule.comment.starts_with(tag))
     }));
-    for owner in LEDGER.stale(call)? {
+    for owner in OWNERS.stale(call)? {
         failures.note(remove_iptables(&owner));
     }
-    for owner in failures.note(iptables::lost_owners(call, ENTRY)).unwrap_or_default() {
+    for owner in failures.note(iptables::stale_owners(call, ENTRY)).unwrap_or_default() {
         failures.note(remove_iptables(&owner));
     }
     failures.finish()
@@ -93,7 +93,7 @@ fn add_iptables(owner: &Owner, ipv6: bool, addresses: &[IpNet]) -> Result<()> {
 
 fn remove_iptables(owner: &Owner) -> Result<()> {
     [false, true].into_iter().try_for_each(|ipv6| Table::nat(ipv6).remove_chain(&chain(owner), ENTRY))?;
-    LEDGER.erase(owner)
+    OWNERS.remove(owner)
 }
 
 /// The start of the comment on an attachment's nftables rules.

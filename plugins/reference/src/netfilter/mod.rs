@@ -26,6 +26,6 @@ pub(crate) fn with_backend(choice: Option<Backend>, work: impl Fn(Backend) -> Re
 }
 
 /// The start of `text`, at most `limit` bytes of it.
-pub(crate) fn clip(text: &str, limit: usize) -> &str {
+pub(crate) fn truncate(text: &str, limit: usize) -> &str {
     &text[..text.floor_char_boundary(limit)]
 }

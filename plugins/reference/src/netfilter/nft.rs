@@ -35,7 +35,7 @@ pub(crate) fn delete(table: &str, rule: &NftRule) -> String {
 
 /// Text as a comment can hold it. The syntax has no escape for a quote.
 pub(crate) fn comment(text: &str) -> String {
-    super::clip(&text.replace('"', ""), LONGEST_COMMENT).to_owned()
+    super::truncate(&text.replace('"', ""), LONGEST_COMMENT).to_owned()
 }
 
 /// The word for a family in rules and table names.

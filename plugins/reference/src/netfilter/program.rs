@@ -26,9 +26,9 @@ pub(super) fn find(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&search_path()).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(is_executable)
 }
 
-pub(super) fn absent(name: &str, remedy: &str) -> Error {
+pub(super) fn not_installed(name: &str, advice: &str) -> Error {
     let path = quote(search_path().to_string_lossy());
-    Error::other(format!("{name} is not installed on this node's PATH, {path}; {remedy}"))
+    Error::other(format!("{name} is not installed on this node's PATH, {path}; {advice}"))
 }
 
 pub(super) struct Output {
@@ -40,7 +40,7 @@ pub(super) struct Output {
 
 /// A program that hangs or is killed is an error, and never an answer about the rules.
 pub(super) fn run(name: &str, arguments: &[&str], input: &str) -> Result<Output> {
-    let path = find(name).ok_or_else(|| absent(name, "install it or choose another backend"))?;
+    let path = find(name).ok_or_else(|| not_installed(name, "install it or choose another backend"))?;
     let ended = run_program(Command::new(&path).args(arguments), None, input.as_bytes(), Some(wait::timeout(TIMEOUT)));
     let ended = ended.map_err(|error| match error {
         RunError::TimedOut(timeout) => {
@@ -62,14 +62,14 @@ pub(super) fn run(name: &str, arguments: &[&str], input: &str) -> Result<Output>
 }
 
 impl Output {
-    /// What the program printed, or its complaint.
+    /// What the program printed, or its error message.
     pub(super) fn success(self) -> Result<String> {
         if self.code == 0 {
             return Ok(self.stdout);
         }
-        let complaint: Vec<_> =
+        let error_lines: Vec<_> =
             self.stderr.lines().filter(|line| !line.starts_with('#')).take(2).map(str::trim).collect();
-        let cause = if complaint.is_empty() { "failure without a message".to_owned() } else { complaint.join(" ") };
+        let cause = if error_lines.is_empty() { "failure without a message".to_owned() } else { error_lines.join(" ") };
         Err(Error::other(cause).within(format_args!("from {}", self.name)))
     }
 }

@@ -66,9 +66,9 @@ impl Bus {
 
         let user: String = nix::unistd::geteuid().to_string().bytes().map(|digit| format!("{digit:02x}")).collect();
         bus.send(format!("\0AUTH EXTERNAL {user}\r\n").as_bytes())?;
-        let mut verdict = String::new();
-        bus.stream.by_ref().take(LARGEST_MESSAGE as u64).read_line(&mut verdict)?;
-        if !verdict.starts_with("OK ") {
+        let mut reply = String::new();
+        bus.stream.by_ref().take(LARGEST_MESSAGE as u64).read_line(&mut reply)?;
+        if !reply.starts_with("OK ") {
             return Err(BusError::Refused("the system bus does not accept this user".to_owned()));
         }
         bus.send(b"BEGIN\r\n")?;

@@ -25,7 +25,7 @@ pub(super) fn add(addresses: &[IpAddr], admin: Option<&str>, isolation: Option<(
                 edit.ensure_chain(PODS);
                 edit.ensure_chain(admin);
                 jumps(admin).iter().for_each(|(chain, rule)| edit.ensure_first(chain, rule));
-                addresses.iter().copied().flat_map(admission).for_each(|rule| edit.ensure_last(PODS, &rule));
+                addresses.iter().copied().flat_map(accept_rules).for_each(|rule| edit.ensure_last(PODS, &rule));
             }
             if let Some((bridge, policy)) = isolation {
                 isolate(edit, bridge, policy);
@@ -35,8 +35,8 @@ pub(super) fn add(addresses: &[IpAddr], admin: Option<&str>, isolation: Option<(
     Ok(())
 }
 
-pub(super) fn admits(address: IpAddr, admin: &str) -> Result<bool> {
-    Table::filter(address.is_ipv6()).has_all(&[jumps(admin), admission(address).map(|rule| (PODS, rule))].concat())
+pub(super) fn accepts(address: IpAddr, admin: &str) -> Result<bool> {
+    Table::filter(address.is_ipv6()).has_all(&[jumps(admin), accept_rules(address).map(|rule| (PODS, rule))].concat())
 }
 
 /// The shared chains and a bridge's isolation stay, as the bridge does.
@@ -44,7 +44,7 @@ pub(super) fn remove(addresses: &[IpAddr]) -> Result<()> {
     for (table, addresses) in by_family(addresses) {
         let is_ours = |constant: &Vec<u8>| addresses.iter().any(|address| octets(*address) == *constant);
         table.require_program_for(|rule| rule.chain == PODS && rule.constants.iter().any(is_ours))?;
-        let rules: Vec<_> = addresses.into_iter().flat_map(admission).collect();
+        let rules: Vec<_> = addresses.into_iter().flat_map(accept_rules).collect();
         if table.chain(PODS)?.is_some() {
             table.edit(&[PODS], |edit| edit.remove(PODS, |rule| rules.iter().any(|ours| ours == rule)))?;
         }
@@ -71,7 +71,7 @@ fn jumps(admin: &str) -> [(&'static str, String); 2] {
     ]
 }
 
-fn admission(address: IpAddr) -> [String; 2] {
+fn accept_rules(address: IpAddr) -> [String; 2] {
     let address = IpNet::from(address);
     [format!("-d {address} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"), format!("-s {address} -j ACCEPT")]
 }

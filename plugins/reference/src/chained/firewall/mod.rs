@@ -7,26 +7,26 @@ mod iptables;
 use std::net::IpAddr;
 
 use braid_cni::{Call, CniResult, Error, Failures, Result, Undo, Version};
-use braid_netconf::config::lenient;
+use braid_netconf::config::key_or_default;
 use braid_netconf::firewall::{Firewall, Policy};
 use braid_netconf::netfilter::check_name;
 
 use self::firewalld::Firewalld;
-use super::Step;
-use crate::ledger::{self, Ledger, Owner};
+use super::ChainedPlugin;
+use crate::owners::{self, Owner, OwnerStore};
 
-const LEDGER: Ledger = Ledger("firewall");
+const OWNERS: OwnerStore = OwnerStore("firewall");
 
-impl Step for Firewall {
+impl ChainedPlugin for Firewall {
     const OLDEST: Version = Version::V0_4_0;
 
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
         let (isolation, mut firewalld) = (isolation(self, result)?, chosen_firewalld(self)?);
-        let mut owner = LEDGER.owner(call)?;
+        let mut owner = OWNERS.owner(call)?;
         owner.addresses = addresses(result);
         owner.zone = firewalld.as_ref().map(|_| zone(&self.firewalld_zone).to_owned());
-        let _lock = ledger::lock("firewall")?;
-        LEDGER.write(&owner)?;
+        let _lock = owners::lock("firewall")?;
+        OWNERS.write(&owner)?;
         undo.push(|| Self::remove(call));
         if let Some(firewalld) = &mut firewalld {
             owner.addresses.iter().try_for_each(|address| firewalld.add(zone(&self.firewalld_zone), *address))?;
@@ -39,7 +39,7 @@ impl Step for Firewall {
         for address in addresses(result) {
             let admitted = match &mut firewalld {
                 Some(firewalld) => firewalld.has(zone(&self.firewalld_zone), address)?,
-                None => iptables::admits(address, self.admin_chain())?,
+                None => iptables::accepts(address, self.admin_chain())?,
             };
             if !admitted {
                 return Err(Error::other(format!("the firewall rules that admit {address} are missing")));
@@ -49,23 +49,23 @@ impl Step for Firewall {
     }
 
     fn remove(call: &Call) -> Result<()> {
-        let mut owner = LEDGER.owner(call)?;
+        let mut owner = OWNERS.owner(call)?;
         if owner.addresses.is_empty() {
             // Upstream added it, or nobody did.
             owner.addresses = addresses(&call.prev_result().unwrap_or_default().unwrap_or_default());
-            owner.zone = (lenient::<String>(call, "backend") != "iptables" && Firewalld::find().is_ok())
-                .then(|| zone(&lenient::<String>(call, "firewalldZone")).to_owned());
+            owner.zone = (key_or_default::<String>(call, "backend") != "iptables" && Firewalld::find().is_ok())
+                .then(|| zone(&key_or_default::<String>(call, "firewalldZone")).to_owned());
         }
         remove(&owner)
     }
 
-    fn collect(call: &Call) -> Result<()> {
-        // A pod without a note may hold a stale note's address by now. The notes stay for a later GC.
-        if !LEDGER.knows_all_valid(call)? {
+    fn gc(call: &Call) -> Result<()> {
+        // A pod without a record may hold a stale record's address by now. The records stay for a later GC.
+        if !OWNERS.has_all_valid(call)? {
             return Ok(());
         }
         let mut failures = Failures::default();
-        for owner in LEDGER.stale(call)? {
+        for owner in OWNERS.stale(call)? {
             failures.note(remove(&owner));
         }
         failures.finish()
@@ -104,10 +104,10 @@ fn zone(configured: &str) -> &str {
 
 /// Rules name only an address, so they stay if it has since been issued to another pod.
 fn remove(owner: &Owner) -> Result<()> {
-    let _lock = ledger::lock("firewall")?;
-    let notes = LEDGER.all()?;
+    let _lock = owners::lock("firewall")?;
+    let records = OWNERS.all()?;
     let mut addresses = owner.addresses.clone();
-    addresses.retain(|address| notes.iter().all(|note| note.is(owner) || !note.addresses.contains(address)));
+    addresses.retain(|address| records.iter().all(|record| record.is(owner) || !record.addresses.contains(address)));
     // A firewalld that has stopped has forgotten them.
     if let Some(zone) = &owner.zone
         && let Some(mut firewalld) = Firewalld::find()?
@@ -115,5 +115,5 @@ fn remove(owner: &Owner) -> Result<()> {
         addresses.iter().try_for_each(|address| firewalld.remove(zone, *address))?;
     }
     iptables::remove(&addresses)?;
-    LEDGER.erase(owner)
+    OWNERS.remove(owner)
 }

@@ -8,8 +8,8 @@ use braid_netconf::netfilter::CHAIN_LEN;
 use braid_netconf::portmap::Portmap;
 use ipnet::IpNet;
 
-use crate::ledger::Owner;
-use crate::netfilter::iptables::{self, Table, comment, pod_comment, word};
+use crate::netfilter::iptables::{self, Table, comment, pod_comment, quote_argument};
+use crate::owners::Owner;
 
 const DNAT: &str = "CNI-HOSTPORT-DNAT";
 const SET_MARK: &str = "CNI-HOSTPORT-SETMARK";
@@ -64,8 +64,8 @@ pub(super) fn remove(owner: &Owner) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn lost_owners(call: &Call) -> Result<Vec<Owner>> {
-    iptables::lost_owners(call, DNAT)
+pub(super) fn stale_owners(call: &Call) -> Result<Vec<Owner>> {
+    iptables::stale_owners(call, DNAT)
 }
 
 fn chain(owner: &Owner) -> String {
@@ -94,7 +94,7 @@ fn rules<'a>(config: &Portmap, owner: &Owner, chain: &'a str, target: IpNet) -> 
     // Upstream's CHECK looks for jumps that list every port, also those bound to the other family.
     let mappings = &config.runtime_config.port_mappings;
     let comment = pod_comment("dnat ", owner);
-    let conditions: String = config.conditions(target).iter().map(|text| word(text) + " ").collect();
+    let conditions: String = config.conditions(target).iter().map(|text| quote_argument(text) + " ").collect();
     for protocol in mappings.iter().map(|mapping| mapping.protocol).collect::<BTreeSet<_>>() {
         let ports: Vec<_> =
             mappings.iter().filter(|m| m.protocol == protocol).map(|m| m.host_port.to_string()).collect();

@@ -6,29 +6,29 @@ mod nftables;
 use std::path::Path;
 
 use braid_cni::{Call, CniResult, Error, Failures, Result, Undo};
-use braid_netconf::config::lenient;
+use braid_netconf::config::key_or_default;
 use braid_netconf::netfilter::Backend;
 use braid_netconf::portmap::{Portmap, Protocol, RuntimeConfig};
 use braid_netlink::Netlink;
 use ipnet::IpNet;
 
-use super::Step;
-use crate::ledger::{Ledger, Owner};
+use super::ChainedPlugin;
 use crate::netfilter::with_backend;
+use crate::owners::{Owner, OwnerStore};
 use crate::pod::addresses_on;
 use crate::sysctl;
 
-const LEDGER: Ledger = Ledger("portmap");
+const OWNERS: OwnerStore = OwnerStore("portmap");
 
-impl Step for Portmap {
+impl ChainedPlugin for Portmap {
     fn apply<'a>(&'a self, call: &'a Call, result: &mut CniResult, undo: &mut Undo<'a>) -> Result<()> {
         let targets = targets(self, call, result);
         if targets.is_empty() {
             return Ok(());
         }
-        let mut owner = LEDGER.owner(call)?;
+        let mut owner = OWNERS.owner(call)?;
         owner.addresses = targets.iter().map(IpNet::addr).collect();
-        LEDGER.write(&owner)?;
+        OWNERS.write(&owner)?;
         undo.push(|| Self::remove(call));
         with_backend(self.backend, |backend| {
             self.check_syntax(backend)?;
@@ -37,11 +37,11 @@ impl Step for Portmap {
                 Backend::Nftables => nftables::add(self, &owner, &targets),
             }
         })?;
-        targets.iter().try_for_each(|target| open_path(self, *target))
+        targets.iter().try_for_each(|target| let_traffic_reach_rules(self, *target))
     }
 
     fn verify(&self, call: &Call, result: &CniResult) -> Result<()> {
-        let owner = LEDGER.owner(call)?;
+        let owner = OWNERS.owner(call)?;
         for target in targets(self, call, result) {
             with_backend(self.backend, |backend| {
                 let present = match backend {
@@ -57,20 +57,21 @@ impl Step for Portmap {
     }
 
     fn remove(call: &Call) -> Result<()> {
-        let owner = LEDGER.owner(call)?;
+        let owner = OWNERS.owner(call)?;
         // Most pods have no host port, and their DEL should not cost half a dozen processes.
-        if owner.addresses.is_empty() && lenient::<RuntimeConfig>(call, "runtimeConfig").port_mappings.is_empty() {
+        if owner.addresses.is_empty() && key_or_default::<RuntimeConfig>(call, "runtimeConfig").port_mappings.is_empty()
+        {
             return Ok(());
         }
         remove(&owner)
     }
 
-    fn collect(call: &Call) -> Result<()> {
+    fn gc(call: &Call) -> Result<()> {
         let mut failures = Failures::default();
-        for owner in LEDGER.stale(call)? {
+        for owner in OWNERS.stale(call)? {
             failures.note(remove(&owner));
         }
-        for owner in failures.note(iptables::lost_owners(call)).unwrap_or_default() {
+        for owner in failures.note(iptables::stale_owners(call)).unwrap_or_default() {
             failures.note(iptables::remove(&owner));
         }
         failures.finish()
@@ -88,13 +89,13 @@ fn targets(config: &Portmap, call: &Call, result: &CniResult) -> Vec<IpNet> {
 }
 
 /// Lets traffic reach the rules. Neither step is undone: both are harmless, and shared with other pods.
-fn open_path(config: &Portmap, target: IpNet) -> Result<()> {
+fn let_traffic_reach_rules(config: &Portmap, target: IpNet) -> Result<()> {
     let udp: Vec<_> =
         config.mappings_to(target).filter(|m| m.protocol == Protocol::Udp).map(|m| m.host_port.get()).collect();
     if !udp.is_empty()
-        && let Err(error) = braid_netlink::forget_udp_flows(target.addr().is_ipv6(), &udp)
+        && let Err(error) = braid_netlink::delete_udp_flows(target.addr().is_ipv6(), &udp)
     {
-        crate::tell(format_args!("warning: {error}"));
+        crate::print_to_stderr(format_args!("warning: {error}"));
     }
     // Connections to 127.0.0.1 may leave the node only by a link that allows it.
     let host = Netlink::open()?;
@@ -111,8 +112,8 @@ fn open_path(config: &Portmap, target: IpNet) -> Result<()> {
 /// Cleans both back ends, since the choice may have changed since ADD.
 fn remove(owner: &Owner) -> Result<()> {
     let mut failures = Failures::default();
-    failures.note(nftables::remove(owner, &LEDGER.of_container(&owner.container_id)?));
+    failures.note(nftables::remove(owner, &OWNERS.of_container(&owner.container_id)?));
     failures.note(iptables::remove(owner));
     failures.finish()?;
-    LEDGER.erase(owner)
+    OWNERS.remove(owner)
 }

@@ -7,8 +7,8 @@ use braid_netconf::portmap::Portmap;
 use braid_netlink::{NftFamily, NftRule, NftTable};
 use ipnet::IpNet;
 
-use crate::ledger::Owner;
 use crate::netfilter::nft;
+use crate::owners::Owner;
 
 const NAME: &str = "cni_hostport";
 const PORTS: &str = "hostports";
@@ -43,10 +43,11 @@ pub(super) fn is_present(config: &Portmap, owner: &Owner, target: IpNet) -> Resu
     Ok(forwarded && (!config.snat() || present.iter().any(|rule| rule.chain == MASQUERADING)))
 }
 
-/// A rule's comment names only the container, so `notes` tell which belong to its other attachments.
-pub(super) fn remove(owner: &Owner, notes: &[Owner]) -> Result<()> {
+/// A rule's comment names only the container, so `records` tell which belong to its other attachments.
+pub(super) fn remove(owner: &Owner, records: &[Owner]) -> Result<()> {
     let comment = nft::comment(&owner.container_id);
-    let others: Vec<_> = notes.iter().filter(|note| !note.is(owner)).flat_map(|note| &note.addresses).collect();
+    let others: Vec<_> =
+        records.iter().filter(|record| !record.is(owner)).flat_map(|record| &record.addresses).collect();
     let is_ours = |rule: &&NftRule| match owner.addresses.as_slice() {
         [] => !others.iter().any(|address| mentions(rule, **address)),
         addresses => addresses.iter().any(|address| mentions(rule, *address)),

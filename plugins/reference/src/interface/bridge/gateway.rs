@@ -7,13 +7,13 @@ use braid_netconf::bridge::Bridge;
 use braid_netlink::{Link, Netlink, NewLink, PortVlan, Setting};
 use ipnet::{IpAdd, IpNet};
 
-use crate::interface::addressing::unless_present;
+use crate::interface::addressing::ignore_exists;
 use crate::interface::veth;
 use crate::pod::host_interface;
 use crate::sysctl;
 
 /// Fills in missing gateways and, with `default_routes`, missing default routes.
-pub(super) fn complete(result: &mut CniResult, default_routes: bool) {
+pub(super) fn fill_in(result: &mut CniResult, default_routes: bool) {
     for ip in &mut result.ips {
         let (first, everything) = match ip.address {
             IpNet::V4(net) => (IpAddr::from(net.network().saturating_add(1)), IpNet::V4(Default::default())),
@@ -29,7 +29,12 @@ pub(super) fn complete(result: &mut CniResult, default_routes: bool) {
 /// Puts the result's gateways on the bridge, or on the link that stands for it in the VLAN, and returns that link.
 ///
 /// `earlier_mac` is the bridge's address from before the pod's port joined it.
-pub(super) fn serve(config: &Bridge, host: &Netlink, earlier_mac: Option<Mac>, result: &mut CniResult) -> Result<Link> {
+pub(super) fn assign(
+    config: &Bridge,
+    host: &Netlink,
+    earlier_mac: Option<Mac>,
+    result: &mut CniResult,
+) -> Result<Link> {
     let mut gateways = Vec::new();
     for ip in &result.ips {
         let gateway = ip.gateway.filter(|gateway| gateway.is_ipv4() == ip.address.addr().is_ipv4());
@@ -61,7 +66,7 @@ pub(super) fn serve(config: &Bridge, host: &Netlink, earlier_mac: Option<Mac>, r
         }
     }
     for gateway in &missing {
-        unless_present(host.add_address(&link, **gateway))?;
+        ignore_exists(host.add_address(&link, **gateway))?;
     }
     if !missing.is_empty() {
         // A bridge takes the lowest address among its ports unless it is given one, and pods would lose their

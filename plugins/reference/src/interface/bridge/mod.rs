@@ -8,14 +8,14 @@ use std::time::Duration;
 use braid_cni::{Call, CniResult, Error, Failures, Interface, Result, Undo, quote};
 use braid_host::lock::Lock;
 use braid_netconf::bridge::{self, Bridge};
-use braid_netconf::config::{choose_mac, lenient, nonzero};
+use braid_netconf::config::{choose_mac, key_or_default, nonzero};
 use braid_netlink::{Link, LinkKind, Netlink, NewLink, PortVlan, Setting};
 
-use super::addressing::{self, unless_present};
+use super::addressing::{self, ignore_exists};
 use super::{Driver, routes, veth};
 use crate::netfilter::{masquerade, spoof};
 use crate::pod::{Pod, expect, host_interface};
-use crate::{ledger, sysctl, wait};
+use crate::{owners, sysctl, wait};
 
 const PORT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -40,7 +40,7 @@ impl Driver for Bridge {
 
     fn connect(&self, pod: &Pod, link: &Link, result: &mut CniResult) -> Result<()> {
         if self.is_gateway() {
-            gateway::complete(result, self.is_default_gateway);
+            gateway::fill_in(result, self.is_default_gateway);
         }
         if !self.disable_container_interface {
             // Hairpin and promiscuous modes reflect a probe to its sender; enhanced DAD recognises its own.
@@ -54,7 +54,7 @@ impl Driver for Bridge {
             masquerade::add(pod.call, self.ip_masq_backend, &result.ips)?;
         }
         if self.is_gateway() && !result.ips.is_empty() {
-            let on_node = gateway::serve(self, &pod.host, result.interfaces[0].mac.parse().ok(), result)?;
+            let on_node = gateway::assign(self, &pod.host, result.interfaces[0].mac.parse().ok(), result)?;
             host_routes::add(pod, &on_node, &result.ips)?;
         }
         result.interfaces[0] = host_interface(&pod.host.link(self.name())?);
@@ -83,7 +83,7 @@ impl Driver for Bridge {
 
     fn clean_node(call: &Call) -> Result<()> {
         let mut failures = Failures::default();
-        if lenient(call, "macspoofchk") {
+        if key_or_default(call, "macspoofchk") {
             failures.note(spoof::del(call));
         }
         failures.note(masquerade::del(call));
@@ -91,9 +91,9 @@ impl Driver for Bridge {
         failures.finish()
     }
 
-    fn collect(call: &Call) -> Result<()> {
+    fn gc(call: &Call) -> Result<()> {
         let mut failures = Failures::default();
-        if lenient(call, "macspoofchk") {
+        if key_or_default(call, "macspoofchk") {
             failures.note(spoof::gc());
         }
         failures.note(masquerade::gc(call));
@@ -108,7 +108,7 @@ fn ensure_bridge<'a>(config: &Bridge, host: &'a Netlink, vlans: bool, undo: &mut
         Some(existing) => existing,
         None => {
             let kind = LinkKind::Bridge { vlan_filtering: false };
-            unless_present(host.add_link(&NewLink { name, kind, mtu: nonzero(config.mtu), ..NewLink::default() }))?;
+            ignore_exists(host.add_link(&NewLink { name, kind, mtu: nonzero(config.mtu), ..NewLink::default() }))?;
             let created = host.link(name)?;
             let unwanted = created.clone();
             undo.push(move || remove_if_unused(host, &unwanted));
@@ -124,7 +124,7 @@ fn ensure_bridge<'a>(config: &Bridge, host: &'a Netlink, vlans: bool, undo: &mut
     if config.promisc_mode && !bridge.promiscuous {
         host.set(&bridge, &[Setting::Promiscuous(true)])?;
     }
-    sysctl::prefer(&format!("ipv6/conf/{name}/accept_ra"), "0");
+    sysctl::write_best_effort(&format!("ipv6/conf/{name}/accept_ra"), "0");
     if !bridge.up {
         host.set_up(&bridge)?;
     }
@@ -141,7 +141,7 @@ fn port_vlans(config: &Bridge) -> Result<Vec<PortVlan>> {
 
 /// Held from finding a bridge until it has our port, so that another pod's failed ADD cannot remove it between.
 fn lock(bridge: &str) -> Result<Lock> {
-    ledger::lock(&format!("bridge-{bridge}"))
+    owners::lock(&format!("bridge-{bridge}"))
 }
 
 fn remove_if_unused(host: &Netlink, bridge: &Link) -> Result<()> {

@@ -11,7 +11,7 @@ use braid_host::file;
 use braid_netconf::config::Config;
 use braid_netconf::host_local::{HostLocalConfig, RangeSet, assign_requests, directory};
 
-use self::store::{Holder, Store};
+use self::store::{Owner, Store};
 
 pub(crate) struct HostLocal;
 
@@ -20,13 +20,13 @@ impl Plugin for HostLocal {
         let config = HostLocalConfig::read(call)?;
         let sets = config.sets()?;
         super::check_version(call.version, sets.iter().map(RangeSet::first))?;
-        let wishes = assign_requests(&sets, config.requests(call)?)?;
+        let by_set = assign_requests(&sets, config.requests(call)?)?;
         let dns = read_resolv_conf(&config.ipam.resolv_conf)?;
 
         let (store, id) = (Store::create(&directory(call))?, attachment(call));
         let mut ips = Vec::new();
-        for (index, (set, wish)) in sets.iter().zip(wishes).enumerate() {
-            ips.push(choose(set, wish, store.last_reserved(index), &store.held, &id)?);
+        for (index, (set, request)) in sets.iter().zip(by_set).enumerate() {
+            ips.push(choose(set, request, store.last_reserved(index), &store.held, &id)?);
         }
         Undo::on_failure(|undo| {
             for (index, address) in ips.iter().map(|ip| ip.address.addr()).enumerate() {
@@ -43,13 +43,13 @@ impl Plugin for HostLocal {
         let Some(store) = Store::open(&directory(call))? else { return Ok(()) };
         let id = attachment(call);
         // A record without an interface may be another of this container's, so it goes only if nothing else matches.
-        let exact = store.held.values().any(|holder| holder.may_be(&id) && holder.ifname.is_some());
-        release(&store, |holder| holder.may_be(&id) && holder.ifname.is_some() == exact)
+        let exact = store.held.values().any(|owner| owner.may_be(&id) && owner.ifname.is_some());
+        release(&store, |owner| owner.may_be(&id) && owner.ifname.is_some() == exact)
     }
 
     fn check(&self, call: &Call) -> Result<()> {
         let id = attachment(call);
-        if Store::open(&directory(call))?.is_some_and(|store| store.held.values().any(|holder| holder.may_be(&id))) {
+        if Store::open(&directory(call))?.is_some_and(|store| store.held.values().any(|owner| owner.may_be(&id))) {
             return Ok(());
         }
         Err(Error::other(format!(
@@ -62,7 +62,7 @@ impl Plugin for HostLocal {
     fn gc(&self, call: &Call) -> Result<()> {
         let valid = call.valid_attachments()?;
         let Some(store) = Store::open(&directory(call))? else { return Ok(()) };
-        release(&store, |holder| !valid.iter().any(|id| holder.may_be(id)))
+        release(&store, |owner| !valid.iter().any(|id| owner.may_be(id)))
     }
 
     /// A full range is not reported: a runtime would mark the whole node as not ready.
@@ -77,31 +77,31 @@ fn attachment(call: &Call) -> AttachmentId {
 
 fn choose(
     set: &RangeSet,
-    wish: Option<IpAddr>,
+    request: Option<IpAddr>,
     last: Option<IpAddr>,
-    held: &BTreeMap<IpAddr, Holder>,
+    held: &BTreeMap<IpAddr, Owner>,
     id: &AttachmentId,
 ) -> Result<IpConfig> {
-    if let Some((address, holder)) = wish.and_then(|wish| held.get_key_value(&wish)) {
-        let holder = quote(&holder.container_id);
-        return Err(Error::other(format!("requested address {address} is held by container {holder}")));
+    if let Some((address, owner)) = request.and_then(|request| held.get_key_value(&request)) {
+        let owner = quote(&owner.container_id);
+        return Err(Error::other(format!("requested address {address} is held by container {owner}")));
     }
-    let ours = held.iter().find(|(address, holder)| holder.may_be(id) && set.describe(**address).is_some());
-    if let Some((address, _)) = ours.filter(|_| wish.is_none()) {
+    let ours = held.iter().find(|(address, owner)| owner.may_be(id) && set.describe(**address).is_some());
+    if let Some((address, _)) = ours.filter(|_| request.is_none()) {
         let ifname = quote(&id.ifname);
         return Err(Error::other(format!(
             "{address} is already allocated to {ifname} of this container; DEL it first"
         )));
     }
-    let address = wish.or_else(|| set.next_free(last, |address| held.contains_key(&address)));
+    let address = request.or_else(|| set.next_free(last, |address| held.contains_key(&address)));
     address
         .and_then(|address| set.describe(address))
         .ok_or_else(|| Error::other(format!("range {set} is full on this node; widen it or remove pods")))
 }
 
-fn release(store: &Store, unwanted: impl Fn(&Holder) -> bool) -> Result<()> {
+fn release(store: &Store, unwanted: impl Fn(&Owner) -> bool) -> Result<()> {
     let mut failures = Failures::default();
-    for (address, _) in store.held.iter().filter(|(_, holder)| unwanted(holder)) {
+    for (address, _) in store.held.iter().filter(|(_, owner)| unwanted(owner)) {
         failures.note(store.release(*address));
     }
     failures.finish()

@@ -17,12 +17,12 @@ const LARGEST_FILE: usize = 1 << 20;
 
 /// Who holds an address. Old releases did not record the interface.
 #[derive(Debug, PartialEq)]
-pub(super) struct Holder {
+pub(super) struct Owner {
     pub(super) container_id: String,
     pub(super) ifname: Option<String>,
 }
 
-impl Holder {
+impl Owner {
     pub(super) fn may_be(&self, id: &AttachmentId) -> bool {
         self.container_id == id.container_id && self.ifname.as_ref().is_none_or(|ifname| *ifname == id.ifname)
     }
@@ -31,7 +31,7 @@ impl Holder {
 /// One network's reservations, locked for as long as this value lives.
 pub(super) struct Store {
     directory: PathBuf,
-    pub(super) held: BTreeMap<IpAddr, Holder>,
+    pub(super) held: BTreeMap<IpAddr, Owner>,
     _lock: Lock,
 }
 
@@ -63,7 +63,7 @@ impl Store {
             }
             let content = String::from_utf8_lossy(&content);
             let mut lines = content.trim().lines().map(str::to_owned);
-            held.insert(address, Holder { container_id: lines.next().unwrap_or_default(), ifname: lines.next() });
+            held.insert(address, Owner { container_id: lines.next().unwrap_or_default(), ifname: lines.next() });
         }
         Ok(Self { directory: directory.to_owned(), held, _lock })
     }
@@ -74,8 +74,8 @@ impl Store {
 
     /// No sandbox outlives a power cut, so nothing waits for the disk.
     pub(super) fn reserve(&self, set: usize, address: IpAddr, id: &AttachmentId) -> Result<()> {
-        let holder = format!("{}\r\n{}", id.container_id, id.ifname);
-        file::write_atomic(&self.directory.join(address.to_string()), holder.as_bytes(), 0o600)?;
+        let owner = format!("{}\r\n{}", id.container_id, id.ifname);
+        file::write_atomic(&self.directory.join(address.to_string()), owner.as_bytes(), 0o600)?;
         // In place, and never cut to nothing: ext4 flushes a file that is replaced or emptied. The cursor is only
         // a hint, so a torn one does no harm.
         let (path, text) = (self.cursor(set), address.to_string());
@@ -111,14 +111,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_holder_is_read_whole_whatever_the_length_of_its_id() {
+    fn an_owner_is_read_whole_whatever_the_length_of_its_id() {
         let directory = tempfile::tempdir().unwrap();
         let address = IpAddr::from([10, 0, 0, 2]);
         for length in [64, 249, 250, 251, 5000] {
             let id = AttachmentId { container_id: "c".repeat(length), ifname: "net1".into() };
             Store::create(directory.path()).unwrap().reserve(0, address, &id).unwrap();
-            let holder = Holder { container_id: id.container_id, ifname: Some(id.ifname) };
-            assert_eq!(Store::create(directory.path()).unwrap().held, [(address, holder)].into());
+            let owner = Owner { container_id: id.container_id, ifname: Some(id.ifname) };
+            assert_eq!(Store::create(directory.path()).unwrap().held, [(address, owner)].into());
         }
     }
 }

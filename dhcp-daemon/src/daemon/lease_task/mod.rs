@@ -13,24 +13,24 @@ use ipnet::Ipv4Net;
 use tokio::sync::{mpsc, oneshot};
 
 use super::conflict::{self, Conflict};
-use super::events::Notice;
+use super::events::LeaseEvent;
 use super::leases::{Leases, Settings};
-use super::metrics::{Gauged, Standing};
-use crate::client::machine::{Ack, Action, Failure, Lease, Machine, Tenure, Timing};
-use crate::client::reply::{Grant, Reply};
+use super::metrics::{LeaseGauges, StateLabel};
+use crate::client::machine::{Ack, Action, Failure, Lease, LeaseState, StateMachine, Timing};
+use crate::client::reply::{IpSettings, Reply};
 use crate::interface::Interface;
-use crate::store::{Holder, Record};
+use crate::packet_socket::PacketSocket;
+use crate::store::{Owner, Record};
 use crate::sys;
-use crate::wire::Wire;
 
-/// How often a quiet lease looks whether its interface still exists. Timers stand still while a node is suspended,
+/// How often a quiet lease checks whether its interface still exists. Timers stand still while a node is suspended,
 /// so this is also how late a lease can be after that.
-const LOOK_INTERVAL: Duration = Duration::from_secs(120);
+const SYNC_INTERVAL: Duration = Duration::from_secs(120);
 
-/// A keeper whose interface is gone ends without answering.
+/// A task whose interface is gone ends without answering.
 pub(super) enum Command {
-    Allocate(Box<Interface>, oneshot::Sender<Result<Grant>>),
-    Check(oneshot::Sender<Result<Grant>>),
+    Allocate(Box<Interface>, oneshot::Sender<Result<IpSettings>>),
+    Check(oneshot::Sender<Result<IpSettings>>),
     Release(oneshot::Sender<Result<()>>),
     Probe(oneshot::Sender<()>),
     /// A server is giving this lease's address to another pod, and may have pointed its ARP table there.
@@ -39,7 +39,7 @@ pub(super) enum Command {
 
 enum Stage {
     /// With the ADDs that wait for the outcome.
-    Acquiring(Holder, Vec<oneshot::Sender<Result<Grant>>>),
+    Acquiring(Owner, Vec<oneshot::Sender<Result<IpSettings>>>),
     Leased(Record),
 }
 
@@ -50,46 +50,54 @@ enum Event {
     Time,
 }
 
-pub(super) struct Keeper {
+pub(super) struct LeaseTask {
     leases: Arc<Leases>,
     stage: Stage,
-    machine: Machine,
-    wire: Option<Wire>,
+    machine: StateMachine,
+    socket: Option<PacketSocket>,
     last_sent: Duration,
-    next_look: Duration,
-    gauged: Gauged,
+    next_sync: Duration,
+    gauges: LeaseGauges,
     /// The pod has been told of trouble, and not yet of its end.
     warned: bool,
 }
 
-impl Keeper {
+impl LeaseTask {
     pub(super) fn acquiring(
         leases: Arc<Leases>,
-        holder: Holder,
-        wire: Wire,
+        owner: Owner,
+        socket: PacketSocket,
         timeout: Duration,
-        add: oneshot::Sender<Result<Grant>>,
+        add: oneshot::Sender<Result<IpSettings>>,
     ) -> Self {
         let now = sys::now();
-        let machine =
-            Machine::acquire(Timing { acquisition: timeout, ..leases.settings.timing }, fastrand::u64(..), now);
-        let (stage, gauged) = (Stage::Acquiring(holder, vec![add]), leases.settings.metrics.gauged());
-        let next_look = now + LOOK_INTERVAL;
-        Self { leases, stage, machine, wire: Some(wire), last_sent: now, next_look, gauged, warned: false }
+        let machine = StateMachine::acquire(
+            Timing { acquisition_timeout: timeout, ..leases.settings.timing },
+            fastrand::u64(..),
+            now,
+        );
+        let (stage, gauges) = (Stage::Acquiring(owner, vec![add]), leases.settings.metrics.gauges());
+        let next_sync = now + SYNC_INTERVAL;
+        Self { leases, stage, machine, socket: Some(socket), last_sent: now, next_sync, gauges, warned: false }
     }
 
     pub(super) fn resuming(leases: Arc<Leases>, record: Record) -> Self {
         let now = sys::now();
-        let machine =
-            Machine::resume(leases.settings.timing, fastrand::u64(..), now, record.grant.address, record.tenure);
-        let warned = record.tenure == Tenure::Lost;
-        let (stage, gauged) = (Stage::Leased(record), leases.settings.metrics.gauged());
-        Self { leases, stage, machine, wire: None, last_sent: now, next_look: now, gauged, warned }
+        let machine = StateMachine::resume(
+            leases.settings.timing,
+            fastrand::u64(..),
+            now,
+            record.ip_settings.address,
+            record.state,
+        );
+        let warned = record.state == LeaseState::Lost;
+        let (stage, gauges) = (Stage::Leased(record), leases.settings.metrics.gauges());
+        Self { leases, stage, machine, socket: None, last_sent: now, next_sync: now, gauges, warned }
     }
 
-    pub(super) fn holder(&self) -> &Holder {
+    pub(super) fn owner(&self) -> &Owner {
         match &self.stage {
-            Stage::Acquiring(holder, _) | Stage::Leased(Record { holder, .. }) => holder,
+            Stage::Acquiring(owner, _) | Stage::Leased(Record { owner, .. }) => owner,
         }
     }
 
@@ -106,19 +114,19 @@ impl Keeper {
     }
 
     fn address(&self) -> Option<Ipv4Net> {
-        if let Stage::Leased(record) = &self.stage { Some(record.grant.address) } else { None }
+        if let Stage::Leased(record) = &self.stage { Some(record.ip_settings.address) } else { None }
     }
 
     async fn next_event(&mut self, commands: &mut mpsc::UnboundedReceiver<Command>) -> Event {
         let now = sys::now();
-        let tenure = if let Stage::Leased(record) = &self.stage { Some(record.tenure) } else { None };
-        self.gauged.set(Some(Standing::of(tenure, now)));
-        let listen_until = self.last_sent + self.settings().timing.answer;
+        let state = if let Stage::Leased(record) = &self.stage { Some(record.state) } else { None };
+        self.gauges.set(Some(StateLabel::of(state, now)));
+        let listen_until = self.last_sent + self.settings().timing.reply_timeout;
         if !self.machine.expects_reply() || now >= listen_until {
-            self.wire = None;
+            self.socket = None;
         }
-        let wake = self.machine.deadline().min(self.next_look);
-        let wake = if self.wire.is_some() { wake.min(listen_until) } else { wake };
+        let wake = self.machine.deadline().min(self.next_sync);
+        let wake = if self.socket.is_some() { wake.min(listen_until) } else { wake };
         let abandoned = std::future::poll_fn(|context| {
             let Stage::Acquiring(_, adds) = &mut self.stage else { return Poll::Pending };
             adds.retain_mut(|add| add.poll_closed(context).is_pending());
@@ -126,7 +134,7 @@ impl Keeper {
         });
         tokio::select! {
             Some(command) = commands.recv() => Event::Command(command),
-            Some(message) = async { Some(self.wire.as_ref()?.receive().await) } => Event::Message(message),
+            Some(message) = async { Some(self.socket.as_ref()?.receive().await) } => Event::Message(message),
             () = abandoned => Event::Abandoned,
             () = tokio::time::sleep(wake.saturating_sub(now)) => Event::Time,
         }
@@ -134,89 +142,91 @@ impl Keeper {
 
     async fn handle(&mut self, event: Event) -> ControlFlow<()> {
         match event {
-            Event::Command(command) => self.obey(command).await?,
+            Event::Command(command) => self.handle_command(command).await?,
             Event::Message(Ok(payload)) => {
-                let client_id = &self.holder().profile.client_id;
+                let client_id = &self.owner().profile.client_id;
                 if let Some(reply) =
-                    self.wire.as_ref().and_then(|wire| Reply::parse(&payload, wire.sender.mac, client_id))
+                    self.socket.as_ref().and_then(|socket| Reply::parse(&payload, socket.sender.mac, client_id))
                 {
-                    self.settings().metrics.received(reply.verdict);
+                    self.settings().metrics.received(reply.kind);
                     let actions = self.machine.on_reply(sys::now(), &reply);
                     self.perform(actions).await?;
                 }
             }
             Event::Message(Err(error)) => {
                 tracing::debug!("cannot receive: {error}");
-                self.wire = None;
+                self.socket = None;
             }
             Event::Abandoned => {
-                self.give_back().await;
+                self.release_lease().await;
                 return Break(());
             }
             Event::Time => {}
         }
-        if sys::now() >= self.next_look {
-            self.look().await?;
+        if sys::now() >= self.next_sync {
+            self.sync_interface().await?;
         }
         let actions = self.machine.on_time(sys::now());
         self.perform(actions).await?;
-        if self.machine.in_danger() && !self.warned {
-            self.tell(Notice::Expiring);
+        if self.machine.is_expiring() && !self.warned {
+            self.record_event(LeaseEvent::Expiring);
         }
         Continue(())
     }
 
-    async fn obey(&mut self, command: Command) -> ControlFlow<()> {
+    async fn handle_command(&mut self, command: Command) -> ControlFlow<()> {
         // An answer that cannot be sent has nobody waiting for it.
         match command {
             Command::Release(answer) => {
-                self.give_back().await;
-                let _ = answer.send(self.settings().store.remove(&self.holder().key).map_err(Error::from));
-                return self.fail(Error::other("a DEL cancelled the DHCP exchange").within(self.place()));
+                self.release_lease().await;
+                let _ = answer.send(self.settings().store.remove(&self.owner().key).map_err(Error::from));
+                return self.fail(Error::other("a DEL cancelled the DHCP exchange").within(self.error_context()));
             }
-            Command::Allocate(interface, answer) if *interface != self.holder().interface => {
-                self.look().await?;
+            Command::Allocate(interface, answer) if *interface != self.owner().interface => {
+                self.sync_interface().await?;
                 let message = "this container id already has a lease on another live interface; DEL that first";
-                let _ = answer.send(Err(Error::other(message).within(self.place())));
+                let _ = answer.send(Err(Error::other(message).within(self.error_context())));
             }
             Command::Allocate(_, answer) => match &mut self.stage {
                 Stage::Acquiring(_, adds) => adds.push(answer),
-                Stage::Leased(_) => drop(answer.send(self.grant())),
+                Stage::Leased(_) => drop(answer.send(self.ip_settings())),
             },
             Command::Check(answer) => {
                 let _ = answer.send(self.check().await?);
             }
             Command::Probe(answer) => {
-                self.look().await?;
+                self.sync_interface().await?;
                 let _ = answer.send(());
             }
             Command::Defend(answer) => {
                 self.announce().await?;
-                let reminder = self.machine.remind_servers(sys::now());
-                self.perform(reminder.into_iter().collect()).await?;
+                let request = self.machine.rebind_early(sys::now());
+                self.perform(request.into_iter().collect()).await?;
                 let _ = answer.send(());
             }
         }
         Continue(())
     }
 
-    fn grant(&self) -> Result<Grant> {
+    fn ip_settings(&self) -> Result<IpSettings> {
         let error = match &self.stage {
             Stage::Acquiring(..) => Error::new(Code::TRY_AGAIN, "the lease is still being acquired"),
-            Stage::Leased(Record { tenure: Tenure::Lost, grant, .. }) => Error::other(format!(
+            Stage::Leased(Record { state: LeaseState::Lost, ip_settings, .. }) => Error::other(format!(
                 "the lease on {} expired or was refused; wait for the DHCP server to grant it again, or recreate the pod",
-                grant.address
+                ip_settings.address
             )),
-            Stage::Leased(record) => return Ok(record.grant.clone()),
+            Stage::Leased(record) => return Ok(record.ip_settings.clone()),
         };
-        Err(error.within(self.place()))
+        Err(error.within(self.error_context()))
     }
 
-    async fn check(&mut self) -> ControlFlow<(), Result<Grant>> {
-        let Ok(Grant { address, .. }) = self.grant() else { return Continue(self.grant()) };
-        Continue(match self.visit(move |visit| visit.has(address)).await? {
-            Ok(true) => self.grant(),
-            Ok(false) => Err(Error::other(format!("the leased address {address} is missing")).within(self.place())),
+    async fn check(&mut self) -> ControlFlow<(), Result<IpSettings>> {
+        let Ok(IpSettings { address, .. }) = self.ip_settings() else { return Continue(self.ip_settings()) };
+        Continue(match self.with_interface(move |opened| opened.has(address)).await? {
+            Ok(true) => self.ip_settings(),
+            Ok(false) => {
+                Err(Error::other(format!("the leased address {address} is missing")).within(self.error_context()))
+            }
             Err(error) => Err(error.into()),
         })
     }
@@ -227,22 +237,22 @@ impl Keeper {
             match action {
                 Action::Send(request) => self.send(request).await?,
                 Action::Verify(ack) => actions.extend(self.verify(ack).await?),
-                Action::Acquired(grant, lease) => self.acquired(grant, lease).await?,
+                Action::Acquired(ip_settings, lease) => self.acquired(ip_settings, lease).await?,
                 Action::Failed(failure) => {
                     let error = self.explain(&failure).await?;
                     return self.fail(error);
                 }
                 Action::Extended(lease) => {
                     tracing::info!(server = %lease.server, "the lease is extended for {}s", lease.seconds_left(sys::now()));
-                    self.change(Tenure::Held(lease)).await?;
+                    self.set_state(LeaseState::Held(lease)).await?;
                     if self.warned {
-                        self.tell(Notice::Renewed);
+                        self.record_event(LeaseEvent::Renewed);
                     }
                 }
                 Action::Lost(loss) => {
                     self.settings().metrics.lost(loss);
-                    self.change(Tenure::Lost).await?;
-                    self.tell(Notice::Lost(loss));
+                    self.set_state(LeaseState::Lost).await?;
+                    self.record_event(LeaseEvent::Lost(loss));
                 }
             }
         }
@@ -252,43 +262,43 @@ impl Keeper {
     /// Accepts or declines an address that the interface does not have yet.
     async fn verify(&mut self, ack: Ack) -> ControlFlow<(), Option<Action>> {
         let address = ack.address.addr();
-        match conflict::claim(&self.leases, self.holder(), address, self.wire.as_ref()).await {
+        match conflict::claim(&self.leases, self.owner(), address, self.socket.as_ref()).await {
             Ok(()) => Continue(Some(self.machine.accept(ack))),
             Err(Conflict::SameClient(_)) if self.address().is_some() => Continue(None),
-            Err(Conflict::SameClient(twin)) => {
-                let (sandbox, ifname) = (twin.container_id.chars().take(13).collect::<String>(), twin.ifname);
+            Err(Conflict::SameClient(other)) => {
+                let (sandbox, ifname) = (other.container_id.chars().take(13).collect::<String>(), other.ifname);
                 let message = format!(
                     "{address} is in use on {ifname} of sandbox {sandbox}, which has the same DHCP client id; \
                      remove that sandbox, or give each attachment its own id"
                 );
-                self.fail(Error::new(Code::TRY_AGAIN, message).within(self.place()))
+                self.fail(Error::new(Code::TRY_AGAIN, message).within(self.error_context()))
             }
-            Err(Conflict::OtherClient(owner)) => {
-                tracing::warn!("declining {address}, which {owner} has; the DHCP server may have lost its leases");
-                self.leases.ask(&owner, Command::Defend).await;
+            Err(Conflict::OtherClient(other)) => {
+                tracing::warn!("declining {address}, which {other} has; the DHCP server may have lost its leases");
+                self.leases.ask(&other, Command::Defend).await;
                 Continue(Some(self.machine.decline(sys::now(), &ack)))
             }
         }
     }
 
-    async fn acquired(&mut self, grant: Grant, lease: Lease) -> ControlFlow<()> {
-        let record = Record::new(self.holder().clone(), grant, Tenure::Held(lease));
-        let address = record.grant.address;
+    async fn acquired(&mut self, ip_settings: IpSettings, lease: Lease) -> ControlFlow<()> {
+        let record = Record::new(self.owner().clone(), ip_settings, LeaseState::Held(lease));
+        let address = record.ip_settings.address;
         if let Err(error) = self.settings().store.put(&record) {
-            self.give_back().await;
+            self.release_lease().await;
             return self.fail(error.into());
         }
         tracing::info!(server = %lease.server, "leased {address} for {}s", lease.seconds_left(sys::now()));
         if let Stage::Acquiring(_, adds) = std::mem::replace(&mut self.stage, Stage::Leased(record)) {
-            adds.into_iter().for_each(|add| drop(add.send(self.grant())));
+            adds.into_iter().for_each(|add| drop(add.send(self.ip_settings())));
         }
         Continue(())
     }
 
     async fn explain(&mut self, failure: &Failure) -> ControlFlow<(), Error> {
-        let mac = self.visit(|visit| Ok(format!(" from {}", visit.link.mac))).await?.unwrap_or_default();
+        let mac = self.with_interface(|opened| Ok(format!(" from {}", opened.link.mac))).await?.unwrap_or_default();
         let limit = self.machine.acquisition_timeout();
-        let (code, way_out) = match failure {
+        let (code, advice) = match failure {
             Failure::NoOffer { .. } => (
                 Code::TRY_AGAIN,
                 format!("{mac} in {limit:?}; check that a server or relay with a free address is on that link"),
@@ -298,26 +308,30 @@ impl Keeper {
             Failure::BadLeaseTime { .. } => (Code::OTHER, "; correct the server's configuration".to_owned()),
             Failure::NoMask { .. } => (Code::OTHER, "; add \"subnet-mask\" to ipam.request".to_owned()),
         };
-        Continue(Error::new(code, format!("{failure}{way_out}")).within(self.place()))
+        Continue(Error::new(code, format!("{failure}{advice}")).within(self.error_context()))
     }
 
-    async fn change(&mut self, tenure: Tenure) -> ControlFlow<()> {
+    async fn set_state(&mut self, state: LeaseState) -> ControlFlow<()> {
         let Stage::Leased(record) = &mut self.stage else { return Continue(()) };
-        record.tenure = tenure;
+        record.state = state;
         if let Err(error) = self.leases.settings.store.put(record) {
             tracing::error!("{error}");
         }
-        if tenure == Tenure::Lost || record.withdrawn.is_some() { self.look().await } else { Continue(()) }
-    }
-
-    fn tell(&mut self, notice: Notice) {
-        self.warned = !matches!(notice, Notice::Renewed);
-        if let Stage::Leased(record) = &self.stage {
-            self.settings().herald.tell(notice, record);
+        if state == LeaseState::Lost || record.removed_routes.is_some() {
+            self.sync_interface().await
+        } else {
+            Continue(())
         }
     }
 
-    /// Ends the keeper, with `error` for any ADD that waits.
+    fn record_event(&mut self, event: LeaseEvent) {
+        self.warned = !matches!(event, LeaseEvent::Renewed);
+        if let Stage::Leased(record) = &self.stage {
+            self.settings().recorder.record(event, record);
+        }
+    }
+
+    /// Ends the task, with `error` for any ADD that waits.
     fn fail<T>(&mut self, error: Error) -> ControlFlow<(), T> {
         if let Stage::Acquiring(_, adds) = &mut self.stage {
             adds.drain(..).for_each(|add| drop(add.send(Err(error.clone()))));
@@ -325,8 +339,8 @@ impl Keeper {
         Break(())
     }
 
-    fn place(&self) -> String {
-        let key = &self.holder().key;
+    fn error_context(&self) -> String {
+        let key = &self.owner().key;
         format!("interface {}, network {}", key.ifname, key.network)
     }
 }

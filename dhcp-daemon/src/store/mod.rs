@@ -3,6 +3,8 @@
 //! That is under /run, on purpose: a record must outlive the daemon but means nothing once the node has rebooted.
 //! The plugin can find it there too, and so ends a lease by itself when the daemon is down.
 
+mod format;
+
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,28 +12,26 @@ use std::time::Duration;
 use braid_cni::{Args, AttachmentId, Call};
 use braid_host::file::{self, FileError};
 use braid_host::lock::Lock;
-use serde::{Deserialize, Serialize};
+use braid_netlink::Route;
 use sha2::{Digest, Sha256};
 
 use crate::client::Mac;
-use crate::client::machine::Tenure;
-use crate::client::reply::Grant;
-use crate::client::request::Profile;
-use crate::interface::{Interface, SavedRoute};
+use crate::client::machine::LeaseState;
+use crate::client::reply::IpSettings;
+use crate::client::request::ClientProfile;
+use crate::interface::Interface;
 
-const VERSION: u32 = 1;
 const MAX_RECORD: usize = 4 << 20;
 
 /// What the CNI specification identifies an attachment by.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Key {
-    #[serde(rename = "containerID")]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct AttachmentKey {
     pub(crate) container_id: String,
     pub(crate) network: String,
     pub(crate) ifname: String,
 }
 
-impl Key {
+impl AttachmentKey {
     pub(crate) fn of(call: &Call) -> Self {
         Self { container_id: call.container_id.clone(), network: call.network.clone(), ifname: call.ifname.clone() }
     }
@@ -47,51 +47,53 @@ impl Key {
     }
 }
 
-impl Display for Key {
+impl Display for AttachmentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}", self.container_id, self.network, self.ifname)
     }
 }
 
 /// Who holds a lease.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Holder {
-    pub(crate) key: Key,
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Owner {
+    pub(crate) key: AttachmentKey,
     /// `NAMESPACE/NAME`, for logs and events; empty outside Kubernetes.
     pub(crate) pod: String,
-    #[serde(rename = "podUID")]
     pub(crate) pod_uid: String,
     pub(crate) interface: Interface,
-    pub(crate) profile: Profile,
+    pub(crate) profile: ClientProfile,
     /// The interface's MAC at ADD, which a guest takes along with the address. Older records lack it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) mac: Option<Mac>,
     /// The index of the node's link that the interface was on at ADD. Older and adopted records lack it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) parent: Option<u32>,
 }
 
-impl Holder {
-    pub(crate) fn new(key: Key, args: &Args, interface: Interface, profile: Profile, mac: Option<Mac>) -> Self {
+impl Owner {
+    pub(crate) fn new(
+        key: AttachmentKey,
+        args: &Args,
+        interface: Interface,
+        profile: ClientProfile,
+        mac: Option<Mac>,
+    ) -> Self {
         let pod_uid = args.get("K8S_POD_UID").unwrap_or_default().to_owned();
         Self { key, pod: pod_name(args), pod_uid, interface, profile, mac, parent: None }
     }
 }
 
-/// A lease. This is a stored format: keys may be added, but any other change needs a new `VERSION`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A lease. [`format`] says how it is stored.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Record {
-    version: u32,
-    pub(crate) holder: Holder,
-    pub(crate) grant: Grant,
-    pub(crate) tenure: Tenure,
+    pub(crate) owner: Owner,
+    pub(crate) ip_settings: IpSettings,
+    pub(crate) state: LeaseState,
     /// While the daemon keeps the address off the interface: the routes that went with it.
-    pub(crate) withdrawn: Option<Vec<SavedRoute>>,
+    pub(crate) removed_routes: Option<Vec<Route>>,
 }
 
 impl Record {
-    pub(crate) fn new(holder: Holder, grant: Grant, tenure: Tenure) -> Self {
-        Self { version: VERSION, holder, grant, tenure, withdrawn: None }
+    pub(crate) fn new(owner: Owner, ip_settings: IpSettings, state: LeaseState) -> Self {
+        Self { owner, ip_settings, state, removed_routes: None }
     }
 }
 
@@ -101,7 +103,7 @@ pub(crate) fn pod_name(args: &Args) -> String {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unreadable {
+pub(crate) enum ReadError {
     #[error(transparent)]
     File(#[from] FileError),
     #[error("lease record {} is damaged: {source}", path.display())]
@@ -126,39 +128,38 @@ impl Store {
     }
 
     pub(crate) fn put(&self, record: &Record) -> Result<(), FileError> {
-        let path = self.path(&record.holder.key);
-        let text = serde_json::to_vec(record).map_err(|error| FileError::during("write", &path)(error.into()))?;
+        let path = self.path(&record.owner.key);
+        let text = serde_json::to_vec(&format::Record::from(record.clone()))
+            .map_err(|error| FileError::during("write", &path)(error.into()))?;
         file::write_atomic(&path, &text, 0o600)
     }
 
-    pub(crate) fn get(&self, key: &Key) -> Result<Option<Record>, Unreadable> {
+    pub(crate) fn get(&self, key: &AttachmentKey) -> Result<Option<Record>, ReadError> {
         read(&self.path(key))
     }
 
-    pub(crate) fn all(&self) -> Result<impl Iterator<Item = Result<Record, Unreadable>> + use<>, FileError> {
+    pub(crate) fn all(&self) -> Result<impl Iterator<Item = Result<Record, ReadError>> + use<>, FileError> {
         Ok(file::list(&self.dir)?.into_iter().filter_map(|path| read(&path).transpose()))
     }
 
-    pub(crate) fn remove(&self, key: &Key) -> Result<(), FileError> {
+    pub(crate) fn remove(&self, key: &AttachmentKey) -> Result<(), FileError> {
         file::remove(&self.path(key))
     }
 
     /// The names together may be longer than a file's can be.
-    fn path(&self, key: &Key) -> PathBuf {
+    fn path(&self, key: &AttachmentKey) -> PathBuf {
         self.dir.join(format!("{}.json", key.digest()))
     }
 }
 
-fn read(path: &Path) -> Result<Option<Record>, Unreadable> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u32,
-    }
+fn read(path: &Path) -> Result<Option<Record>, ReadError> {
     let Some(text) = file::read(path, MAX_RECORD)? else { return Ok(None) };
-    let damaged = |source| Unreadable::Damaged { path: path.to_owned(), source };
+    let damaged = |source| ReadError::Damaged { path: path.to_owned(), source };
     match serde_json::from_slice(&text).map_err(damaged)? {
-        Header { version } if version > VERSION => Err(Unreadable::Newer { path: path.to_owned(), version }),
-        _ => serde_json::from_slice(&text).map(Some).map_err(damaged),
+        format::Header { version } if version > format::VERSION => {
+            Err(ReadError::Newer { path: path.to_owned(), version })
+        }
+        _ => serde_json::from_slice::<format::Record>(&text).map(|stored| Some(stored.into())).map_err(damaged),
     }
 }
 
@@ -174,14 +175,14 @@ mod tests {
     fn a_record_of_version_1_keeps_its_name_and_its_content() {
         let dir = tempfile::tempdir().unwrap();
         let store = Store::beside(&dir.path().join("dhcp.sock"));
-        let record: Record = serde_json::from_str(VERSION_1).unwrap();
+        let record = Record::from(serde_json::from_str::<format::Record>(VERSION_1).unwrap());
         store.put(&record).unwrap();
         let written = std::fs::read(dir.path().join("dhcp.leases/5d0836a090ba195eebedbb22867b18dc.json")).unwrap();
         assert_eq!(
             serde_json::from_slice::<Value>(&written).unwrap(),
             serde_json::from_str::<Value>(VERSION_1).unwrap()
         );
-        assert_eq!(store.get(&record.holder.key).unwrap(), Some(record));
+        assert_eq!(store.get(&record.owner.key).unwrap(), Some(record));
     }
 
     #[test]
@@ -191,9 +192,6 @@ mod tests {
             std::fs::write(dir.path().join(name), text).unwrap();
         }
         let read: Vec<_> = Store { dir: dir.path().into() }.all().unwrap().collect();
-        assert!(matches!(
-            read[..],
-            [Err(Unreadable::Damaged { .. }), Err(Unreadable::Newer { version: 2, .. }), Ok(_)]
-        ));
+        assert!(matches!(read[..], [Err(ReadError::Damaged { .. }), Err(ReadError::Newer { version: 2, .. }), Ok(_)]));
     }
 }

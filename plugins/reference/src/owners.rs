@@ -1,7 +1,7 @@
 //! Which attachment owns the firewall rules and links that a plugin made on the node.
 //!
 //! Those objects carry upstream's names and comments, so that upstream can delete them after a rollback. Its names
-//! omit the interface, and sometimes the network, so the rest is noted here. A note is written before its objects
+//! omit the interface, and sometimes the network, so the rest is recorded here. A record is written before its objects
 //! and removed after them. It lives under `/run` and so ends, as they do, with a reboot.
 
 use std::net::IpAddr;
@@ -15,12 +15,13 @@ use sha2::{Digest, Sha512};
 
 const DIRECTORY: &str = "/run/cni/braid";
 const FORMAT: u32 = 1;
-const LARGEST_NOTE: usize = 1 << 20;
+const LARGEST_RECORD: usize = 1 << 20;
 
-/// The notes of one kind of object.
+/// The records of one kind of object.
 #[derive(Clone, Copy)]
-pub(crate) struct Ledger(pub(crate) &'static str);
+pub(crate) struct OwnerStore(pub(crate) &'static str);
 
+/// One record. This is a stored format: keys may be added, but any other change needs a new `FORMAT`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Owner {
@@ -54,20 +55,20 @@ impl Owner {
     }
 }
 
-impl Ledger {
-    /// The call's note, or a new one that is not yet written.
+impl OwnerStore {
+    /// The call's record, or a new one that is not yet written.
     pub(crate) fn owner(self, call: &Call) -> Result<Owner> {
         let new = Owner { ifname: call.ifname.clone(), ..Owner::unrecorded(&call.network, &call.container_id) };
-        let notes = self.of_container(&call.container_id)?;
-        let secondary = notes.iter().any(|note| note.network == call.network && !note.secondary);
-        Ok(notes.into_iter().find(|note| note.is(&new)).unwrap_or(Owner { secondary, ..new }))
+        let records = self.of_container(&call.container_id)?;
+        let secondary = records.iter().any(|record| record.network == call.network && !record.secondary);
+        Ok(records.into_iter().find(|record| record.is(&new)).unwrap_or(Owner { secondary, ..new }))
     }
 
     pub(crate) fn write(self, owner: &Owner) -> Result<()> {
         Ok(file::write_atomic(&self.path(owner), serde_json::json!(owner).to_string().as_bytes(), 0o600)?)
     }
 
-    pub(crate) fn erase(self, owner: &Owner) -> Result<()> {
+    pub(crate) fn remove(self, owner: &Owner) -> Result<()> {
         Ok(file::remove(&self.path(owner))?)
     }
 
@@ -79,37 +80,39 @@ impl Ledger {
         self.read("")
     }
 
-    /// The notes of a GC call's network whose attachments are no longer valid.
+    /// The records of a GC call's network whose attachments are no longer valid.
     pub(crate) fn stale(self, call: &Call) -> Result<Vec<Owner>> {
         let valid = call.valid_attachments()?;
-        let is_valid = |note: &Owner| {
-            valid.contains(&AttachmentId { container_id: note.container_id.clone(), ifname: note.ifname.clone() })
+        let is_valid = |record: &Owner| {
+            valid.contains(&AttachmentId { container_id: record.container_id.clone(), ifname: record.ifname.clone() })
         };
-        Ok(self.all()?.into_iter().filter(|note| note.network == call.network && !is_valid(note)).collect())
+        Ok(self.all()?.into_iter().filter(|record| record.network == call.network && !is_valid(record)).collect())
     }
 
-    /// Whether each attachment that a GC call lists as valid has a note. One that upstream added has none.
-    pub(crate) fn knows_all_valid(self, call: &Call) -> Result<bool> {
-        let notes = self.all()?;
-        let is_noted = |valid: &AttachmentId| {
-            notes.iter().any(|note| {
-                note.network == call.network && note.container_id == valid.container_id && note.ifname == valid.ifname
+    /// Whether each attachment that a GC call lists as valid has a record. One that upstream added has none.
+    pub(crate) fn has_all_valid(self, call: &Call) -> Result<bool> {
+        let records = self.all()?;
+        let is_recorded = |valid: &AttachmentId| {
+            records.iter().any(|record| {
+                record.network == call.network
+                    && record.container_id == valid.container_id
+                    && record.ifname == valid.ifname
             })
         };
-        Ok(call.valid_attachments()?.iter().all(is_noted))
+        Ok(call.valid_attachments()?.iter().all(is_recorded))
     }
 
-    /// A note that cannot be understood counts as absent, which leaves upstream's names to go by.
+    /// A record that cannot be understood counts as absent, which leaves upstream's names to go by.
     fn read(self, prefix: &str) -> Result<Vec<Owner>> {
-        let mut notes = Vec::new();
+        let mut records = Vec::new();
         for path in file::list(&Path::new(DIRECTORY).join(self.0))? {
             if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
-                let note =
-                    file::read(&path, LARGEST_NOTE)?.and_then(|text| serde_json::from_slice::<Owner>(&text).ok());
-                notes.extend(note.filter(|note| note.version == FORMAT));
+                let record =
+                    file::read(&path, LARGEST_RECORD)?.and_then(|text| serde_json::from_slice::<Owner>(&text).ok());
+                records.extend(record.filter(|record| record.version == FORMAT));
             }
         }
-        Ok(notes)
+        Ok(records)
     }
 
     fn path(self, owner: &Owner) -> PathBuf {

@@ -9,8 +9,8 @@ use memchr::memmem;
 
 use crate::plan::{Config, Node};
 
-/// Part of the `--version` line, and so of every Braid executable. Looking for it spares running strangers' programs.
-const MARK: &[u8] = b" (Braid) ";
+/// Part of the `--version` line, and so of every Braid executable. Looking for it spares running unknown programs.
+const VERSION_MARKER: &[u8] = b" (Braid) ";
 
 const LARGEST_CONFIG: usize = 4 << 20;
 
@@ -61,16 +61,16 @@ fn is_braid(path: &Path) -> io::Result<bool> {
     if !fs::symlink_metadata(path)?.is_file() {
         return Ok(false);
     }
-    contains_mark(File::open(path)?, 1 << 16)
+    contains_marker(File::open(path)?, 1 << 16)
 }
 
-fn contains_mark(mut source: impl Read, chunk: u64) -> io::Result<bool> {
+fn contains_marker(mut source: impl Read, chunk: u64) -> io::Result<bool> {
     let mut window = Vec::new();
     while source.by_ref().take(chunk).read_to_end(&mut window)? > 0 {
-        if memmem::find(&window, MARK).is_some() {
+        if memmem::find(&window, VERSION_MARKER).is_some() {
             return Ok(true);
         }
-        window.drain(..window.len().saturating_sub(MARK.len()));
+        window.drain(..window.len().saturating_sub(VERSION_MARKER.len()));
     }
     Ok(false)
 }
@@ -81,11 +81,11 @@ mod tests {
     use crate::plan::{Step, steps};
 
     #[test]
-    fn the_mark_is_found_wherever_the_reads_split_it() {
+    fn the_marker_is_found_wherever_the_reads_split_it() {
         let line = braid_host::program::version_line("some-plugin");
         for chunk in 1..30 {
-            assert!(contains_mark(line.as_bytes(), chunk).unwrap(), "{chunk}");
-            assert!(!contains_mark(&b"CNI bridge plugin (Go) v1.3.0"[..], chunk).unwrap(), "{chunk}");
+            assert!(contains_marker(line.as_bytes(), chunk).unwrap(), "{chunk}");
+            assert!(!contains_marker(&b"CNI bridge plugin (Go) v1.3.0"[..], chunk).unwrap(), "{chunk}");
         }
     }
 
@@ -97,7 +97,7 @@ mod tests {
         for (network, plugin) in [("primary", "tuning"), ("other", "sbr")] {
             fs::create_dir(path(network)).unwrap();
             fs::write(path(network).join("1.conf"), format!(r#"{{"type": "{plugin}"}}"#)).unwrap();
-            fs::write(path(plugin), MARK).unwrap();
+            fs::write(path(plugin), VERSION_MARKER).unwrap();
         }
         let dirs = [dir.path().to_owned()];
         assert_eq!(steps(&node(&dirs, &dirs).unwrap()), [Step::Remove(path("sbr")), Step::Keep(path("tuning"))]);
@@ -107,7 +107,7 @@ mod tests {
     fn links_folders_and_files_that_are_no_configuration_are_passed_over() {
         let dir = tempfile::tempdir().unwrap();
         let path = |name: &str| dir.path().join(name);
-        fs::write(path("ours"), MARK).unwrap();
+        fs::write(path("ours"), VERSION_MARKER).unwrap();
         std::os::unix::fs::symlink("ours", path("link")).unwrap();
         std::os::unix::fs::symlink("nowhere", path("dangling.conf")).unwrap();
         fs::create_dir(path("multus.d")).unwrap();

@@ -13,9 +13,9 @@ use tokio::io::unix::AsyncFd;
 
 use crate::client::Mac;
 use crate::client::frame::{self, Checksum};
-use crate::client::request::{Kind, Profile, Request};
-use crate::interface::{Unreachable, Visit, off_thread};
-use crate::store::Holder;
+use crate::client::request::{ClientProfile, Kind, Request};
+use crate::interface::{InterfaceError, OpenInterface, run_blocking};
+use crate::store::Owner;
 use crate::sys;
 
 const ARP_WAITS: [Duration; 3] = [Duration::from_millis(50), Duration::from_millis(150), Duration::from_millis(300)];
@@ -65,12 +65,16 @@ pub(crate) struct Sender {
 
 impl Sender {
     /// The link itself, with the MAC that it has now: a chained plugin may change that after ADD. Blocks.
-    pub(crate) fn link(visit: &Visit, leased: Option<Ipv4Net>, broadcast: bool) -> Result<Self, Unreachable> {
-        let link = &visit.link;
+    pub(crate) fn for_link(
+        opened: &OpenInterface,
+        leased: Option<Ipv4Net>,
+        broadcast: bool,
+    ) -> Result<Self, InterfaceError> {
+        let link = &opened.link;
         let mac = Mac::try_from(link.mac.as_bytes()).ok().filter(|mac| *mac != [0; 6]);
-        let mac = mac.ok_or_else(|| Unreachable::NotEthernet(link.name.clone()))?;
+        let mac = mac.ok_or_else(|| InterfaceError::NotEthernet(link.name.clone()))?;
         let address = match leased {
-            Some(leased) if visit.has(leased)? => leased.addr(),
+            Some(leased) if opened.has(leased)? => leased.addr(),
             _ => Ipv4Addr::UNSPECIFIED,
         };
         // ipvlan delivers unicast by IP address, so it would drop an offer of one that the link does not have yet.
@@ -78,14 +82,14 @@ impl Sender {
     }
 
     /// Whoever uses `leased`: the link, or a guest behind it that has taken `original_mac`. Blocks.
-    pub(crate) fn user(
-        visit: &Visit,
+    pub(crate) fn for_lease(
+        opened: &OpenInterface,
         leased: Ipv4Net,
         original_mac: Option<Mac>,
         broadcast: bool,
-    ) -> Result<Self, Unreachable> {
-        let link = Self::link(visit, Some(leased), broadcast)?;
-        if !link.address.is_unspecified() || !visit.is_bridged()? {
+    ) -> Result<Self, InterfaceError> {
+        let link = Self::for_link(opened, Some(leased), broadcast)?;
+        if !link.address.is_unspecified() || !opened.is_bridged()? {
             return Ok(link);
         }
         // Reservations, DHCP snooping and `macspoofchk` know only the guest's MAC. To unicast a reply to a client with
@@ -94,24 +98,24 @@ impl Sender {
     }
 }
 
-pub(crate) struct Wire {
+pub(crate) struct PacketSocket {
     /// `None` only while being dropped.
     socket: Option<AsyncFd<Socket>>,
     pub(crate) sender: Sender,
 }
 
-impl Wire {
+impl PacketSocket {
     /// Blocks.
-    pub(crate) fn open(visit: &Visit, sender: Sender) -> Result<Self, Unreachable> {
+    pub(crate) fn open(opened: &OpenInterface, sender: Sender) -> Result<Self, InterfaceError> {
         // With no protocol it hears nothing until it is filtered and bound.
-        let socket = visit.namespace.run(|| Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None))??;
+        let socket = opened.namespace.run(|| Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None))??;
         socket.attach_filter(&filter(sender.mac))?;
         sys::report_checksums(&socket)?;
-        socket.bind(&sys::link_address(visit.link.index))?;
+        socket.bind(&sys::link_address(opened.link.index))?;
         Ok(Self { socket: Some(sys::watch(socket)?), sender })
     }
 
-    pub(crate) async fn send(&self, request: Request, profile: &Profile) -> io::Result<()> {
+    pub(crate) async fn send(&self, request: Request, profile: &ClientProfile) -> io::Result<()> {
         self.send_to(self.recipient(request.kind).await, request, profile)
     }
 
@@ -129,7 +133,7 @@ impl Wire {
     pub(crate) async fn resolve(&self, neighbour: Ipv4Addr) -> Option<Mac> {
         for wait in ARP_WAITS {
             self.send_arp(neighbour).ok()?;
-            let answer = self.next(|frame, _| frame::arp_answer(frame, neighbour));
+            let answer = self.next(|frame, _| frame::arp_reply_sender(frame, neighbour));
             if let Ok(Ok(mac)) = tokio::time::timeout(wait, answer).await {
                 return Some(mac);
             }
@@ -137,7 +141,7 @@ impl Wire {
         None
     }
 
-    fn send_to(&self, recipient: Mac, request: Request, profile: &Profile) -> io::Result<()> {
+    fn send_to(&self, recipient: Mac, request: Request, profile: &ClientProfile) -> io::Result<()> {
         let Sender { mac, broadcast, .. } = self.sender;
         let payload = request.encode(profile, mac, broadcast).map_err(io::Error::other)?;
         let frame = frame::dhcp(mac, recipient, request.kind, &payload).map_err(io::Error::other)?;
@@ -146,12 +150,12 @@ impl Wire {
 
     /// A router forwards only what is addressed to it. If ARP fails, a server on the link still hears a broadcast.
     async fn recipient(&self, kind: Kind) -> Mac {
-        let Some(neighbour) = kind.next_hop() else { return frame::EVERYBODY };
-        self.resolve(neighbour).await.unwrap_or(frame::EVERYBODY)
+        let Some(neighbour) = kind.next_hop() else { return frame::BROADCAST_MAC };
+        self.resolve(neighbour).await.unwrap_or(frame::BROADCAST_MAC)
     }
 
     fn send_arp(&self, neighbour: Ipv4Addr) -> io::Result<()> {
-        self.socket()?.get_ref().send(&frame::arp_question(self.sender.mac, self.sender.address, neighbour)).map(drop)
+        self.socket()?.get_ref().send(&frame::arp_request(self.sender.mac, self.sender.address, neighbour)).map(drop)
     }
 
     async fn next<T>(&self, pick: impl Fn(&[u8], Checksum) -> Option<T>) -> io::Result<T> {
@@ -170,7 +174,7 @@ impl Wire {
     }
 }
 
-impl Drop for Wire {
+impl Drop for PacketSocket {
     /// Closing a packet socket waits out an RCU grace period, some tens of milliseconds, which nobody should share.
     fn drop(&mut self) {
         if let (Some(socket), Ok(runtime)) = (self.socket.take(), tokio::runtime::Handle::try_current()) {
@@ -182,25 +186,25 @@ impl Drop for Wire {
 
 /// Ends a lease: takes `address` off the interface, and only then tells the server that it is free. Says whether
 /// `release` was sent. If the interface cannot be reached, the server is told nothing and the lease runs out.
-pub(crate) async fn give_back(
+pub(crate) async fn release_lease(
     host: &HostRoot,
-    holder: &Holder,
+    owner: &Owner,
     address: Option<Ipv4Net>,
     release: Option<Request>,
-) -> Result<bool, Unreachable> {
-    let (host, interface) = (host.clone(), holder.interface.clone());
+) -> Result<bool, InterfaceError> {
+    let (host, interface) = (host.clone(), owner.interface.clone());
     // Never as a guest: that may have migrated, and a frame from its MAC would draw its traffic back to this node.
-    let open = move |visit| Ok((Wire::open(&visit, Sender::link(&visit, address, false)?)?, visit));
-    let opened = off_thread(move || interface.visit(&host).and_then(open));
-    let (wire, visit) = opened.await?;
-    let release = release.filter(|_| !holder.profile.inherited);
+    let open = move |opened| Ok((PacketSocket::open(&opened, Sender::for_link(&opened, address, false)?)?, opened));
+    let opening = run_blocking(move || interface.open(&host).and_then(open));
+    let (socket, opened) = opening.await?;
+    let release = release.filter(|_| !owner.profile.outlives_sandbox);
     // ARP comes first: on ipvlan its reply needs the address to be there.
     let recipient = match release {
-        Some(release) => wire.recipient(release.kind).await,
-        None => frame::EVERYBODY,
+        Some(release) => socket.recipient(release.kind).await,
+        None => frame::BROADCAST_MAC,
     };
-    off_thread(move || address.map_or(Ok(()), |address| visit.withdraw(address))).await?;
+    run_blocking(move || address.map_or(Ok(()), |address| opened.remove_address(address))).await?;
     let Some(release) = release else { return Ok(false) };
-    wire.send_to(recipient, release, &holder.profile)?;
+    socket.send_to(recipient, release, &owner.profile)?;
     Ok(true)
 }
