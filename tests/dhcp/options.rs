@@ -1,5 +1,6 @@
 //! The keys of `ipam`.
 
+use braid_testkit::wait_for;
 use serde_json::json;
 
 use crate::lan::{Lan, address, routes};
@@ -112,7 +113,12 @@ fn a_pod_of_the_same_name_inherits_the_address_of_a_sandbox_that_vanished_with_n
     });
     let leased = address(&first.add());
     old.destroy();
-    assert_eq!(address(&second.add()), leased);
+    // The kernel ends a namespace some time after its name is gone. Until then ADD rightly says to try again.
+    let inherited = wait_for("the old namespace to end", || match second.run("ADD").answer {
+        Err(error) if error.code == 11 && error.msg.contains("of sandbox first") => None,
+        outcome => Some(outcome.unwrap()),
+    });
+    assert_eq!(address(&inherited), leased);
     first.del();
     assert_eq!((lan.leases("bound"), lan.records().len(), lan.sent("release")), (1, 1, 0));
 }
