@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use braid_cluster::{IpPool, Reservation};
-use braid_reconciler::{Held, Policy, Reclaimer, Survey, Verdict};
+use braid_reconciler::{Held, Inventory, Policy, Reclaimer, Verdict};
 use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
 
@@ -13,46 +13,50 @@ use crate::options::Address;
 use crate::session::Session;
 
 /// The records of one namespace. Nearly every cluster has one such.
-pub(crate) struct Ledger {
+pub(crate) struct NamespaceRecords {
     pub(crate) namespace: String,
     pub(crate) reclaimer: Reclaimer,
-    pub(crate) survey: Survey,
+    pub(crate) inventory: Inventory,
 }
 
 /// None where Whereabouts is not installed.
-pub(crate) async fn ledgers(session: &Session) -> Result<Vec<Ledger>> {
+pub(crate) async fn namespaces(session: &Session) -> Result<Vec<NamespaceRecords>> {
     let (of_pools, of_reservations) = tokio::try_join!(
         session.list(None, "", |pool: PartialObjectMeta<IpPool>| pool.namespace()),
         session.list(None, "", |reservation: PartialObjectMeta<Reservation>| reservation.namespace()),
     )?;
     let mut namespaces: BTreeSet<_> = of_pools.into_iter().chain(of_reservations).collect();
     if namespaces.is_empty() {
-        // Nothing is held yet, and a survey of any namespace has the ranges.
+        // Nothing is held yet, and an inventory of any namespace has the ranges.
         namespaces.insert("kube-system".to_owned());
     }
-    let mut ledgers = Vec::new();
+    let mut all = Vec::new();
     for namespace in namespaces {
         let reclaimer = Reclaimer::new(session.client.clone(), &namespace, Policy::default());
-        match reclaimer.survey().await {
+        match reclaimer.inventory().await {
             Err(braid_reconciler::Error::NoCrds) => {}
-            survey => ledgers.push(Ledger { namespace, survey: survey?, reclaimer }),
+            inventory => all.push(NamespaceRecords { namespace, inventory: inventory?, reclaimer }),
         }
     }
-    Ok(ledgers)
+    Ok(all)
 }
 
 /// The holders of the address that the user means, who may have named their pod's namespace.
-pub(crate) fn holders<'a>(ledgers: &'a [Ledger], session: &Session, asked: &Address) -> Vec<(&'a Ledger, &'a Held)> {
+pub(crate) fn holders<'a>(
+    namespaces: &'a [NamespaceRecords],
+    session: &Session,
+    asked: &Address,
+) -> Vec<(&'a NamespaceRecords, &'a Held)> {
     let meant = |held: &Held| {
         held.address == asked.address
             && asked.network_name.as_ref().is_none_or(|name| *name == held.network_name)
             && session.target.covers(namespace_of(held))
     };
-    all(ledgers).filter(|(_, held)| meant(held)).collect()
+    all(namespaces).filter(|(_, held)| meant(held)).collect()
 }
 
-pub(crate) fn all(ledgers: &[Ledger]) -> impl Iterator<Item = (&Ledger, &Held)> {
-    ledgers.iter().flat_map(|ledger| ledger.survey.held.iter().map(move |held| (ledger, held)))
+pub(crate) fn all(namespaces: &[NamespaceRecords]) -> impl Iterator<Item = (&NamespaceRecords, &Held)> {
+    namespaces.iter().flat_map(|records| records.inventory.held.iter().map(move |held| (records, held)))
 }
 
 pub(crate) fn namespace_of(held: &Held) -> &str {
@@ -70,7 +74,7 @@ pub(crate) fn state(verdict: &Verdict) -> &'static str {
         Verdict::InUse => "InUse",
         Verdict::Terminating => "Terminating",
         Verdict::AwaitingNode { .. } => "AwaitingNode",
-        Verdict::NodeUnreachable { .. } | Verdict::Unvouched { .. } => "NodeUnreachable",
+        Verdict::NodeUnreachable { .. } | Verdict::MaybeOnUnreachableNode { .. } => "NodeUnreachable",
         Verdict::Parked => "Sticky",
         Verdict::Anonymous => "Unknown",
         _ => "Leaked",

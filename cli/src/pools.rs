@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use braid_netconf::whereabouts::Range;
 use braid_netconf::whereabouts::Storage;
 use braid_netconf::whereabouts::names::PoolId;
-use braid_reconciler::{Definition, Held, Survey};
+use braid_reconciler::{Definition, Held, Inventory};
 use ipnet::IpNet;
 use serde::Serialize;
 
-use crate::addresses::{self, Ledger};
+use crate::addresses::{self, NamespaceRecords};
 use crate::error::Result;
 use crate::output::{BAD, GOOD, Page, Report, Span, WARY, cell, listed, plain, span};
 use crate::session::Session;
@@ -45,14 +45,14 @@ pub(crate) struct Usage {
 }
 
 pub(crate) async fn run(session: &Session) -> Result<PoolsReport> {
-    let mut items = usage(&addresses::ledgers(session).await?);
+    let mut items = usage(&addresses::namespaces(session).await?);
     items.retain(|usage| usage.concerns(session));
     Ok(PoolsReport { items })
 }
 
-pub(crate) fn usage(ledgers: &[Ledger]) -> Vec<Usage> {
-    let mut all: Vec<_> = ledgers.iter().flat_map(of_ledger).collect();
-    // Every ledger has every definition's range, and one that is in use elsewhere is not worth a row of zeros.
+pub(crate) fn usage(namespaces: &[NamespaceRecords]) -> Vec<Usage> {
+    let mut all: Vec<_> = namespaces.iter().flat_map(of_ledger).collect();
+    // Every records has every definition's range, and one that is in use elsewhere is not worth a row of zeros.
     let in_use: HashSet<_> = all.iter().filter(|usage| usage.used > 0).map(Usage::key).collect();
     let mut shown = HashSet::new();
     all.retain(|usage| usage.used > 0 || (!in_use.contains(&usage.key()) && shown.insert(usage.key())));
@@ -60,9 +60,9 @@ pub(crate) fn usage(ledgers: &[Ledger]) -> Vec<Usage> {
     all
 }
 
-fn of_ledger(Ledger { namespace, survey, .. }: &Ledger) -> Vec<Usage> {
-    let mut entries: HashMap<&PoolId, usize> = survey.pools.iter().map(|pool| (&**pool, 0)).collect();
-    for (held, pool) in survey.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
+fn of_ledger(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords) -> Vec<Usage> {
+    let mut entries: HashMap<&PoolId, usize> = inventory.pools.iter().map(|pool| (&**pool, 0)).collect();
+    for (held, pool) in inventory.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
         *entries.entry(pool).or_default() += usize::from(held.in_pool);
     }
     let row = |pool: &PoolId, range: &Range, used: u128| Usage {
@@ -80,20 +80,20 @@ fn of_ledger(Ledger { namespace, survey, .. }: &Ledger) -> Vec<Usage> {
         label: label(range),
     };
     let mut rows = BTreeMap::new();
-    for definition in &survey.definitions {
+    for definition in &inventory.definitions {
         for (pool, range) in parts(definition, entries.keys().copied()) {
             let reserves = definition.network.storage != Storage::PoolOnly;
-            let usage = row(&pool, &range, count_used(survey, &pool, &range, reserves));
+            let usage = row(&pool, &range, count_used(inventory, &pool, &range, reserves));
             let networks = &mut rows.entry((usage.key(), usage.used)).or_insert(usage).networks;
             if !networks.contains(&definition.name) {
                 networks.push(definition.name.clone());
             }
         }
     }
-    let undefined = entries.keys().filter(|pool| !survey.definitions.iter().any(|each| each.uses(pool)));
+    let undefined = entries.keys().filter(|pool| !inventory.definitions.iter().any(|each| each.uses(pool)));
     let undefined = undefined.filter_map(|pool| {
         let range = Range::whole(pool.subnet)?;
-        Some(row(pool, &range, count_used(survey, pool, &range, false))).filter(|usage| usage.used > 0)
+        Some(row(pool, &range, count_used(inventory, pool, &range, false))).filter(|usage| usage.used > 0)
     });
     rows.into_values().chain(undefined).collect()
 }
@@ -123,11 +123,11 @@ fn parts<'a>(definition: &Definition, pools: impl Iterator<Item = &'a PoolId>) -
 }
 
 /// An address is taken by an entry in the range's own pool, or by a reservation made through any.
-fn count_used(survey: &Survey, pool: &PoolId, range: &Range, reserves: bool) -> u128 {
+fn count_used(inventory: &Inventory, pool: &PoolId, range: &Range, reserves: bool) -> u128 {
     let (first, last) = range.bounds();
     let scope = pool.network_name.as_str();
-    let start = survey.held.partition_point(|held| (held.network_name.as_str(), held.address) < (scope, first));
-    let inside = survey.held[start..].iter().take_while(|held| held.network_name == scope && held.address <= last);
+    let start = inventory.held.partition_point(|held| (held.network_name.as_str(), held.address) < (scope, first));
+    let inside = inventory.held[start..].iter().take_while(|held| held.network_name == scope && held.address <= last);
     let counts = |held: &&Held| held.pool.as_deref() == Some(pool) || (reserves && held.reservation.is_some());
     let taken: BTreeSet<_> = inside.filter(counts).map(|held| held.address).collect();
     taken.into_iter().filter(|address| range.issues(*address)).count() as u128

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use braid_reconciler::{Guard, Held, Outcome, Verdict};
 use serde::Serialize;
 
-use crate::addresses::{self, Ledger, may_be_live, scoped};
+use crate::addresses::{self, NamespaceRecords, may_be_live, scoped};
 use crate::error::{Error, Result};
 use crate::options::Address;
 use crate::output::{Page, Report, Severity, listed, plain, remark};
@@ -41,17 +41,17 @@ enum Fate {
 }
 
 pub(crate) async fn run(session: &Session, asked: &Address, dry_run: bool, force: bool) -> Result<ReleaseReport> {
-    let ledgers = addresses::ledgers(session).await?;
+    let namespaces = addresses::namespaces(session).await?;
     let mut holders = Vec::new();
-    for (ledger, held) in choose(addresses::holders(&ledgers, session, asked), asked.address)? {
-        let mut verdict = ledger.reclaimer.verdict(held).await?;
+    for (records, held) in choose(addresses::holders(&namespaces, session, asked), asked.address)? {
+        let mut verdict = records.reclaimer.verdict(held).await?;
         let outcome = if may_be_live(&verdict) && !force {
             Fate::Refused
         } else if dry_run {
             Fate::Released
         } else {
             let guard = if verdict.may_go() { Guard::Verdict } else { Guard::Force };
-            match ledger.reclaimer.release(&ledger.survey, held, guard).await? {
+            match records.reclaimer.release(&records.inventory, held, guard).await? {
                 Outcome::Freed => Fate::Released,
                 Outcome::Parked => Fate::Parked,
                 Outcome::Changed => Fate::Changed,
@@ -77,7 +77,10 @@ pub(crate) async fn run(session: &Session, asked: &Address, dry_run: bool, force
 }
 
 /// One address of one network. Where a stale record lies beside a running pod's, only the stale one is meant.
-fn choose<'a>(mut holders: Vec<(&'a Ledger, &'a Held)>, address: IpAddr) -> Result<Vec<(&'a Ledger, &'a Held)>> {
+fn choose<'a>(
+    mut holders: Vec<(&'a NamespaceRecords, &'a Held)>,
+    address: IpAddr,
+) -> Result<Vec<(&'a NamespaceRecords, &'a Held)>> {
     let names: BTreeSet<_> = holders.iter().map(|(_, held)| format!("{:?}", held.network_name)).collect();
     if names.len() > 1 {
         let names = listed(names, ", ");
@@ -85,7 +88,7 @@ fn choose<'a>(mut holders: Vec<(&'a Ledger, &'a Held)>, address: IpAddr) -> Resu
             "{address} is held in several networks; pass --network-name with one of {names}"
         )));
     }
-    let in_use = |(ledger, held): &(&Ledger, &Held)| ledger.survey.verdict(held) == Verdict::InUse;
+    let in_use = |(records, held): &(&NamespaceRecords, &Held)| records.inventory.verdict(held) == Verdict::InUse;
     if !holders.iter().all(in_use) {
         holders.retain(|holder| !in_use(holder));
     }

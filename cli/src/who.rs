@@ -6,7 +6,7 @@ use braid_reconciler::{Held, Verdict};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::addresses::{self, Ledger, scoped};
+use crate::addresses::{self, NamespaceRecords, scoped};
 use crate::error::Result;
 use crate::options::Address;
 use crate::output::{GOOD, Page, Report, WARY, age, listed, plain, span};
@@ -42,15 +42,15 @@ pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport>
     let reports_it = |pod: &Pod| pod.interfaces().iter().any(|entry| entry.ips.contains(&address));
     let keep = |pod: braid_cluster::Pod| Some(Pod::from(pod)).filter(|pod| pod.has_sandbox() && reports_it(pod));
     let pods = session.list(session.target.chosen_namespace(), UNFINISHED, keep);
-    let (ledgers, users) = tokio::join!(addresses::ledgers(session), pods);
-    let (ledgers, users) = (ledgers?, users?);
+    let (namespaces, users) = tokio::join!(addresses::namespaces(session), pods);
+    let (namespaces, users) = (namespaces?, users?);
 
     // Pods also get addresses from DHCP, host-local and their annotations, which only their status tells.
     let mut reported: Vec<_> = users.iter().flat_map(|pod| by_status(pod, address)).collect();
     let mut holders = Vec::new();
-    for (ledger, held) in addresses::holders(&ledgers, session, asked) {
-        let mut holder = by_record(ledger, held);
-        let same = |other: &Holder| other.pod == holder.pod && ledger.survey.pod(held).is_some();
+    for (records, held) in addresses::holders(&namespaces, session, asked) {
+        let mut holder = by_record(records, held);
+        let same = |other: &Holder| other.pod == holder.pod && records.inventory.pod(held).is_some();
         if let Some(status) = reported.iter().position(same).map(|at| reported.remove(at)) {
             holder.networks = status.networks;
             holder.since = holder.since.or(status.since);
@@ -64,16 +64,17 @@ pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport>
     Ok(WhoReport { address, holders })
 }
 
-fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
-    let verdict = survey.verdict(held);
-    let definitions = survey.definitions.iter().filter(|each| held.pool.as_ref().is_some_and(|pool| each.uses(pool)));
+fn by_record(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords, held: &Held) -> Holder {
+    let verdict = inventory.verdict(held);
+    let definitions =
+        inventory.definitions.iter().filter(|each| held.pool.as_ref().is_some_and(|pool| each.uses(pool)));
     let entry = held.pool.as_ref().filter(|_| held.in_pool).map(|pool| format!("IPPool {namespace}/{}", pool.name()));
     let reservation = held.reservation.as_ref().map(|_| {
         let name = braid_netconf::whereabouts::names::reservation_name(&held.network_name, held.address);
         format!("OverlappingRangeIPReservation {namespace}/{name}")
     });
     let sequel = match verdict {
-        Verdict::NodeUnreachable { .. } | Verdict::Unvouched { .. } | Verdict::AwaitingNode { .. } => {
+        Verdict::NodeUnreachable { .. } | Verdict::MaybeOnUnreachableNode { .. } | Verdict::AwaitingNode { .. } => {
             "; see `kubectl braid doctor`"
         }
         _ if verdict.may_go() => "; the reconciler's next pass frees it, or `kubectl braid release` does now",
@@ -81,7 +82,7 @@ fn by_record(Ledger { namespace, survey, .. }: &Ledger, held: &Held) -> Holder {
     };
     Holder {
         pod: held.holder.podref.clone(),
-        node: survey.node(held).unwrap_or_default().to_owned(),
+        node: inventory.node(held).unwrap_or_default().to_owned(),
         interface: held.holder.ifname.clone(),
         networks: definitions.map(|each| each.name.clone()).collect(),
         network_name: held.network_name.clone(),

@@ -9,6 +9,9 @@ use braid_cluster::ApiError;
 use braid_cni::Code;
 use braid_host::file::FileError;
 
+use crate::protocol::Holder;
+use crate::store::pools::MAX_ENTRIES;
+
 /// A failure of the store or the allocator.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
@@ -31,12 +34,14 @@ pub enum Error {
     OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
     #[error("the pod's sticky address is not free yet: {0}")]
     Predecessor(Occupant),
-    #[error("IPPool {0} is as large as the API server can store; set \"storage\": \"per-address\"")]
+    #[error(
+        "IPPool {0} is as large as the API server can store; run braid-controller, or set \"storage\": \"per-address\""
+    )]
     PoolTooLarge(String),
     #[error(
-        "IPPool {pool} would need {held} entries, past the limit of {limit}; free addresses, or keep \"storage\": \"per-address\""
+        "IPPool {pool} would need {held} entries, past the limit of {MAX_ENTRIES}; free addresses, or keep \"storage\": \"per-address\""
     )]
-    TooManyToFill { pool: String, held: u128, limit: u128 },
+    TooManyToFill { pool: String, held: usize },
     #[error("IPPool {pool} has spec.range {range:?}, from which {address} has no offset; correct the pool")]
     PoolRange { pool: String, range: String, address: IpAddr },
     #[error(
@@ -56,10 +61,16 @@ pub enum Error {
 /// Who has an address, for a message.
 #[derive(Debug, Clone)]
 pub struct Occupant {
-    pub(crate) address: IpAddr,
+    address: IpAddr,
     pub(crate) podref: String,
-    pub(crate) node: String,
-    pub(crate) parked: bool,
+    node: String,
+    parked: bool,
+}
+
+impl Occupant {
+    pub(crate) fn new(address: IpAddr, holder: Holder, node: String) -> Self {
+        Self { address, parked: holder.is_parked(), podref: holder.podref, node }
+    }
 }
 
 impl fmt::Display for Occupant {
@@ -79,6 +90,11 @@ impl fmt::Display for Occupant {
 }
 
 impl Error {
+    /// Whether the ADD would succeed if somebody released an address.
+    pub(crate) fn is_for_want_of_an_address(&self) -> bool {
+        matches!(self, Self::Full { .. } | Self::FullOf { .. } | Self::Requested(_) | Self::Predecessor(_))
+    }
+
     /// Whether the same call may succeed with nobody's help.
     pub fn is_transient(&self) -> bool {
         match self {

@@ -2,14 +2,16 @@
 
 use braid_cni::{Args, Severity};
 use braid_fuzz::{check, json, json_bytes, text};
+use braid_netconf::whereabouts::{Keys, Network, Range, Request, lint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::agent::wire::Operation;
-use crate::config::{Keys, Request};
-use crate::marks::{MARKS, Marks};
-use crate::record::Record;
-use crate::{Network, names};
+use crate::names;
+use crate::node::agent::wire::Operation;
+use crate::node::record::Record;
+use crate::protocol::Mode;
+use crate::store::hint::Hint;
+use crate::store::ownership::{OWNER, Ownership};
 
 fn configs() -> Vec<Value> {
     let ipams = [
@@ -36,20 +38,23 @@ fn record() -> Value {
     let pool = json!({"networkName": "lan", "subnet": "10.0.0.0/24"});
     json!({"format": 1, "holder": {"id": "c", "podref": "shop/web", "ifname": "net1"}, "podUid": "u",
         "sandbox": {"bootId": "b", "netns": "/run/netns/c", "inode": 7, "directory": [1, 2]},
-        "network": network(&configs()[0]).unwrap().1, "statefulSet": {"name": "web", "uid": "s"},
+        "network": {"name": "lan", "networkName": "lan", "storage": "pool", "auto": true, "sliceLength": null, "sticky": true,
+            "ranges": [{"subnet": "10.0.0.0/24", "first": "10.0.0.5", "last": "10.0.0.99", "excluded": ["10.0.0.8/30"]}]},
+        "statefulSet": {"name": "web", "uid": "s"},
         "backend": {"kubeconfig": "/etc/kubeconfig", "server": "https://127.0.0.1", "namespace": "kube-system"},
-        "holdings": [{"pool": pool, "address": "10.0.0.5"}], "complete": true, "queued": false})
+        "holdings": [{"pool": pool, "address": "10.0.0.5", "claimed": "2026-01-01T00:00:00.5Z", "receipt": null,
+            "mirrored": {"uid": "r", "resourceVersion": "7"}}], "complete": true, "queued": false})
 }
 
-fn assert_labels_are_valid(marks: &Marks) {
+fn assert_labels_are_valid(owner: &Ownership) {
     let is_valid = |value: &String| value.len() <= 63 && names::is_object_name(value);
-    assert!(marks.labels().values().all(is_valid), "{:?}", marks.labels());
+    assert!(owner.labels().values().all(is_valid), "{:?}", owner.labels());
 }
 
 #[test]
 fn a_network_that_is_accepted_issues_only_its_own_addresses_under_valid_names() {
     check(json(configs()), |config| {
-        let findings = crate::lint(&config);
+        let findings = lint(&config);
         let Some((keys, network)) = network(&config) else {
             assert!(findings.iter().any(|finding| finding.severity == Severity::Error));
             return false;
@@ -63,7 +68,6 @@ fn a_network_that_is_accepted_issues_only_its_own_addresses_under_valid_names() 
                 assert!(names::is_object_name(&names::reservation_name(&network.network_name, address)));
             }
         }
-        assert_eq!(serde_json::from_value::<Network>(json!(network)).unwrap(), network);
         Request::new(&keys, &network, &config, &Args::default()).is_ok()
     });
 }
@@ -74,8 +78,8 @@ fn a_pod_can_reserve_only_what_the_range_issues() {
     let (keys, network) = network(&config).unwrap();
     check(text(&["IP=10.0.0.3/29,fd00::1:1;GATEWAY=10.1.0.9", "IP=10.0.0.4"]), |args| {
         let Ok(request) = Request::new(&keys, &network, &config, &Args::parse_lenient(&args)) else { return false };
-        let mut wishes = request.wanted.iter().zip(&network.ranges);
-        assert!(wishes.all(|(wanted, range)| wanted.is_none_or(|address| range.issues(address))));
+        let mut wanted = request.wanted.iter().zip(&network.ranges);
+        assert!(wanted.all(|(wanted, range)| wanted.is_none_or(|address| range.issues(address))));
         true
     });
 }
@@ -91,18 +95,18 @@ fn a_record_on_the_disk_or_the_socket_is_kept_whole_and_gives_valid_labels() {
         };
         assert_eq!(serde_json::from_value::<Record>(json!(record)).unwrap(), record);
         for pool in record.network.pools("node").iter().chain(record.holdings.iter().map(|holding| &holding.pool)) {
-            assert_labels_are_valid(&record.marks("node", pool));
+            assert_labels_are_valid(&record.ownership("node", pool, Mode::Mirrored));
         }
         true
     });
 }
 
 #[test]
-fn the_marks_of_a_reservation_give_valid_labels_whoever_edited_them() {
+fn the_owner_of_a_reservation_give_valid_labels_whoever_edited_them() {
     let record: Record = serde_json::from_value(record()).unwrap();
-    check(json(vec![json!(record.marks("node", &record.holdings[0].pool))]), |marks| {
-        let annotations = Some([(MARKS.to_owned(), marks.to_string())].into());
-        Marks::of(&ObjectMeta { annotations, ..ObjectMeta::default() }).inspect(assert_labels_are_valid).is_some()
+    check(json(vec![json!(record.ownership("node", &record.holdings[0].pool, Mode::Mirrored))]), |owner| {
+        let annotations = Some([(OWNER.to_owned(), owner.to_string())].into());
+        Ownership::of(&ObjectMeta { annotations, ..ObjectMeta::default() }).inspect(assert_labels_are_valid).is_some()
     });
 }
 
@@ -116,5 +120,18 @@ fn the_key_of_a_pool_entry_names_one_address_or_none() {
             assert_eq!(names::entry_address(subnet, &written), Some(address));
         }
         read.iter().any(Option::is_some)
+    });
+}
+
+#[test]
+fn a_hint_offers_only_addresses_of_the_range_whoever_edited_it() {
+    let hint =
+        json!({"pool": "p", "mirrored": true, "held": 3, "free": "1 5 340282366920938463463374607431768211455 9"});
+    check(json(vec![hint]), |hint| {
+        let Ok(hint) = serde_json::from_value::<Hint>(hint) else { return false };
+        for range in ["10.0.0.0/24", "::/0", "ffff::/16"].map(|subnet| Range::whole(subnet.parse().unwrap()).unwrap()) {
+            assert!(range.free(&[&hint.not_free(range.subnet())], 9).iter().all(|address| range.issues(*address)));
+        }
+        true
     });
 }

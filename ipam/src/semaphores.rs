@@ -1,7 +1,7 @@
 //! A semaphore for each pool, so that waiting for one never delays another.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::Semaphore;
 
@@ -13,7 +13,7 @@ pub(crate) struct PoolSemaphores<const PERMITS: usize>(Mutex<HashMap<PoolId, Wea
 
 impl<const PERMITS: usize> PoolSemaphores<PERMITS> {
     pub(crate) fn of(&self, pool: &PoolId) -> Arc<Semaphore> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = crate::lock(&self.0);
         all.get(pool).and_then(Weak::upgrade).unwrap_or_else(|| {
             let semaphore = Arc::new(Semaphore::new(PERMITS));
             all.retain(|_, other| other.strong_count() > 0);

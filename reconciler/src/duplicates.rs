@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use braid_cluster::PodRef;
-use braid_ipam::protocol::Storage;
+use braid_cluster::{NetworkStatus, PodRef};
+use braid_ipam::verdicts::{PodSummary, uses_reservations};
+use braid_netconf::whereabouts::Storage;
 use ipnet::IpNet;
 
-use crate::evidence::Attachment;
-use crate::{Held, Pod, Survey, networks};
+use crate::{Held, Inventory};
 
 /// One address of one network, and the running pods that have it by the records or by their own status.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub(crate) struct Unrecorded {
 /// With no reservations, an address is unique only within its pool's subnet.
 type Scope = (String, IpAddr, Option<IpNet>);
 
-impl Survey {
+impl Inventory {
     /// The addresses that more than one running pod has.
     pub fn duplicates(&self) -> Vec<Duplicate> {
         let mut users = BTreeMap::<Scope, Vec<User>>::new();
@@ -52,7 +52,7 @@ impl Survey {
             let alone = held
                 .pool
                 .as_ref()
-                .filter(|pool| held.reservation.is_none() && networks::reserves(&self.definitions, pool) != Some(true));
+                .filter(|pool| held.reservation.is_none() && uses_reservations(&self.definitions, pool) != Some(true));
             let scope = (held.network_name.clone(), held.address, alone.map(|pool| pool.subnet));
             users.entry(scope).or_default().push(user(&held.holder.podref, pod, &held.holder.ifname, true));
         }
@@ -70,9 +70,15 @@ impl Survey {
             .collect()
     }
 
-    pub(crate) fn unrecorded_of(&self, podref: &str, pod: &Pod, attachments: &[Attachment]) -> Vec<Unrecorded> {
-        let addresses =
-            attachments.iter().flat_map(|attachment| attachment.ips.iter().map(move |ip| (attachment, *ip)));
+    pub(crate) fn unrecorded_of(
+        &self,
+        podref: &str,
+        pod: &PodSummary,
+        attachments: &[NetworkStatus],
+    ) -> Vec<Unrecorded> {
+        let addresses = attachments
+            .iter()
+            .flat_map(|attachment| attachment.addresses().into_iter().map(move |ip| (attachment, ip)));
         let unrecorded = addresses.filter_map(|(attachment, address)| {
             let mut defined = self.definitions.iter().filter(|definition| definition.name == attachment.name);
             let (network, subnet) = defined.find_map(|each| Some((&each.network, each.subnet_of(address)?)))?;
@@ -88,7 +94,7 @@ impl Survey {
     }
 }
 
-fn user(podref: &str, pod: &Pod, interface: &str, recorded: bool) -> User {
+fn user(podref: &str, pod: &PodSummary, interface: &str, recorded: bool) -> User {
     let (namespace, name) = podref.split_once('/').unwrap_or_default();
     User {
         pod: PodRef { namespace: namespace.to_owned(), name: name.to_owned(), uid: pod.uid.to_string() },

@@ -1,34 +1,31 @@
-//! The cluster's side of reclaiming addresses, for `ip-reconciler` and `kubectl braid`.
+//! The cluster's side of Whereabouts: [`braid-controller`](controller), `ip-reconciler` and [node slices](slices).
 //!
-//! [`Reclaimer::survey`] reads who holds what, [`Survey::verdict`] says why an address is kept or may go, and
-//! [`Reclaimer::release`] checks that again and removes exactly the records that were examined.
+//! `ip-reconciler` and `kubectl braid` share the [`Reclaimer`]. [`Reclaimer::inventory`] reads who holds what,
+//! [`Inventory::verdict`] says why an address is kept or may go, and [`Reclaimer::release`] checks that again and removes
+//! exactly the records that were examined.
 
+pub mod controller;
 mod duplicates;
-mod evidence;
-mod held;
-mod networks;
+mod inventory;
 mod notes;
 mod pass;
 mod program;
 mod release;
 mod repair;
-mod survey;
-mod verdict;
+pub mod slices;
 
 use std::time::Duration;
 
+use braid_cluster::Pager;
 pub use braid_ipam::Error;
 use braid_ipam::Store;
+pub use braid_ipam::verdicts::{Death, Definition, Gap, Held, Verdict};
 use tokio::sync::Semaphore;
 
 pub use self::duplicates::{Duplicate, User};
-pub use self::evidence::{Phase, Pod};
-pub use self::held::{Gap, Held, Owner, Reserved};
-pub use self::networks::Definition;
+pub use self::inventory::Inventory;
 pub use self::program::run;
 pub use self::release::{Guard, Outcome};
-pub use self::survey::Survey;
-pub use self::verdict::{Death, Verdict};
 
 /// What an operator may choose.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +45,7 @@ impl Default for Policy {
 /// Examines and releases the addresses that are recorded in one namespace.
 pub struct Reclaimer {
     store: Store,
-    reader: braid_cluster::Pager,
+    reader: Pager,
     policy: Policy,
     /// The allocator's protocol reads the whole pool, so few releases may use it at once.
     pool_readers: Semaphore,
@@ -57,7 +54,16 @@ pub struct Reclaimer {
 impl Reclaimer {
     /// `namespace` has the pools and reservations. Makes no request.
     pub fn new(client: kube::Client, namespace: &str, policy: Policy) -> Self {
-        let reader = braid_cluster::Pager::new(client.clone(), policy.request_timeout);
+        let reader = Pager::new(client.clone(), policy.request_timeout);
         Self { store: Store::new(client, namespace), reader, policy, pool_readers: Semaphore::new(2) }
     }
+}
+
+/// The namespace of the pools and reservations, if the environment names one.
+fn namespace() -> Option<String> {
+    std::env::var("WHEREABOUTS_NAMESPACE").ok().filter(|name| !name.is_empty())
+}
+
+fn required_namespace() -> Result<String, &'static str> {
+    namespace().ok_or("WHEREABOUTS_NAMESPACE is not set; give it the namespace of the pools")
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use braid_cluster::{EventKind, Events, Failure};
 use futures::StreamExt;
 
-use crate::{Duplicate, Error, Guard, Held, Outcome, Reclaimer, Survey, Verdict};
+use crate::{Duplicate, Error, Guard, Held, Inventory, Outcome, Reclaimer, Verdict};
 
 /// Holders that are dealt with together share their writes to a pool.
 const AT_ONCE: usize = 128;
@@ -72,7 +72,7 @@ impl Tally {
 
 struct Pass<'a> {
     reclaimer: &'a Reclaimer,
-    survey: Survey,
+    inventory: Inventory,
     dry_run: bool,
     tally: RefCell<&'a mut Tally>,
     /// With no API server, each further holder would only wait for its own timeout.
@@ -80,20 +80,30 @@ struct Pass<'a> {
 }
 
 pub(crate) async fn run(reclaimer: &Reclaimer, tally: &mut Tally) {
-    let survey = match reclaimer.survey().await {
-        Ok(survey) => survey,
+    let inventory = match reclaimer.inventory().await {
+        Ok(inventory) => inventory,
         Err(error) => return tally.fail(Stage::Read, &format_args!("{error}; nothing is released")),
     };
-    tally.held += survey.held.len();
-    let pass = Pass { reclaimer, survey, dry_run: tally.dry_run, tally: tally.into(), server_is_away: false.into() };
-    // Neighbours in the survey are in the same pool.
-    futures::stream::iter(&pass.survey.held).for_each_concurrent(AT_ONCE, |held| pass.attempt(pass.settle(held))).await;
+    tally.held += inventory.held.len();
+    let pass = Pass { reclaimer, inventory, dry_run: tally.dry_run, tally: tally.into(), server_is_away: false.into() };
+    // Neighbours in the inventory are in the same pool.
+    futures::stream::iter(&pass.inventory.held)
+        .for_each_concurrent(AT_ONCE, |held| pass.attempt(pass.settle(held)))
+        .await;
     if !pass.dry_run {
-        for (pool, changes) in pass.survey.pool_notes() {
-            pass.attempt(reclaimer.annotate_pool(&pool, changes)).await;
+        for (pool, changes) in pass.inventory.pool_notes() {
+            pass.attempt(async { reclaimer.store.annotate_pool(&pool, changes.into()).await.during(Stage::Pool) })
+                .await;
         }
+        // The controller removes these within seconds, if it is running.
+        let remove = async |copy: &Held| {
+            reclaimer.store.collect(&copy.bare_owner(), copy.address, true, None).await.map(drop).during(Stage::Pool)
+        };
+        futures::stream::iter(&pass.inventory.stale_copies)
+            .for_each_concurrent(AT_ONCE, |copy| pass.attempt(remove(copy)))
+            .await;
     }
-    for duplicate in pass.survey.duplicates() {
+    for duplicate in pass.inventory.duplicates() {
         pass.report(&duplicate).await;
     }
 }
@@ -112,7 +122,7 @@ impl Pass<'_> {
     }
 
     async fn settle(&self, held: &Held) -> Result<(), Failed> {
-        let verdict = self.survey.verdict(held);
+        let verdict = self.inventory.verdict(held);
         if verdict.may_go() {
             return self.release(held, &verdict).await;
         }
@@ -120,27 +130,27 @@ impl Pass<'_> {
             verdict,
             Verdict::AwaitingNode { .. }
                 | Verdict::NodeUnreachable { .. }
-                | Verdict::Unvouched { .. }
+                | Verdict::MaybeOnUnreachableNode { .. }
                 | Verdict::Absent { .. }
         ) {
             say(held, "keeping", &verdict);
             self.tally.borrow_mut().waiting += 1;
         }
-        if let Some(gap) = self.survey.repairable(held)
-            && (self.dry_run || self.reclaimer.complete(held, gap).await?)
+        if let Some(gap) = self.inventory.repairable(held)
+            && (self.dry_run || self.reclaimer.complete(held).await?)
         {
             say(held, if self.dry_run { "would repair" } else { "repaired" }, &gap);
             self.tally.borrow_mut().repaired += 1;
             return Ok(());
         }
-        if self.dry_run { Ok(()) } else { self.reclaimer.note_reservation(held, &verdict, self.survey.taken).await }
+        if self.dry_run { Ok(()) } else { self.reclaimer.note_reservation(held, &verdict, self.inventory.taken).await }
     }
 
     async fn release(&self, held: &Held, verdict: &Verdict) -> Result<(), Failed> {
         let done = if self.dry_run {
             "would release"
         } else {
-            match self.reclaimer.release_in_stages(&self.survey, held, Guard::Verdict).await? {
+            match self.reclaimer.release_in_stages(&self.inventory, held, Guard::Verdict).await? {
                 Outcome::Freed => "released",
                 Outcome::Parked => "parked",
                 Outcome::Kept(fresh) => {
@@ -165,7 +175,7 @@ impl Pass<'_> {
         if self.dry_run {
             return;
         }
-        let events = Events::new(self.reclaimer.store.client(), "ip-reconciler", None);
+        let events = Events::new(self.reclaimer.store.api.client.clone(), "ip-reconciler", None);
         for user in users {
             let Some((other, name)) = users.iter().zip(&names).find(|(other, _)| other.pod != user.pod) else {
                 continue;

@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 
 use crate::pass::{self, Stage, Tally};
 use crate::{Policy, Reclaimer};
-use braid_cluster::{Object, Pager as Reader, Query};
+use braid_cluster::{Object, Pager, Query};
 
 /// Upstream's code for a schedule that it cannot use.
 const BAD_SCHEDULE: u8 = 3;
@@ -60,7 +60,7 @@ pub fn run() -> ExitCode {
     let options: Options = flags::parse();
     log::init(&(&options.log).into());
     log::announce("ip-reconciler");
-    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+    let outcome = braid_ipam::node::runtime().and_then(|runtime| {
         runtime.block_on(async {
             let terminated = braid_service::termination()?;
             let Some(schedule) = &options.schedule else {
@@ -106,23 +106,23 @@ async fn once(options: &Options) -> u8 {
         Policy { unreachable_node_timeout: options.unreachable_node_timeout, request_timeout: options.timeout };
     match braid_cluster::connect(Credentials::from_flag(options.kubeconfig.as_ref())).await {
         Err(error) => tally.fail(Stage::Read, &error),
-        Ok(client) => match namespaces(&Reader::new(client.clone(), options.timeout), client.default_namespace()).await
-        {
-            Err(error) => tally.fail(Stage::Read, &error),
-            Ok(namespaces) => {
-                for namespace in namespaces {
-                    pass::run(&Reclaimer::new(client.clone(), &namespace, policy), &mut tally).await;
+        Ok(client) => {
+            match namespaces(&Pager::new(client.clone(), options.timeout), client.default_namespace()).await {
+                Err(error) => tally.fail(Stage::Read, &error),
+                Ok(namespaces) => {
+                    for namespace in namespaces {
+                        pass::run(&Reclaimer::new(client.clone(), &namespace, policy), &mut tally).await;
+                    }
                 }
             }
-        },
+        }
     }
     tally.finish()
 }
 
 /// Our own namespace, and like upstream every other that has records, if we may look there.
-async fn namespaces(reader: &Reader, default: &str) -> Result<BTreeSet<String>, ApiError> {
-    let own = std::env::var("WHEREABOUTS_NAMESPACE").ok().filter(|name| !name.is_empty());
-    let mut found = BTreeSet::from([own.unwrap_or_else(|| default.to_owned())]);
+async fn namespaces(reader: &Pager, default: &str) -> Result<BTreeSet<String>, ApiError> {
+    let mut found = BTreeSet::from([crate::namespace().unwrap_or_else(|| default.to_owned())]);
     let mut note = |object: Object<IgnoredAny>| _ = found.insert(object.metadata.namespace);
     let listed = match reader.each::<IpPool, _>(Query::default(), &mut note).await {
         Ok(_) => reader.each::<Reservation, _>(Query::default(), &mut note).await,

@@ -1,20 +1,21 @@
 //! Releasing one holder's records, after looking again.
 
-use braid_ipam::marks::{self, Marks};
+use braid_cluster::{Node, Pod, Query};
 use braid_ipam::protocol::{Disposal, Released};
+use braid_ipam::store::ownership::{Ownership, RENUMBER, version_of};
+use braid_ipam::verdicts::{Evidence, PodSummary, Reachability, node_of};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1 as core;
+use serde_json::json;
 
-use crate::evidence::{self, Attendance, Evidence, NodeObject, PodObject, TrimNode, TrimPod, node_of};
 use crate::pass::{During, Failed, Stage};
-use crate::{Error, Held, Pod, Reclaimer, Survey, Verdict};
+use crate::{Error, Held, Inventory, Reclaimer, Verdict};
 
-/// What must be true for a release to go ahead. Either way, records that have changed since the survey stay.
+/// What must be true for a release to go ahead. Either way, records that have changed since the inventory stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guard {
     /// A fresh verdict lets the address go.
     Verdict,
-    /// Nothing: an operator vouches that the holder is dead. If its sandbox does run, its node claims the address
+    /// Nothing: an operator says that the holder is dead. If its sandbox does run, its node claims the address
     /// again, or takes the interface down if somebody else has it by then.
     Force,
 }
@@ -28,93 +29,98 @@ pub enum Outcome {
     Parked,
     /// The fresh verdict keeps it.
     Kept(Verdict),
-    /// The records are no longer the ones that the survey saw, or have passed to another holder.
+    /// The records are no longer the ones that the inventory saw, or have passed to another holder.
     Changed,
 }
 
 impl Reclaimer {
     /// Judges one holder by fresh reads of its pod, node and StatefulSet.
     pub async fn verdict(&self, held: &Held) -> Result<Verdict, Error> {
-        let mut attendance = Attendance::default();
+        let mut reachability = Reachability::default();
         if held.reservation.is_none() {
-            self.reader.each::<core::Node, NodeObject>(Default::default(), |node| attendance.note(&node)).await?;
+            self.reader.each::<Node, Node>(Query::default(), |node| reachability.note(&node)).await?;
         }
-        self.verdict_beside(held, &attendance).await
+        self.verdict_beside(held, &reachability).await
     }
 
-    /// A pass does not list the nodes again for each holder. One that has fallen silent since the survey had the whole
-    /// grace period to vouch for its sandboxes.
-    async fn verdict_beside(&self, held: &Held, attendance: &Attendance) -> Result<Verdict, Error> {
+    /// A pass does not list the nodes again for each holder. One that has fallen silent since the inventory had the whole
+    /// grace period to confirm its entries.
+    async fn verdict_beside(&self, held: &Held, reachability: &Reachability) -> Result<Verdict, Error> {
         let pod = self.pod_named(held).await?;
         let node = match node_of(held, pod.as_ref()) {
-            Some(name) => self.reader.get::<core::Node, NodeObject>(None, name).await?.map(|node| node.trim()),
+            Some(name) => self.reader.get::<Node, Node>(None, name).await?.map(|node| node.state()),
             None => None,
         };
         let wanted = !self.wanted(std::slice::from_ref(held)).await?.is_empty();
-        Ok(Verdict::of(held, Evidence { pod: pod.as_ref(), node, attendance, wanted }, &self.policy, Timestamp::now()))
+        Ok(Verdict::of(
+            held,
+            Evidence { pod: pod.as_ref(), node, reachability, wanted },
+            self.policy.unreachable_node_timeout,
+            Timestamp::now(),
+        ))
     }
 
-    /// Removes the records of one of the survey's holders. Concurrent releases in one pool share their writes.
-    pub async fn release(&self, survey: &Survey, held: &Held, guard: Guard) -> Result<Outcome, Error> {
-        self.release_in_stages(survey, held, guard).await.map_err(|Failed(_, error)| error)
+    /// Removes the records of one of the inventory's holders. Concurrent releases in one pool share their writes.
+    pub async fn release(&self, inventory: &Inventory, held: &Held, guard: Guard) -> Result<Outcome, Error> {
+        self.release_in_stages(inventory, held, guard).await.map_err(|Failed(_, error)| error)
     }
 
     pub(crate) async fn release_in_stages(
         &self,
-        survey: &Survey,
+        inventory: &Inventory,
         held: &Held,
         guard: Guard,
     ) -> Result<Outcome, Failed> {
         if guard == Guard::Verdict {
-            let verdict = self.verdict_beside(held, &survey.attendance).await.during(Stage::Read)?;
+            let verdict = self.verdict_beside(held, &inventory.reachability).await.during(Stage::Read)?;
             if !verdict.may_go() {
                 return Ok(Outcome::Kept(verdict));
             }
         }
-        let Held { address, network_name, holder, .. } = held;
+        let Held { address, network_name, .. } = held;
         if let Some(examined) = &held.reservation {
             let current =
                 self.store.reservation(network_name, *address).await.during(Stage::Read)?.map(|found| found.metadata);
-            let Some(current) = current.filter(|current| marks::version_of(current) == examined.version) else {
+            let Some(current) = current.filter(|current| version_of(current) == examined.version) else {
                 return Ok(Outcome::Changed);
             };
             // Parking, and leaving the reservation to a pod that inherited the entry, are the allocator's protocol.
-            let shared = survey.holders(network_name, *address).len() > 1;
-            if let Some(marks) = Marks::of(&current).filter(|marks| shared || marks.stateful_set.is_some()) {
-                let _turn = self.pool_readers.acquire().await;
-                let disposal = if marks.is_parked() {
+            let shared = inventory.holders(network_name, *address).len() > 1;
+            if let Some(owner) = Ownership::of(&current)
+                .map(|owner| owner.in_mode(owner.mode.unmirrored()))
+                .filter(|owner| shared || owner.stateful_set.is_some())
+            {
+                let _permit = self.pool_readers.acquire().await;
+                let disposal = if owner.holder.is_parked() {
                     Disposal::Free
                 } else {
-                    self.store.disposal(&marks).await.during(Stage::Read)?
+                    self.store.disposal(&owner).await.during(Stage::Read)?
                 };
-                return Ok(match self.store.release(&marks, *address, None, disposal).await.during(Stage::Pool)? {
+                return Ok(match self.store.release(&owner, *address, None, disposal).await.during(Stage::Pool)? {
                     Released::Freed => Outcome::Freed,
                     Released::Parked => Outcome::Parked,
                     Released::NotHeld => Outcome::Changed,
                 });
             }
         }
-        // As in a DEL, the reservation goes last. Both writes are guarded, so the pool need not be read.
-        if let Some(pool) = held.pool.as_ref().filter(|_| held.in_pool)
-            && self.store.swap_entry(pool, *address, Some(holder.clone()), None).await.during(Stage::Pool)?.is_none()
-        {
-            return Ok(Outcome::Changed);
-        }
-        let gone = match &held.reservation {
-            Some(examined) => self
-                .store
-                .delete_reservation(network_name, *address, &examined.version)
-                .await
-                .during(Stage::Reservation)?,
-            None => true,
-        };
+        // As in a DEL, the reservation goes last. They are two steps here only for the sake of the exit code.
+        let (owner, version) = (held.bare_owner(), held.reservation.as_ref().map(|examined| examined.version.clone()));
+        let gone = self.store.collect(&owner, *address, held.in_pool, None).await.during(Stage::Pool)?
+            && self.store.collect(&owner, *address, false, version).await.during(Stage::Reservation)?;
         Ok(if gone { Outcome::Freed } else { Outcome::Changed })
     }
 
+    /// Has the next pod of a sticky address get another one, and says whether the reservation was still as examined.
+    pub async fn renumber(&self, held: &Held) -> Result<bool, Error> {
+        let Some(examined) = &held.reservation else { return Ok(false) };
+        let changes = json!({RENUMBER: Timestamp::now()});
+        self.store.annotate_reservation(&held.network_name, held.address, &examined.version, changes).await
+    }
+
     /// The pod of the holder's name, as it is now.
-    pub(crate) async fn pod_named(&self, held: &Held) -> Result<Option<Pod>, Error> {
+    pub(crate) async fn pod_named(&self, held: &Held) -> Result<Option<PodSummary>, Error> {
         let Some((namespace, name)) = held.pod_name() else { return Ok(None) };
-        let pod = self.reader.get::<core::Pod, PodObject>(Some(namespace), name).await?;
-        Ok(pod.map(|pod| pod.trim(&evidence::attachments(&pod.metadata))))
+        let pod = self.reader.get::<Pod, Pod>(Some(namespace), name).await?;
+        Ok(pod.map(|pod| PodSummary::of(&pod, &pod.network_status())))
     }
 }

@@ -76,25 +76,21 @@ fn an_uncontended_add_or_del_takes_at_most_two_requests() {
 }
 
 #[test]
-fn a_release_in_a_large_pool_joins_the_line_and_survives_the_agents_death_at_any_step() {
+fn a_release_survives_the_agents_death_at_any_step() {
     let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/24"})));
     let node = site.node("n");
     let (relay, call) = (node.relay(), node.pod("p", &config));
-    site.seed_pool("10.0.0.0-24", "10.0.0.0/24", (1..=60).map(|n| (n.to_string(), entry("x", "x"))).collect());
-    let mut requests = Vec::new();
-    for step in 0..3 {
+    for step in 0..2 {
         let mut agent = node.agent();
-        assert_eq!(add(&call), "10.0.0.61/24");
+        assert_eq!(add(&call), "10.0.0.1/24");
         relay.lose(step, Loss::Reply);
         std::thread::scope(|scope| {
             scope.spawn(|| call.del());
             wait_until("the lost reply", || relay.has_struck());
             agent.kill();
         });
-        assert_eq!((site.reserved().len(), site.entries().len()), (0, 60), "step {step}");
-        requests.extend(relay.take_requests());
+        assert_eq!((site.reserved(), site.entries()), Default::default(), "step {step}");
     }
-    assert!(requests.iter().any(|line| line.starts_with("PATCH") && line.contains(RESERVATIONS)), "{requests:?}");
 }
 
 #[test]

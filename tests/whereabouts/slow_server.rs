@@ -18,7 +18,7 @@ fn a_watch_whose_connection_stays_open_and_carries_nothing_is_noticed_and_replac
     assert_eq!(add(&node.pod("p", &config)), "10.0.0.1/24");
 
     tunnel.freeze_open_connections();
-    agent.wait_for_log("the watch on overlappingrangeipreservations failed");
+    agent.wait_for_log("the watch on leases failed");
     API.must("DELETE", &format!("{}/10.0.0.1", site.path(RESERVATIONS)), None);
     wait_until("the agent to see the loss and repair it", || site.reservation("10.0.0.1").is_some());
 }

@@ -22,7 +22,7 @@ const RESERVE: &str = "A pod asks for it in \"ips\", which the network does not 
                        or list the address in \"exclude\", before you delete a pod:";
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
-    let mut duplicates: Vec<_> = view.ledgers.iter().flat_map(|ledger| ledger.survey.duplicates()).collect();
+    let mut duplicates: Vec<_> = view.namespaces.iter().flat_map(|records| records.inventory.duplicates()).collect();
     let mut disputed = HashSet::new();
     duplicates.retain(|duplicate| disputed.insert((duplicate.network_name.clone(), duplicate.address)));
     let mut faults: Vec<_> = duplicates.iter().filter_map(|duplicate| issued_twice(view, duplicate)).collect();
@@ -30,12 +30,12 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     faults.extend(unrecorded(view, &disputed));
 
     let mut stranded = BTreeMap::<_, Vec<_>>::new();
-    for (ledger, held) in addresses::all(&view.ledgers).filter(|(_, held)| view.covers(namespace_of(held))) {
-        let node = ledger.survey.node(held).and_then(|name| view.nodes.get_key_value(name));
+    for (records, held) in addresses::all(&view.namespaces).filter(|(_, held)| view.covers(namespace_of(held))) {
+        let node = records.inventory.node(held).and_then(|name| view.nodes.get_key_value(name));
         let silence = node
             .filter(|(_, node)| node.state() != NodeState::OutOfService)
             .and_then(|(n, node)| Some((n, node.unreachable_since()?)));
-        match (ledger.survey.verdict(held), silence) {
+        match (records.inventory.verdict(held), silence) {
             (verdict, Some(silence)) if may_be_live(&verdict) => {
                 stranded.entry(silence).or_default().push(held.address)
             }
@@ -132,7 +132,7 @@ fn unrecorded(view: &View<'_>, disputed: &HashSet<(String, IpAddr)>) -> Vec<Faul
         let network =
             definition.whereabouts.iter().find(|each| each.ranges.iter().any(|range| range.issues(address)))?;
         let (name, scope) = (pod.qualified_name(), &network.network_name);
-        let mut holders = view.ledgers.iter().flat_map(|ledger| ledger.survey.holders(scope, address));
+        let mut holders = view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address));
         let is_known = holders.any(|held| held.holder.podref == name) || disputed.contains(&(scope.clone(), address));
         if is_known {
             return None;
@@ -158,7 +158,7 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
             "Braid's Whereabouts daemon on {node} frees it once the sandbox is gone. If `crictl pods` there shows no \
              such pod, you can free it now:"
         ),
-        Verdict::Unvouched { .. } => {
+        Verdict::MaybeOnUnreachableNode { .. } => {
             "Its record names no node. Free it only if `crictl pods` shows no such pod on every unreachable node:"
                 .to_owned()
         }
@@ -169,7 +169,7 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     let scope = format!("--network-name={}", held.network_name);
     let is_ambiguous = view.scopes.iter().any(|name| {
         *name != held.network_name
-            && view.ledgers.iter().any(|each| !each.survey.holders(name, held.address).is_empty())
+            && view.namespaces.iter().any(|each| !each.inventory.holders(name, held.address).is_empty())
     });
     let flags = [is_ambiguous.then_some(scope.as_str()), may_be_live(verdict).then_some("--force")];
     let words: Vec<_> = ["braid", "release", &address].into_iter().chain(flags.into_iter().flatten()).collect();

@@ -81,7 +81,7 @@ async fn examine(session: &Session) -> Result<DoctorReport> {
         nodes: view.nodes.len(),
         networks: view.definitions.len(),
         pods: view.pods.iter().filter(|pod| pod.asks_for_networks()).count(),
-        addresses: crate::addresses::all(&view.ledgers).count(),
+        addresses: crate::addresses::all(&view.namespaces).count(),
     };
     Ok(DoctorReport { examined, findings })
 }

@@ -15,7 +15,7 @@ use crate::pools::{self, Usage};
 const LARGE_POOL: usize = 500;
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
-    let mut usage = pools::usage(&view.ledgers);
+    let mut usage = pools::usage(&view.namespaces);
     usage.retain(|each| !each.networks.is_empty() && each.concerns(view.session));
     let mut faults: Vec<_> =
         usage.iter().filter(|each| each.is_nearly_full()).map(|each| nearly_full(view, each)).collect();
@@ -49,7 +49,7 @@ fn large_pool(view: &View<'_>, usage: &Usage) -> Option<Fault> {
     let writes_pool = |definition: &Definition| {
         let chooses = definition.ipam_sections().any(|ipam| json::get(ipam, "storage").is_some_and(|name| name != ""));
         definition.whereabouts.iter().any(|network| match network.storage {
-            Storage::Pool => chooses || !by_default,
+            Storage::Auto | Storage::Pool => chooses || !by_default,
             other => other == Storage::PoolOnly,
         })
     };

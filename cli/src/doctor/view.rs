@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1 as core;
 
 use super::daemons::{DaemonPod, Workload};
-use crate::addresses::{self, Ledger};
+use crate::addresses::{self, NamespaceRecords};
 use crate::error::{Error, Result};
 use crate::failure::{Failure, SANDBOX_FAILED};
 use crate::networks::{self, Definitions};
@@ -16,7 +16,7 @@ use crate::session::Session;
 
 pub(super) struct View<'a> {
     pub(super) session: &'a Session,
-    pub(super) ledgers: Vec<Ledger>,
+    pub(super) namespaces: Vec<NamespaceRecords>,
     /// Each `network_name` in which something is held.
     pub(super) scopes: BTreeSet<String>,
     pub(super) definitions: Definitions,
@@ -50,13 +50,13 @@ impl<'a> View<'a> {
             );
             lists.map_err(Error::from)
         };
-        let (ledgers, (definitions, pods, mut failures, nodes, (workloads, daemons))) =
-            tokio::try_join!(addresses::ledgers(session), objects)?;
+        let (namespaces, (definitions, pods, mut failures, nodes, (workloads, daemons))) =
+            tokio::try_join!(addresses::namespaces(session), objects)?;
         failures.sort_by_key(|failure| failure.time);
         let failures = failures.into_iter().map(|failure| (failure.pod_uid.clone(), failure)).collect();
-        let scopes = addresses::all(&ledgers).map(|(_, held)| held.network_name.clone()).collect();
+        let scopes = addresses::all(&namespaces).map(|(_, held)| held.network_name.clone()).collect();
         let nodes = nodes.into_iter().collect();
-        Ok(Self { session, ledgers, scopes, definitions, pods, failures, nodes, workloads, daemons })
+        Ok(Self { session, namespaces, scopes, definitions, pods, failures, nodes, workloads, daemons })
     }
 
     /// Whether findings about a pod of this namespace are wanted.

@@ -1,29 +1,53 @@
-//! The rules by which one address is claimed and released, as machines that do no I/O.
+//! The rules by which one address is claimed, released, repaired and mirrored. Nothing here does I/O.
 //!
-//! Two objects can hold an address: its reservation and its entry in a pool. Each machine keeps what it knows of
-//! the two and names the next request. Every write is guarded by that knowledge, so knowledge may be a guess: the
-//! usual ADD guesses that both are absent and needs no read. A refused write discards the knowledge, and the
-//! machine reads and decides again. A machine started with no knowledge finishes what a killed one left.
+//! Two objects can name an address: its reservation, and its entry in an IPPool. The reservation is taken first and
+//! given up last. An entry also holds the address, unless it is one of the controller's [copies](mirror).
 //!
-//! The order is the same throughout: the reservation is taken first and given up last.
+//! Each [`Machine`] keeps what it knows of the two objects and names the next request. Every write is guarded by that
+//! knowledge, so knowledge may be a guess: the usual ADD guesses that both are absent and needs no read. A refused write
+//! discards the knowledge, and the machine reads and decides again. A machine that starts with no knowledge finishes
+//! what a killed one left.
 
 mod claim;
+pub mod conflict;
+pub mod mirror;
 #[cfg(test)]
 mod model;
 mod release;
+mod repair;
 
-pub use braid_netconf::whereabouts::Storage;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::claim::Claim;
 pub use self::claim::Claimed;
-pub(crate) use self::release::Release;
+pub(crate) use self::release::{Collect, Release};
 pub use self::release::{Disposal, Released};
+pub(crate) use self::repair::Repair;
 
 /// Stands in place of the container ID while a sticky address waits for its next pod.
 pub const PARKED: &str = "parked";
 
-/// The interface that holds an address, as a pool entry records it.
+/// Which objects a node writes for one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mode {
+    /// The reservation. The controller copies it to the pool.
+    Mirrored,
+    /// The reservation and the pool entry, as upstream does.
+    Pool,
+    /// The reservation, which gets no entry.
+    PerAddress,
+    /// The pool entry: `enable_overlapping_ranges` is false.
+    PoolOnly,
+}
+
+impl Mode {
+    /// The mode that does the same job without relying on the controller.
+    pub fn unmirrored(self) -> Self {
+        if self == Self::Mirrored { Self::Pool } else { self }
+    }
+}
+
+/// The interface that holds an address, as a pool entry records it. It is stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Holder {
     /// The sandbox's container ID, or [`PARKED`]. Empty in upstream's reservations.
@@ -48,6 +72,11 @@ impl Holder {
         self.podref == other.podref && self.same_interface(other)
     }
 
+    /// Whether it stands for a sticky address that waits for its next pod.
+    pub fn is_parked(&self) -> bool {
+        self.id == PARKED
+    }
+
     fn same_interface(&self, other: &Holder) -> bool {
         self.ifname.is_empty() || other.ifname.is_empty() || self.ifname == other.ifname
     }
@@ -57,7 +86,22 @@ impl Holder {
     }
 }
 
-/// One state of one incarnation of a reservation: the precondition of a write.
+/// An address's entry in a pool.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Entry {
+    pub holder: Holder,
+    /// Whether the controller copied it from a reservation. A copy does not hold the address.
+    pub is_copy: bool,
+}
+
+impl Entry {
+    /// An entry that a node wrote.
+    pub fn of(holder: Holder) -> Self {
+        Self { holder, is_copy: false }
+    }
+}
+
+/// One state of one incarnation of a reservation: the precondition of a write. It is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Version {
@@ -69,55 +113,63 @@ pub struct Version {
 
 /// What the rules need to know of a reservation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Seen {
+pub(crate) struct ReservationState {
     pub(crate) version: Version,
     pub(crate) holder: Holder,
-    /// `None` if the reservation has no marks; empty if the runtime gave no UID, or the address is parked.
+    /// `None` in upstream's reservations; empty if the runtime gave no UID, or the address is parked.
     pub(crate) pod_uid: Option<String>,
-    /// The sandbox that took its marks off in favour of the pool entry's holder.
+    pub(crate) mode: Mode,
+    /// The sandbox that gave it up in favour of the pool entry's holder.
     pub(crate) left_by: Option<String>,
 }
 
 /// On whose behalf a machine runs.
 #[derive(Clone, Debug)]
-pub(crate) struct Party {
+pub(crate) struct Requester {
     pub(crate) holder: Holder,
     pub(crate) pod_uid: String,
-    pub(crate) storage: Storage,
+    pub(crate) mode: Mode,
 }
 
-impl Party {
-    fn reservation(&self, version: Version) -> Seen {
-        Seen { version, holder: self.holder.clone(), pod_uid: Some(self.pod_uid.clone()), left_by: None }
+impl Requester {
+    fn reservation(&self, version: Version, mode: Mode) -> ReservationState {
+        let (holder, pod_uid) = (self.holder.clone(), Some(self.pod_uid.clone()));
+        ReservationState { version, holder, pod_uid, mode, left_by: None }
     }
 }
 
 /// What a finished claim wrote. It lets the release skip its reads.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Receipt {
     pub(crate) reservation: Option<Version>,
     pub(crate) entry: bool,
+    pub(crate) mode: Mode,
 }
 
 /// A request about the machine's address. Each write answers [`Reply::Refused`] if its guard fails.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Request {
     ReadReservation,
-    CreateReservation,
-    /// Rewrites the reservation as the party's. This always makes a new version.
-    MarkReservation(Version),
-    /// Takes the party's marks off, and names the entry's holder.
+    CreateReservation(Mode),
+    /// Creates a reservation in upstream's form, which names no node.
+    CreateBareReservation,
+    /// Rewrites the reservation as the requester's. This always makes a new version.
+    TakeReservation(Version, Mode),
+    /// Makes a new version, and changes nothing else.
+    TouchReservation(Version),
+    /// Rewrites it in upstream's form, for the entry's holder.
     LeaveReservation(Version, Holder),
-    ParkReservation(Version),
+    ParkReservation(Version, Mode),
     DeleteReservation(Version),
     ReadEntry,
+    /// The guard compares the holder, and cannot tell whether the entry is a copy.
     SwapEntry {
         from: Option<Holder>,
         to: Option<Holder>,
     },
     /// Whether another pool of the network covers the address.
     FindOverlap,
-    /// Whether such a pool, or with `own_pool` the party's own, has an entry for it.
+    /// Whether such a pool, or with `own_pool` the requester's own, has an entry for it that is not a copy.
     FindEntry {
         own_pool: bool,
     },
@@ -129,8 +181,8 @@ pub(crate) enum Request {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Reply {
-    Reservation(Option<Seen>),
-    Entry(Option<Holder>),
+    Reservation(Option<ReservationState>),
+    Entry(Option<Entry>),
     /// The reservation's new version.
     Written(Version),
     Done,
@@ -148,39 +200,50 @@ pub(crate) enum Step<T> {
 pub(crate) trait Machine {
     type Outcome;
 
-    fn step(&self, party: &Party) -> Step<Self::Outcome>;
+    fn step(&self, requester: &Requester) -> Step<Self::Outcome>;
 
     /// Takes in the reply to the request that [`Machine::step`] last named.
-    fn absorb(&mut self, party: &Party, request: Request, reply: Reply);
+    fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply);
 }
 
 /// What a machine takes the two objects to be. The outer `None` means not known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Knowledge {
-    reservation: Option<Option<Seen>>,
-    entry: Option<Option<Holder>>,
+    reservation: Option<Option<ReservationState>>,
+    entry: Option<Option<Entry>>,
 }
 
 impl Knowledge {
-    /// Both objects, or the read that comes next. The entry is read last because it outranks the reservation's marks.
+    /// Both objects, or the read that comes next. The entry is read last because it outranks the reservation's owner.
     #[allow(clippy::result_large_err, reason = "the request is no failure, and is sent at once")]
-    fn complete(&self, party: &Party) -> Result<(Option<&Seen>, Option<&Holder>), Request> {
-        let reservation = match party.storage {
-            Storage::PoolOnly => None,
+    fn complete(&self, mode: Mode) -> Result<(Option<&ReservationState>, Option<&Entry>), Request> {
+        let reservation = match mode {
+            Mode::PoolOnly => None,
             _ => self.reservation.as_ref().ok_or(Request::ReadReservation)?.as_ref(),
         };
+        // While a pool is mirrored, each entry that is not a copy has a reservation that is not mirrored.
+        if mode == Mode::Mirrored && reservation.is_none_or(|reservation| reservation.mode == Mode::Mirrored) {
+            return Ok((reservation, None));
+        }
         Ok((reservation, self.entry.as_ref().ok_or(Request::ReadEntry)?.as_ref()))
     }
 
-    fn absorb(&mut self, party: &Party, request: Request, reply: Reply) {
+    fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply) {
         match (request, reply) {
-            (_, Reply::Reservation(seen)) => *self = Self { reservation: Some(seen), entry: None },
+            (_, Reply::Reservation(reservation)) => *self = Self { reservation: Some(reservation), entry: None },
             (_, Reply::Entry(entry)) => self.entry = Some(entry),
-            (Request::CreateReservation | Request::MarkReservation(_), Reply::Written(version)) => {
-                self.reservation = Some(Some(party.reservation(version)));
+            (Request::CreateReservation(mode) | Request::TakeReservation(_, mode), Reply::Written(version)) => {
+                self.reservation = Some(Some(requester.reservation(version, mode)));
             }
-            (Request::SwapEntry { to, .. }, Reply::Done) => self.entry = Some(to),
+            (Request::SwapEntry { to, .. }, Reply::Done) => self.entry = Some(to.map(Entry::of)),
             _ => *self = Self::default(),
         }
     }
+}
+
+/// The holder that the entry stands for. Somebody else's copy stands for nobody, since the reservation decides.
+fn entry_holder<'a>(entry: Option<&'a Entry>, requester: &Requester) -> Option<&'a Holder> {
+    let counts =
+        |entry: &&Entry| !entry.is_copy || entry.holder.is(&requester.holder) || requester.mode == Mode::PoolOnly;
+    entry.filter(counts).map(|entry| &entry.holder)
 }

@@ -1,6 +1,8 @@
-//! Releasing an address: the pool entry, then the reservation, and each only if it is still the party's.
+//! Releasing an address: the pool entry, then the reservation, and each only if it is still the holder's.
 
-use super::{Holder, Knowledge, Machine, PARKED, Party, Receipt, Reply, Request, Seen, Step};
+use super::{
+    Entry, Holder, Knowledge, Machine, Mode, Receipt, Reply, Request, Requester, ReservationState, Step, Version,
+};
 
 /// What becomes of a released address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +24,7 @@ pub enum Released {
     NotHeld,
 }
 
+/// A release on behalf of the holder, which goes on until nothing of the holder's is left.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Release {
     known: Knowledge,
@@ -31,35 +34,38 @@ pub(crate) struct Release {
 }
 
 impl Release {
-    pub(crate) fn new(party: &Party, receipt: Option<&Receipt>, disposal: Disposal) -> Self {
+    pub(crate) fn new(requester: &Requester, receipt: Option<&Receipt>, disposal: Disposal) -> Self {
+        // A mirrored claim's receipt does not say whether the controller has made its copy.
+        let receipt = receipt.filter(|receipt| receipt.mode != Mode::Mirrored || requester.mode == Mode::Mirrored);
         let known = receipt.map_or_else(Knowledge::default, |receipt| Knowledge {
-            reservation: Some(receipt.reservation.clone().map(|version| party.reservation(version))),
-            entry: Some(receipt.entry.then(|| party.holder.clone())),
+            reservation: Some(receipt.reservation.clone().map(|version| requester.reservation(version, receipt.mode))),
+            entry: Some(receipt.entry.then(|| Entry::of(requester.holder.clone()))),
         });
         Self { known, disposal, outcome: Released::NotHeld, finished: false }
     }
 
-    fn next(&self, us: &Holder, reservation: Option<&Seen>, entry: Option<&Holder>) -> Option<Request> {
-        let marked = reservation.filter(|seen| seen.holder.is(us));
-        let parking = self.disposal == Disposal::Park && marked.is_some();
+    fn next(&self, us: &Holder, reservation: Option<&ReservationState>, entry: Option<&Holder>) -> Option<Request> {
+        let owned = reservation.filter(|found| found.holder.is(us));
+        let parking = owned.filter(|_| self.disposal == Disposal::Park);
         let namesake = entry.filter(|entry| entry.is_namesake(us));
-        let parked = marked.is_some() && namesake.is_some_and(|entry| entry.id == PARKED);
+        let parked = owned.is_some() && namesake.is_some_and(Holder::is_parked);
 
-        if let Some(entry) = entry.filter(|entry| if parked { !parking } else { entry.is(us) }) {
-            return Some(match reservation {
-                // Once the entry is gone, only marks would lead a repeated DEL to upstream's reservation.
-                Some(seen) if seen.pod_uid.is_none() && seen.holder.is_namesake(entry) => {
-                    Request::MarkReservation(seen.version.clone())
-                }
-                _ => Request::SwapEntry { from: Some(entry.clone()), to: parking.then(|| entry.parked()) },
+        if let Some(entry) = entry.filter(|entry| if parked { parking.is_none() } else { entry.is(us) }) {
+            // Once the entry is gone, only our labels would lead a repeated DEL to upstream's reservation.
+            let upstreams = reservation.filter(|found| found.pod_uid.is_none() && found.holder.is_namesake(entry));
+            // The parked entry will not be a copy, so the controller would not remove it.
+            let mirrored = parking.filter(|found| found.mode == Mode::Mirrored);
+            return Some(match upstreams.or(mirrored) {
+                Some(found) => Request::TakeReservation(found.version.clone(), Mode::Pool),
+                None => Request::SwapEntry { from: Some(entry.clone()), to: parking.map(|_| entry.parked()) },
             });
         }
-        let left = reservation.filter(|seen| seen.left_by.as_ref() == Some(&us.id) && seen.holder.is_namesake(us));
-        let version = marked.or(left)?.version.clone();
-        match namesake {
-            Some(heir) if !parked => marked.map(|_| Request::LeaveReservation(version, heir.clone())),
-            _ if parking => Some(Request::ParkReservation(version)),
-            _ => Some(Request::DeleteReservation(version)),
+        let left = reservation.filter(|found| found.left_by.as_ref() == Some(&us.id) && found.holder.is_namesake(us));
+        let version = owned.or(left)?.version.clone();
+        match (namesake, parking) {
+            (Some(heir), _) if !parked => owned.map(|_| Request::LeaveReservation(version, heir.clone())),
+            (_, Some(found)) => Some(Request::ParkReservation(version, found.mode)),
+            (_, None) => Some(Request::DeleteReservation(version)),
         }
     }
 }
@@ -67,32 +73,72 @@ impl Release {
 impl Machine for Release {
     type Outcome = Released;
 
-    fn step(&self, party: &Party) -> Step<Released> {
+    fn step(&self, requester: &Requester) -> Step<Released> {
         if self.finished {
             return Step::Finish(self.outcome);
         }
-        match self.known.complete(party) {
-            Ok((reservation, entry)) => {
-                self.next(&party.holder, reservation, entry).map_or(Step::Finish(self.outcome), Step::Send)
-            }
+        match self.known.complete(requester.mode) {
+            Ok((reservation, entry)) => self
+                .next(&requester.holder, reservation, super::entry_holder(entry, requester))
+                .map_or(Step::Finish(self.outcome), Step::Send),
             Err(read) => Step::Send(read),
         }
     }
 
-    fn absorb(&mut self, party: &Party, request: Request, reply: Reply) {
+    fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply) {
         let succeeded = reply != Reply::Refused;
         match request {
             Request::DeleteReservation(_) if succeeded => (self.outcome, self.finished) = (Released::Freed, true),
-            Request::ParkReservation(_) if succeeded => (self.outcome, self.finished) = (Released::Parked, true),
+            Request::ParkReservation(..) if succeeded => (self.outcome, self.finished) = (Released::Parked, true),
             Request::SwapEntry { .. } if succeeded => {
                 self.outcome = Released::Freed;
-                self.known.absorb(party, request, reply);
-                // A namesake that had the reservation may have left it to us since we read it.
-                if matches!(&self.known.reservation, Some(Some(seen)) if !seen.holder.is(&party.holder)) {
+                self.known.absorb(requester, request, reply);
+                // Since we read the reservation, a namesake may have left it to us, or a repair may have made one.
+                let is_ours =
+                    matches!(&self.known.reservation, Some(Some(found)) if found.holder.is(&requester.holder));
+                if !is_ours && requester.mode != Mode::PoolOnly {
                     self.known = Knowledge::default();
                 }
             }
-            _ => self.known.absorb(party, request, reply),
+            _ => self.known.absorb(requester, request, reply),
+        }
+    }
+}
+
+/// Garbage collection: removes the very records that somebody has examined, and stops at one that has changed.
+///
+/// It reads nothing, so a thousand of them do not read a pool a thousand times.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Collect {
+    entry: bool,
+    reservation: Option<Version>,
+    refused: bool,
+}
+
+impl Collect {
+    pub(crate) fn new(entry: bool, reservation: Option<Version>) -> Self {
+        Self { entry, reservation, refused: false }
+    }
+}
+
+impl Machine for Collect {
+    /// Whether all of them were removed.
+    type Outcome = bool;
+
+    fn step(&self, requester: &Requester) -> Step<bool> {
+        match &self.reservation {
+            _ if self.refused => Step::Finish(false),
+            _ if self.entry => Step::Send(Request::SwapEntry { from: Some(requester.holder.clone()), to: None }),
+            Some(version) => Step::Send(Request::DeleteReservation(version.clone())),
+            None => Step::Finish(true),
+        }
+    }
+
+    fn absorb(&mut self, _: &Requester, request: Request, reply: Reply) {
+        self.refused = reply == Reply::Refused;
+        match request {
+            Request::SwapEntry { .. } => self.entry = false,
+            _ => self.reservation = None,
         }
     }
 }

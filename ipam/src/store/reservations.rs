@@ -1,182 +1,150 @@
 //! Requests on reservations.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::Instant;
 
-use braid_cluster::{ApiError, Failure, Reservation, ReservationSpec};
+use braid_cluster::{ApiError, Failure, Meta, Object, Query, Reservation, ReservationSpec};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use serde_json::{Value, json};
 
-use super::Store;
+use super::ownership::{self, Ownership};
+use super::{ApiClient, Store};
 use crate::Error;
-use crate::address_set::AddressSet;
-use crate::marks::{self, Marks};
 use crate::names::{reservation_name, reservation_readings};
 use crate::protocol::{Holder, Reply, Version};
 
-const PAGE_SIZE: u32 = 500;
+/// The annotation with the time of a repair. Writing it makes a new version, which a DEL in progress must read.
+const REPAIRED: &str = "whereabouts.braid/repaired";
 
-/// The reserved addresses of each `network_name`, and when their listing began.
-pub(super) type Census = (Instant, Arc<HashMap<String, AddressSet>>);
+/// The requests on the reservation of one address.
+pub(super) struct ReservationApi<'a> {
+    api: &'a ApiClient,
+    name: String,
+}
 
 impl Store {
-    /// Reads the reservation of an address.
-    pub async fn reservation(&self, network_name: &str, address: IpAddr) -> Result<Option<Reservation>, Error> {
-        let name = reservation_name(network_name, address);
-        Ok(self.send(format!("read reservation {name}"), self.0.reservations.get_opt(&name)).await?)
+    pub(super) fn reservation_of(&self, network_name: &str, address: IpAddr) -> ReservationApi<'_> {
+        ReservationApi { api: &self.api, name: reservation_name(network_name, address) }
     }
 
-    /// Deletes a reservation if it is still at `version`, and says whether it did. The pool is not looked at, so
-    /// outside the protocol this is only for a reservation of upstream's that has no entry.
-    pub async fn delete_reservation(
+    pub(super) fn small_objects(&self) -> Query<'_> {
+        Query { small: true, ..Query::within(&self.api.namespace) }
+    }
+
+    /// Reads the reservation of an address.
+    pub async fn reservation(&self, network_name: &str, address: IpAddr) -> Result<Option<Reservation>, Error> {
+        self.reservation_of(network_name, address).read().await
+    }
+
+    /// Sets annotations of a reservation, or with `null` removes them, and says whether it was still at `version`.
+    pub async fn annotate_reservation(
         &self,
         network_name: &str,
         address: IpAddr,
         version: &Version,
+        changes: Value,
     ) -> Result<bool, Error> {
-        let name = reservation_name(network_name, address);
-        let guard =
-            Preconditions { uid: Some(version.uid.clone()), resource_version: Some(version.resource_version.clone()) };
-        let options = DeleteParams::default().preconditions(guard);
-        let deleted = guarded(
-            self.send(format!("delete reservation {name}"), self.0.reservations.delete(&name, &options)).await,
-        )?;
-        if deleted.is_some() {
-            self.index().note_reservation(&name, false);
-        }
-        Ok(deleted.is_some())
+        let patch = json!({"metadata": {"annotations": changes}});
+        Ok(self.reservation_of(network_name, address).patch(version, patch).await? != Reply::Refused)
     }
 
-    /// Hands over the metadata of the reservations that match a label selector, from one consistent listing.
-    pub async fn each_reservation(&self, selector: &str, mut visit: impl FnMut(ObjectMeta)) -> Result<(), Error> {
-        let mut page = if selector.is_empty() { ListParams::default() } else { ListParams::default().labels(selector) };
-        page.limit = Some(PAGE_SIZE);
-        loop {
-            let list = self.send("list reservations", self.0.reservations.list_metadata(&page)).await?;
-            list.items.into_iter().for_each(|item| visit(item.metadata));
-            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-            if page.continue_token.is_none() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// The addresses that are reserved now. Callers that ask at the same time share one listing.
-    pub(crate) async fn census(&self, network_name: &str) -> Result<AddressSet, Error> {
-        let asked = Instant::now();
-        crate::progress::waiting_for("the API server (trying to list reservations)");
-        let mut last = self.0.last_listing.lock().await;
-        if last.as_ref().is_none_or(|(began, _)| *began < asked) {
-            let (began, mut index) = (Instant::now(), super::Index::default());
-            self.each_reservation("", |found| index.note_reservation(&found.name.unwrap_or_default(), true)).await?;
-            *last = Some((began, Arc::new(index.into_reserved())));
-        }
-        Ok(last.as_ref().and_then(|(_, reserved)| reserved.get(network_name).cloned()).unwrap_or_default())
-    }
-
-    /// The reservations of `network_name` that have a label with this value.
-    pub(crate) async fn labelled(
+    /// Hands over the reservations that match a label selector, from one consistent listing.
+    pub async fn each_reservation(
         &self,
-        network_name: &str,
-        label: &str,
-        value: &str,
-    ) -> Result<Vec<(IpAddr, ObjectMeta)>, Error> {
+        labels: Option<&str>,
+        visit: impl FnMut(Object<ReservationSpec>),
+    ) -> Result<(), Error> {
+        match self.api.list::<Reservation, _>(Query { labels, ..self.small_objects() }, visit).await {
+            Err(error) if error.failure == Failure::NotFound => Err(Error::NoCrds),
+            listed => Ok(listed?),
+        }
+    }
+
+    /// Braid's reservations that have a label with this value, under any `network_name`.
+    pub(crate) async fn owned(&self, label: &str, value: &str) -> Result<Vec<(IpAddr, Ownership, Meta)>, Error> {
         let mut found = Vec::new();
-        let collect = |metadata: ObjectMeta| {
-            let name = metadata.name.as_deref().unwrap_or_default();
-            let address =
-                reservation_readings(name).find(|(scope, _)| *scope == network_name).map(|(_, address)| address);
-            found.extend(address.map(|address| (address, metadata)));
-        };
-        self.each_reservation(&format!("{label}={value}"), collect).await?;
+        self.each_reservation(Some(&format!("{label}={value}")), |Object { metadata, .. }| {
+            let Some(owner) = Ownership::in_annotations(&metadata.annotations) else { return };
+            let reading = reservation_readings(&metadata.name).find(|(scope, _)| *scope == owner.pool.network_name);
+            found.extend(reading.map(|(_, address)| address).map(|address| (address, owner, metadata)));
+        })
+        .await?;
         Ok(found)
     }
 
-    pub(super) async fn create_reservation(&self, marks: &Marks, address: IpAddr) -> Result<Reply, Error> {
-        let name = reservation_name(&marks.pool.network_name, address);
-        let metadata = ObjectMeta {
-            name: Some(name.clone()),
-            labels: Some(marks.labels().into_iter().map(|(key, value)| (key.to_owned(), value)).collect()),
-            annotations: Some([(marks::MARKS.to_owned(), json!(marks).to_string())].into()),
-            ..ObjectMeta::default()
-        };
-        let (object, options) = (Reservation { metadata, spec: spec(&marks.holder) }, PostParams::default());
-        let deletions = self.index().deletions;
-        let reply = match self
-            .send(format!("create reservation {name}"), self.0.reservations.create(&options, &object))
-            .await
-        {
-            Ok(created) => Reply::Written(marks::version_of(&created.metadata)),
-            Err(error) if error.failure == Failure::AlreadyExists => Reply::Refused,
-            Err(error) => return Err(error.into()),
-        };
-        let mut index = self.index();
-        // The watch may have shown the rival's reservation go already, and no later event would correct the note.
-        if reply != Reply::Refused || index.deletions == deletions {
-            index.note_reservation(&name, true);
-        }
-        Ok(reply)
+    /// How many reservations the namespace has.
+    pub(crate) async fn count_reservations(&self) -> Result<u64, Error> {
+        let (api, one) = (self.api.of::<Reservation>(), ListParams::default().limit(1));
+        let page = self.api.send("list reservations", api.list_metadata(&one)).await?;
+        Ok(page.metadata.remaining_item_count.unwrap_or_default().unsigned_abs() + page.items.len() as u64)
+    }
+}
+
+impl ReservationApi<'_> {
+    pub(super) async fn read(&self) -> Result<Option<Reservation>, Error> {
+        Ok(self.api.send(format!("read reservation {}", self.name), self.api.of().get_opt(&self.name)).await?)
     }
 
-    pub(super) async fn mark_reservation(
-        &self,
-        marks: &Marks,
-        address: IpAddr,
-        version: &Version,
-    ) -> Result<Reply, Error> {
-        let labels = marks.labels();
-        let labels: Value = marks::LABELS.into_iter().map(|key| (key, labels.get(key).cloned())).collect();
-        let annotations = json!({marks::MARKS: json!(marks).to_string(), marks::CLAIMED: jiff::Timestamp::now(),
-            marks::LEFT_BY: null, marks::RELEASING: null});
-        let name = reservation_name(&marks.pool.network_name, address);
-        self.rewrite(&name, version, json!({"labels": labels, "annotations": annotations}), &marks.holder).await
+    pub(super) async fn create(&self, owner: &Ownership) -> Result<Reply, Error> {
+        let labels = Some(owner.labels().into_iter().map(|(key, value)| (key.to_owned(), value)).collect());
+        let annotations = Some(owner.annotations().map(|(key, value)| (key.to_owned(), value)).into());
+        self.post(ObjectMeta { labels, annotations, ..ObjectMeta::default() }, &owner.holder).await
     }
 
-    /// Gives the reservation's new version, if it was still at `version`.
-    pub(super) async fn announce_release(
-        &self,
-        marks: &Marks,
-        address: IpAddr,
-        version: &Version,
-    ) -> Result<Option<Version>, Error> {
-        let name = reservation_name(&marks.pool.network_name, address);
-        let reply = self.rewrite(&name, version, json!({"annotations": {marks::RELEASING: ""}}), &marks.holder).await?;
-        Ok(if let Reply::Written(version) = reply { Some(version) } else { None })
+    pub(super) async fn create_bare(&self, holder: &Holder) -> Result<Reply, Error> {
+        self.post(ObjectMeta::default(), holder).await
+    }
+
+    pub(super) async fn take(&self, version: &Version, owner: &Ownership) -> Result<Reply, Error> {
+        let labels = owner.labels();
+        let labels: Value = ownership::LABELS.into_iter().map(|key| (key, labels.get(key).cloned())).collect();
+        let mut annotations = Value::from_iter(owner.annotations());
+        annotations[ownership::LEFT_BY] = Value::Null;
+        let patch = json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec(&owner.holder)});
+        self.patch(version, patch).await
+    }
+
+    pub(super) async fn touch(&self, version: &Version) -> Result<Reply, Error> {
+        self.patch(version, json!({"metadata": {"annotations": {REPAIRED: Timestamp::now()}}})).await
     }
 
     /// The sandbox's label stays, so that a repeated DEL can find the reservation if the heir has gone meanwhile.
-    pub(super) async fn leave_reservation(
-        &self,
-        marks: &Marks,
-        address: IpAddr,
-        version: &Version,
-        heir: &Holder,
-    ) -> Result<Reply, Error> {
-        let labels: Value =
-            marks::LABELS.into_iter().filter(|key| *key != marks::SANDBOX).map(|key| (key, ())).collect();
-        let annotations =
-            json!({marks::MARKS: null, marks::CLAIMED: null, marks::RELEASING: null, marks::LEFT_BY: marks.holder.id});
-        let name = reservation_name(&marks.pool.network_name, address);
-        self.rewrite(&name, version, json!({"labels": labels, "annotations": annotations}), heir).await
+    pub(super) async fn leave(&self, version: &Version, leaver: &Holder, heir: &Holder) -> Result<Reply, Error> {
+        let labels = ownership::LABELS.into_iter().filter(|key| *key != ownership::SANDBOX);
+        let labels: Value = labels.map(|key| (key, ())).collect();
+        let annotations = json!({ownership::OWNER: null, ownership::CLAIMED: null, ownership::LEFT_BY: leaver.id});
+        self.patch(version, json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec(heir)}))
+            .await
     }
 
-    /// A resource version is never used twice, even by a later object of the same name, so it is guard enough.
-    async fn rewrite(
-        &self,
-        name: &str,
-        version: &Version,
-        mut metadata: Value,
-        holder: &Holder,
-    ) -> Result<Reply, Error> {
-        metadata["resourceVersion"] = version.resource_version.as_str().into();
-        let (patch, options) =
-            (Patch::Merge(json!({"metadata": metadata, "spec": spec(holder)})), PatchParams::default());
-        let call = self.0.reservations.patch_metadata(name, &options, &patch);
-        let written = guarded(self.send(format!("update reservation {name}"), call).await)?;
-        Ok(written.map_or(Reply::Refused, |written| Reply::Written(marks::version_of(&written.metadata))))
+    pub(super) async fn delete(&self, Version { uid, resource_version }: &Version) -> Result<Reply, Error> {
+        let guard = Preconditions { uid: Some(uid.clone()), resource_version: Some(resource_version.clone()) };
+        let (api, options) = (self.api.of::<Reservation>(), DeleteParams::default().preconditions(guard));
+        let deleted =
+            self.api.send(format!("delete reservation {}", self.name), api.delete(&self.name, &options)).await;
+        guarded(deleted.map(|_| Reply::Done))
+    }
+
+    async fn post(&self, metadata: ObjectMeta, holder: &Holder) -> Result<Reply, Error> {
+        let object =
+            Reservation { metadata: ObjectMeta { name: Some(self.name.clone()), ..metadata }, spec: spec(holder) };
+        let (api, options) = (self.api.of(), PostParams::default());
+        match self.api.send(format!("create reservation {}", self.name), api.create(&options, &object)).await {
+            Err(error) if error.failure == Failure::AlreadyExists => Ok(Reply::Refused),
+            Err(error) if error.failure == Failure::NotFound => Err(Error::NoCrds),
+            created => Ok(Reply::Written(ownership::version_of(&created?.metadata))),
+        }
+    }
+
+    /// The UID is part of the guard because a restore of etcd makes resource versions come round again.
+    async fn patch(&self, version: &Version, mut patch: Value) -> Result<Reply, Error> {
+        patch["metadata"]["resourceVersion"] = version.resource_version.as_str().into();
+        patch["metadata"]["uid"] = version.uid.as_str().into();
+        let (api, patch, options) = (self.api.of::<Reservation>(), Patch::Merge(patch), PatchParams::default());
+        let call = api.patch_metadata(&self.name, &options, &patch);
+        let written = self.api.send(format!("update reservation {}", self.name), call).await;
+        guarded(written.map(|written| Reply::Written(ownership::version_of(&written.metadata))))
     }
 }
 
@@ -184,10 +152,9 @@ fn spec(holder: &Holder) -> ReservationSpec {
     ReservationSpec { podref: holder.podref.clone(), ifname: holder.ifname.clone(), containerid: holder.id.clone() }
 }
 
-/// `None` if the object has changed or gone.
-fn guarded<T>(answer: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+fn guarded(answer: Result<Reply, ApiError>) -> Result<Reply, Error> {
     match answer {
-        Err(error) if matches!(error.failure, Failure::Conflict | Failure::NotFound) => Ok(None),
-        other => other.map(Some),
+        Err(error) if matches!(error.failure, Failure::Conflict | Failure::NotFound) => Ok(Reply::Refused),
+        other => Ok(other?),
     }
 }

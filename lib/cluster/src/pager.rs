@@ -22,7 +22,7 @@ const FIRST_PAGE_OBJECTS: usize = 16;
 const MAX_PAGE_OBJECTS: usize = 500;
 
 /// An object's metadata without `managedFields`, which is often most of the object.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Meta {
     pub name: String,

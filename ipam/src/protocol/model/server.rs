@@ -1,136 +1,180 @@
 //! The API server's view of one address that two pools cover.
 
-use super::Sandbox;
-use crate::protocol::{Holder, Reply, Request, Seen, Storage, Version};
+use super::{Bug, Program, Scenario};
+use crate::protocol::{
+    Entry, Holder, Machine, Mode, Reply, Request, Requester, ReservationState, Step, Version, mirror,
+};
 
-/// A guard that is taken out, to show that the check notices.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fault {
-    CreateOverwrites,
-    EntryUnguarded,
-    VersionIgnored,
-    OtherPoolsUnread,
-    LeaseUnread,
-    SurvivalAssumed,
+/// A program that sends requests on behalf of a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Client {
+    pub(super) program: Program,
+    pub(super) who: usize,
+    pub(super) mode: Mode,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Pool {
     pub(super) exists: bool,
-    pub(super) version: u8,
     pub(super) entry: Option<Holder>,
+    /// The holder that the controller last flagged as a copy. Nobody else rewrites this.
+    pub(super) flagged: Option<Holder>,
 }
 
 impl Pool {
-    pub(super) fn write(&mut self, entry: Option<Holder>) {
-        *self = Self { exists: true, version: self.version + 1, entry };
+    pub(super) fn read(&self) -> Option<Entry> {
+        Some(Entry { holder: self.entry.clone()?, is_copy: self.entry == self.flagged })
+    }
+
+    /// The holder of the entry, unless that is a copy.
+    pub(super) fn holder(&self) -> Option<&Holder> {
+        self.entry.as_ref().filter(|_| self.entry != self.flagged)
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Server {
+/// What a snapshot holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Store {
     pub(super) pools: [Pool; 2],
-    pub(super) reservation: Option<Seen>,
+    pub(super) reservation: Option<ReservationState>,
+    /// The time that the last claim wrote on the reservation.
+    pub(super) claimed_at: u8,
+}
+
+impl Store {
+    pub(super) fn reserved_for(&self) -> Option<&Holder> {
+        self.reservation.as_ref().map(|found| &found.holder)
+    }
+
+    pub(super) fn covers(&self, entry: &Entry) -> bool {
+        mirror::is_covered(self.reservation.as_ref().map(|found| (&found.holder, found.mode)), entry)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Server {
+    pub(super) store: Store,
     /// The holder, and whether this term is for its DEL.
     pub(super) lease: Option<(usize, bool)>,
-    /// Versions are counted for each writer, so that the order of unrelated writes makes no new states.
+    /// The pool that upstream has read, until somebody writes it. This stands for the pool's version.
+    pub(super) unchanged_pool: Option<usize>,
+    /// It runs only where an audit reads it.
+    pub(super) clock: u8,
+    /// Versions are counted for each sandbox, so that the order of unrelated writes makes no new states.
     writes: [u8; 4],
-    /// What `SurvivalAssumed` reports to the sandbox that last wrote the reservation.
-    last_written: Option<Seen>,
 }
 
 impl Server {
-    pub(super) fn new(existing: [bool; 2]) -> Self {
-        let pools = existing.map(|exists| Pool { exists, ..Pool::default() });
-        Self { pools, reservation: None, lease: None, writes: [0; 4], last_written: None }
+    pub(super) fn new(scenario: &Scenario) -> Self {
+        let pools = scenario.existing_pools.map(|exists| Pool { exists, ..Pool::default() });
+        Self { store: Store { pools, ..Store::default() }, ..Self::default() }
     }
 
-    pub(super) fn expire_lease(&mut self, who: usize) {
-        self.lease.take_if(|(holder, _)| *holder == who);
+    pub(super) fn write_entry(&mut self, pool: usize, entry: Option<Holder>) {
+        self.unchanged_pool.take_if(|read| *read == pool);
+        (self.store.pools[pool].exists, self.store.pools[pool].entry) = (true, entry);
     }
 
-    pub(super) fn holders(&self) -> impl Iterator<Item = &str> {
-        let entries = self.pools.iter().filter_map(|pool| pool.entry.as_ref());
-        entries.chain(self.reservation.as_ref().map(|seen| &seen.holder)).map(|holder| holder.id.as_str())
-    }
-
-    /// Upstream can delete anybody's reservation, and a late write can remove an entry, but never both.
-    pub(super) fn records(&self, sandbox: &Sandbox, entry_due: bool, reservation_due: bool) -> bool {
-        let (holder, storage) = (&sandbox.party.holder, sandbox.party.storage);
-        let entry = self.pools[sandbox.pool].entry.as_ref() == Some(holder);
-        let reservation = self.reservation.as_ref().is_some_and(|seen| seen.holder == *holder);
-        (entry || reservation)
-            && (entry || !entry_due || storage == Storage::PerAddress)
-            && (reservation || !reservation_due || storage == Storage::PoolOnly)
-    }
-
-    pub(super) fn put(
-        &mut self,
-        by: &Sandbox,
-        holder: Holder,
-        pod_uid: Option<String>,
-        left_by: Option<String>,
-    ) -> Reply {
-        let id = &by.party.holder.id;
-        let count = &mut self.writes[usize::from(id.as_bytes()[0] - b'a')];
-        *count += 1;
-        let version = Version { uid: String::new(), resource_version: format!("{id}{count}") };
-        self.reservation = Some(Seen { version: version.clone(), holder, pod_uid, left_by });
+    fn write_reservation(&mut self, who: usize, reservation: impl FnOnce(Version) -> ReservationState) -> Reply {
+        self.writes[who] += 1;
+        let version = Version { uid: who.to_string(), resource_version: self.writes[who].to_string() };
+        self.store.reservation = Some(reservation(version.clone()));
         Reply::Written(version)
     }
 
-    pub(super) fn answer(&mut self, by: &Sandbox, request: &Request, fault: Option<Fault>) -> Reply {
-        let (party, other) = (&by.party, &self.pools[1 - by.pool]);
-        let without = |guard| fault == Some(guard);
-        match request {
-            Request::ReadReservation if without(Fault::SurvivalAssumed) => {
-                Reply::Reservation(self.reservation.clone().or(self.last_written.clone()))
+    /// Writes a reservation in upstream's form.
+    pub(super) fn write_bare(&mut self, who: usize, holder: Holder, left_by: Option<String>) -> Reply {
+        self.write_reservation(who, |version| ReservationState {
+            version,
+            holder,
+            pod_uid: None,
+            mode: Mode::Pool,
+            left_by,
+        })
+    }
+
+    /// Sends the machine's next request, and returns its outcome if that was the last.
+    pub(super) fn serve<M: Machine>(&mut self, scenario: &Scenario, by: Client, machine: &mut M) -> Option<M::Outcome> {
+        let requester = scenario.requester(by);
+        if let Step::Send(request) = machine.step(&requester) {
+            let reply = self.answer(scenario, by, &request);
+            machine.absorb(&requester, request, reply);
+        }
+        if let Step::Finish(outcome) = machine.step(&requester) { Some(outcome) } else { None }
+    }
+
+    fn guard_holds(&self, scenario: &Scenario, by: Client, request: &Request) -> bool {
+        let Store { pools, reservation, .. } = &self.store;
+        let (holds, bug) = match request {
+            Request::CreateReservation(_) | Request::CreateBareReservation => {
+                (reservation.is_none(), Bug::CreateOverwrites(by.program))
             }
-            Request::ReadReservation => Reply::Reservation(self.reservation.clone()),
-            Request::CreateReservation if self.reservation.is_some() && !without(Fault::CreateOverwrites) => {
-                Reply::Refused
-            }
-            Request::MarkReservation(version)
+            Request::TakeReservation(version, _)
+            | Request::TouchReservation(version)
             | Request::LeaveReservation(version, _)
-            | Request::ParkReservation(version)
-            | Request::DeleteReservation(version)
-                if !self
-                    .reservation
-                    .as_ref()
-                    .is_some_and(|r| r.version == *version || without(Fault::VersionIgnored)) =>
-            {
-                self.last_written = None;
-                Reply::Refused
+            | Request::ParkReservation(version, _)
+            | Request::DeleteReservation(version) => {
+                let Some(found) = reservation else { return false };
+                (found.version == *version, Bug::VersionIgnored(by.program))
             }
-            Request::CreateReservation | Request::MarkReservation(_) => {
-                let reply = self.put(by, party.holder.clone(), Some(party.pod_uid.clone()), None);
-                self.last_written = self.reservation.clone().filter(|_| without(Fault::SurvivalAssumed));
-                reply
+            Request::SwapEntry { from, .. } => {
+                (pools[scenario.sandboxes[by.who].pool].entry == *from, Bug::EntryUnguarded(by.program))
             }
-            Request::LeaveReservation(_, heir) => self.put(by, heir.clone(), None, Some(party.holder.id.clone())),
-            Request::ParkReservation(_) => self.put(by, party.holder.parked(), Some(String::new()), None),
+            _ => return true,
+        };
+        holds || scenario.has(bug)
+    }
+
+    pub(super) fn answer(&mut self, scenario: &Scenario, by: Client, request: &Request) -> Reply {
+        if !self.guard_holds(scenario, by, request) {
+            return Reply::Refused;
+        }
+        let (sandbox, who) = (&scenario.sandboxes[by.who], by.who);
+        let (own, other) = (&self.store.pools[sandbox.pool], &self.store.pools[1 - sandbox.pool]);
+        let knows_mirror = by.program != Program::LastRelease && !scenario.has(Bug::CopyHoldsAddress);
+        let read = |pool: &Pool| if knows_mirror { pool.read() } else { pool.entry.clone().map(Entry::of) };
+        let is_held = |pool| read(pool).is_some_and(|entry| !entry.is_copy);
+        match request {
+            Request::ReadReservation => Reply::Reservation(self.store.reservation.clone().map(|found| {
+                ReservationState { mode: if knows_mirror { found.mode } else { found.mode.unmirrored() }, ..found }
+            })),
+            Request::CreateReservation(mode) | Request::TakeReservation(_, mode) => {
+                self.clock += u8::from(scenario.restore.is_some());
+                self.store.claimed_at = self.clock;
+                self.write_reservation(who, |version| scenario.requester(by).reservation(version, *mode))
+            }
+            Request::CreateBareReservation => self.write_bare(who, sandbox.holder.clone(), None),
+            Request::TouchReservation(_) => {
+                let found = self.store.reservation.take().unwrap();
+                self.write_reservation(who, |version| ReservationState { version, ..found })
+            }
+            Request::LeaveReservation(_, heir) => self.write_bare(who, heir.clone(), Some(sandbox.holder.id.clone())),
+            Request::ParkReservation(_, mode) => {
+                let parked = Requester { holder: sandbox.holder.parked(), pod_uid: String::new(), mode: *mode };
+                self.write_reservation(who, |version| parked.reservation(version, *mode))
+            }
             Request::DeleteReservation(_) => {
-                (self.reservation, self.last_written) = (None, None);
+                (self.store.reservation, self.store.claimed_at) = (None, 0);
                 Reply::Done
             }
-            Request::ReadEntry => Reply::Entry(self.pools[by.pool].entry.clone()),
-            Request::SwapEntry { from, .. }
-                if self.pools[by.pool].entry != *from && !without(Fault::EntryUnguarded) =>
-            {
-                Reply::Refused
-            }
+            Request::ReadEntry => Reply::Entry(read(own)),
             Request::SwapEntry { to, .. } => {
-                self.pools[by.pool].write(to.clone());
+                self.write_entry(sandbox.pool, to.clone());
                 Reply::Done
             }
             Request::FindOverlap => Reply::Found(other.exists),
-            Request::FindEntry { own_pool } => Reply::Found(
-                (other.entry.is_some() && !without(Fault::OtherPoolsUnread))
-                    || (*own_pool && self.pools[by.pool].entry.is_some()),
-            ),
+            Request::FindEntry { own_pool } => {
+                Reply::Found((is_held(other) && !scenario.has(Bug::OtherPoolsUnread)) || (*own_pool && is_held(own)))
+            }
             Request::ReadLease { .. } => {
-                Reply::Lease(self.lease.filter(|_| !without(Fault::LeaseUnread)).map(|term| format!("{term:?}")))
+                Reply::Lease(self.lease.filter(|_| !scenario.has(Bug::LeaseUnread)).map(|term| format!("{term:?}")))
             }
         }
+    }
+}
+
+impl Scenario {
+    pub(super) fn requester(&self, Client { who, mode, .. }: Client) -> Requester {
+        Requester { holder: self.sandboxes[who].holder.clone(), pod_uid: self.sandboxes[who].pod_uid.clone(), mode }
     }
 }

@@ -41,15 +41,33 @@ impl AddressSet {
     }
 
     pub fn remove(&mut self, member: IpAddr) {
-        let member = number(member);
-        let Some((start, end)) = self.run_around(member) else { return };
-        self.0.remove(&start);
-        if start < member {
-            self.0.insert(start, member - 1);
+        self.remove_run(number(member), number(member));
+    }
+
+    pub fn remove_run(&mut self, first: u128, last: u128) {
+        while let Some((&start, &end)) = self.0.range(..=last).next_back().filter(|&(_, &end)| end >= first) {
+            self.0.remove(&start);
+            if start < first {
+                self.0.insert(start, first - 1);
+            }
+            if last < end {
+                self.0.insert(last + 1, end);
+            }
         }
-        if member < end {
-            self.0.insert(member + 1, end);
-        }
+    }
+
+    pub fn remove_all(&mut self, other: &Self) {
+        other.runs().for_each(|(first, last)| self.remove_run(first, last));
+    }
+
+    /// The first and last member of each run, ascending.
+    pub fn runs(&self) -> impl Iterator<Item = (u128, u128)> {
+        self.0.iter().map(|(&first, &last)| (first, last))
+    }
+
+    /// The end of the last run that starts at or below `limit`.
+    pub fn end_of_last_run(&self, limit: u128) -> Option<u128> {
+        self.0.range(..=limit).next_back().map(|(_, &end)| end)
     }
 
     pub fn contains(&self, member: IpAddr) -> bool {
@@ -70,6 +88,27 @@ impl AddressSet {
         let (&start, &end) = self.0.range(..=member).next_back()?;
         (member <= end).then_some((start, end))
     }
+}
+
+impl FromIterator<(u128, u128)> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = (u128, u128)>>(runs: I) -> Self {
+        let mut set = Self::default();
+        runs.into_iter().for_each(|(first, last)| set.insert_run(first, last));
+        set
+    }
+}
+
+impl FromIterator<IpAddr> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = IpAddr>>(members: I) -> Self {
+        members.into_iter().map(|member| (number(member), number(member))).collect()
+    }
+}
+
+/// The lowest run of numbers in `from..=last` that none of `sets` holds.
+pub fn first_free_run(sets: &[&AddressSet], from: u128, last: u128) -> Option<(u128, u128)> {
+    let first = first_gap(sets, from, last)?;
+    let ends = sets.iter().filter_map(|set| set.0.range(first..).next()).map(|(&start, _)| start - 1);
+    Some((first, ends.fold(last, u128::min)))
 }
 
 /// The lowest number in `from..=last` that none of `sets` holds.
@@ -106,8 +145,8 @@ mod tests {
                     runs.insert_run(base + start, base + start + length);
                     plain.extend(base + start..=base + start + length);
                 } else {
-                    runs.remove(address(base + start));
-                    plain.remove(&(base + start));
+                    runs.remove_run(base + start, base + start + length);
+                    plain.retain(|n| !(base + start..=base + start + length).contains(n));
                 }
             }
             let (from, last) = (base + from, base + 47);

@@ -14,7 +14,6 @@ use std::net::IpAddr;
 
 use braid_cni::{Error, Finding, Result, ip, json, quote};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::excerpt::ConfigExcerpt;
@@ -26,10 +25,11 @@ pub use self::request::{KNOWN_ARGS, Request};
 /// Each range costs writes to the API server, and no real network has more than a handful.
 const MAX_RANGES: usize = 64;
 
-/// Which objects record an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+/// Which objects a network wants for an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Storage {
+    /// A reservation, and a pool entry that the controller writes if it can and the node if not.
+    Auto,
     /// A reservation and a pool entry, as upstream writes.
     Pool,
     /// A reservation alone.
@@ -39,8 +39,7 @@ pub enum Storage {
 }
 
 /// What decides which addresses a network issues and how they are recorded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Network {
     /// The CNI network's `name`.
     pub name: String,
@@ -98,6 +97,7 @@ pub fn lint(config: &Value) -> Vec<Finding> {
     let checked = Keys::of(config, &mut findings).and_then(|keys| {
         let network = keys.network("lint")?;
         findings.extend(keys.warnings(&network));
+        findings.extend(keys.empty_range(&network).map(Finding::from));
         // The flat file that the config names may have the range.
         if network.ranges.is_empty() && !keys.configuration_path.is_empty() {
             return Ok(());
@@ -142,12 +142,16 @@ impl Keys {
         }
         let ranges = self.ranges()?;
         let storage = match (self.storage.as_str(), self.enable_overlapping_ranges.unwrap_or(true)) {
-            ("" | "pool", true) => Storage::Pool,
-            ("" | "pool", false) => Storage::PoolOnly,
+            ("" | "auto", true) => Storage::Auto,
+            ("pool", true) => Storage::Pool,
+            ("" | "auto" | "pool", false) => Storage::PoolOnly,
             ("per-address", true) => Storage::PerAddress,
             ("per-address", false) => return Err(needs_reservations("storage \"per-address\"")),
             (other, _) => {
-                return Err(Error::config(format!("ipam.storage {} is not \"pool\" or \"per-address\"", quote(other))));
+                return Err(Error::config(format!(
+                    "ipam.storage {} is not \"auto\", \"pool\" or \"per-address\"",
+                    quote(other)
+                )));
             }
         };
         let sticky = self.sticky.unwrap_or_default();
@@ -205,6 +209,24 @@ impl Keys {
         length.map(Some).ok_or_else(|| {
             Error::config(format!("ipam.node_slice_size {} is not from /{shortest} to /{longest}", quote(text)))
         })
+    }
+
+    /// The error for the first range that has no address to issue. It names the keys that took them away.
+    pub fn empty_range(&self, network: &Network) -> Option<Error> {
+        let (position, range) = network.ranges.iter().enumerate().find(|(_, range)| range.capacity() == 0)?;
+        let (path, exclude) = match position.checked_sub(usize::from(!self.range.is_empty())) {
+            None => ("ipam".to_owned(), &self.exclude),
+            Some(n) => (format!("ipam.ipRanges[{n}]"), &self.ip_ranges.get(n)?.exclude),
+        };
+        let (first, last) = range.bounds();
+        let without = |excluded| Range::new(range.subnet(), Some(first), Some(last), excluded);
+        let is_excluded = without(exclude.iter().filter_map(|text| exclusion(text).ok()).collect())?.capacity() == 0;
+        let cause = match (is_excluded, exclude.is_empty()) {
+            (true, _) => format!("{path}.exclude covers"),
+            (false, true) => "ipam.gateway takes".to_owned(),
+            (false, false) => format!("{path}.exclude and ipam.gateway cover"),
+        };
+        Some(Error::config(format!("{cause} all of range {range}, so it has no address to issue")))
     }
 
     /// Values that are ignored as upstream ignores them, though their author can hardly have meant that.

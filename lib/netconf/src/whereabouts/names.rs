@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address_set::{address, number};
 
-/// Identifies an IPPool.
+/// Identifies an IPPool. It is stored, in a reservation's owner and in a node's records.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolId {
@@ -24,6 +24,12 @@ impl PoolId {
     /// The IPPool's name.
     pub fn name(&self) -> String {
         prefixed(&self.prefix(), &self.subnet.to_string().replace([':', '/'], "-"))
+    }
+
+    /// Whether both are of one network and share addresses.
+    pub fn touches(&self, other: &Self) -> bool {
+        (self.subnet.contains(&other.subnet) || other.subnet.contains(&self.subnet))
+            && self.network_name == other.network_name
     }
 
     /// What stands before the subnet in the name.
@@ -59,6 +65,14 @@ pub fn pool_subnet(name: &str, prefix: &str) -> Option<IpNet> {
     let rest = if prefix.is_empty() { name } else { name.strip_prefix(prefix)?.strip_prefix('-')? };
     let (base, length) = rest.rsplit_once('-')?;
     IpNet::new(base.replace('-', ":").parse().ok()?, length.parse().ok()?).ok()
+}
+
+/// Every prefix and subnet whose pool has this name.
+pub fn pool_readings(name: &str) -> impl Iterator<Item = (&str, IpNet)> {
+    splits(name).filter_map(move |(prefix, _)| {
+        let subnet = pool_subnet(name, prefix)?;
+        (PoolId { network_name: prefix.to_owned(), slice_of: None, subnet }.name() == name).then_some((prefix, subnet))
+    })
 }
 
 /// The key of an address in a pool. It counts from the address in the stored `spec.range`, masked or not.

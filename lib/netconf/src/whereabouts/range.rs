@@ -4,12 +4,11 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
-use super::address_set::{AddressSet, address, first_gap, number};
+use super::address_set::{AddressSet, address, first_free_run, first_gap, number};
 
 /// A subnet with its bounds and exclusions. Each range of a network yields one address.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Range {
     subnet: IpNet,
     first: IpAddr,
@@ -77,11 +76,21 @@ impl Range {
 
     /// The lowest `limit` addresses that the range issues and none of `taken` holds.
     pub fn free(&self, taken: &[&AddressSet], limit: usize) -> Vec<IpAddr> {
-        let barred = self.barred();
-        let sets: Vec<_> = taken.iter().copied().chain([&barred]).collect();
-        let last = number(self.last);
-        let lowest = first_gap(&sets, number(self.first), last);
-        std::iter::successors(lowest, |found| first_gap(&sets, found + 1, last)).take(limit).map(address).collect()
+        self.free_runs(taken).flat_map(|(first, last)| first..=last).take(limit).map(address).collect()
+    }
+
+    /// The runs of addresses that the range issues and none of `taken` holds, ascending.
+    pub fn free_runs(&self, taken: &[&AddressSet]) -> impl Iterator<Item = (u128, u128)> {
+        let (barred, mut from, last) = (self.barred(), number(self.first), number(self.last));
+        std::iter::from_fn(move || {
+            let sets: Vec<_> = taken.iter().copied().chain([&barred]).collect();
+            first_free_run(&sets, from, last).inspect(|(_, end)| from = end + 1)
+        })
+    }
+
+    /// The addresses and subnets that it never issues, the gateways among them.
+    pub fn excluded(&self) -> &[IpNet] {
+        &self.excluded
     }
 
     /// The lowest address that the range issues from `from` on.

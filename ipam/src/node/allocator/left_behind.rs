@@ -1,0 +1,78 @@
+//! Listing what is held, and with it the addresses that a network's pods have under its earlier definitions.
+//!
+//! A new `network_name` gives a network new reservations, and a new subnet gives it a new pool. No guard then keeps a
+//! new pod off the addresses of the old ones. No more of those are issued, though, so a listing stays true.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use braid_cluster::{NetworkStatus, Object};
+
+use crate::address_set::AddressSet;
+use crate::names::{PoolId, reservation_readings};
+use crate::node::Node;
+use crate::store::ownership::Ownership;
+use crate::verdicts::{Definition, Origin, Relation};
+use crate::{Error, Network, Storage};
+
+/// Addresses of the subnet that other records hold, each with its pod.
+type Others = HashMap<Origin, Vec<(IpAddr, String)>>;
+
+impl Node {
+    /// The pool's addresses that are reserved, and if `look_behind`, those that the network has left behind.
+    pub(super) async fn list_addresses(
+        &self,
+        network: &Network,
+        pool: &PoolId,
+        look_behind: bool,
+    ) -> Result<(AddressSet, AddressSet), Error> {
+        let (mut reserved, mut others) = (AddressSet::default(), Others::new());
+        if network.storage == Storage::PoolOnly {
+            let names = self.store.pool_names().await?;
+            let overlapping: Vec<_> = names.touching(pool.subnet).filter(|other| other.name() != pool.name()).collect();
+            for other in overlapping {
+                for (address, entry) in self.store.read_pool(&other).await?.into_iter().flat_map(|read| read.entries) {
+                    let podref = entry.holder.podref;
+                    others.entry(Origin::of_entry(&other, &podref)).or_default().push((address, podref));
+                }
+            }
+        } else {
+            let note = |Object { metadata, spec, .. }: Object<braid_cluster::ReservationSpec>| {
+                for (scope, address) in reservation_readings(&metadata.name).filter(|(_, at)| pool.subnet.contains(at))
+                {
+                    if scope == pool.network_name {
+                        reserved.insert(address);
+                    } else if look_behind {
+                        let owner = Ownership::in_annotations(&metadata.annotations);
+                        let origin = Origin::of_reservation(scope, address, owner.as_ref(), &spec.podref);
+                        others.entry(origin).or_default().push((address, spec.podref.clone()));
+                    }
+                }
+            };
+            self.store.each_reservation(None, note).await?;
+        }
+        Ok((reserved, self.left_behind(network, pool, others).await?))
+    }
+
+    async fn left_behind(&self, network: &Network, pool: &PoolId, others: Others) -> Result<AddressSet, Error> {
+        let mut addresses = AddressSet::default();
+        let definitions = if others.is_empty() { Vec::new() } else { Definition::list(&self.store, None).await? };
+        let ours: Vec<_> =
+            definitions.iter().filter(|each| each.network.name == network.name && each.uses(pool)).collect();
+        // A network that no NetworkAttachmentDefinition defines has no identity but its keys.
+        for (origin, held) in others.into_iter().filter(|_| !ours.is_empty()) {
+            let relation = origin.defined_by(&definitions).relation_to(&network.name);
+            for (address, podref) in held.into_iter().filter(|_| relation != Relation::Separate) {
+                let is_on_ours = |status: &NetworkStatus| {
+                    status.addresses().contains(&address) && ours.iter().any(|each| each.name == status.name)
+                };
+                if relation == Relation::Same
+                    || self.store.pod(&podref).await?.is_some_and(|pod| pod.network_status().iter().any(is_on_ours))
+                {
+                    addresses.insert(address);
+                }
+            }
+        }
+        Ok(addresses)
+    }
+}

@@ -1,0 +1,234 @@
+//! Checking that the API server still has every address that a live sandbox has.
+//!
+//! It may not: etcd was restored, the node was declared dead while it was away, upstream's reconciler ran, or somebody
+//! edited the objects. The address is then claimed again. If the records name another holder, that is a
+//! [conflict](super::conflicts).
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+
+use braid_cluster::IpPool;
+use braid_host::sandbox::Liveness;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde_json::Value;
+use tracing::Instrument;
+
+use super::{LOCK_TIMEOUT, Round};
+use crate::names::PoolId;
+use crate::node::Node;
+use crate::node::agent::wire::span;
+use crate::node::record::{Holding, Record};
+use crate::protocol::conflict::{PodState, Resolution};
+use crate::protocol::{Claim, Claimed, Entry, Holder, Mode};
+use crate::store::absence;
+use crate::store::ownership::{self, Ownership};
+use crate::store::pools::Entries;
+use crate::{Error, lock};
+
+/// A reservation that names this node.
+pub(super) type Owned = (IpAddr, Ownership);
+
+/// What an audit reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Depth {
+    Reservations,
+    /// The pools too, apart from those in which the node has only mirrored addresses.
+    Pools,
+}
+
+/// What the API server has of one holding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Found {
+    Whole,
+    Part,
+    Nothing,
+}
+
+/// How a repair ended.
+enum Repaired {
+    Kept,
+    GivenUp,
+    Undecided,
+}
+
+impl Found {
+    /// `entry` is `None` if the pool was not read.
+    fn of(us: &Holder, mode: Mode, reserved: bool, entry: Option<Option<&Entry>>) -> Self {
+        let entered = entry.flatten().is_some_and(|entry| entry.holder.is(us));
+        let whole = match (mode, entry) {
+            (Mode::PoolOnly, _) => entered || entry.is_none(),
+            (Mode::Mirrored, _) | (_, None) => reserved,
+            (Mode::Pool, _) => reserved && entered,
+            (Mode::PerAddress, Some(entry)) => reserved && (entered || entry.is_none_or(|entry| entry.is_copy)),
+        };
+        match (whole, reserved || entered) {
+            (true, _) => Self::Whole,
+            (_, true) => Self::Part,
+            _ => Self::Nothing,
+        }
+    }
+
+    /// Claiming for a finished pod would only undo the reconciler's work. Claiming for a deleted pod whose sandbox
+    /// cannot be seen would leave no way to release its address.
+    fn was_rightly_released(self, pod: PodState, liveness: Liveness) -> bool {
+        matches!((pod, liveness, self), (PodState::Finished, ..) | (PodState::Gone, Liveness::Unknown, Self::Nothing))
+    }
+}
+
+impl Node {
+    /// Returns the node's reservations, and how many addresses it gave up or else the first repair that failed.
+    pub(super) async fn audit(&self, depth: Depth) -> Result<(Vec<Owned>, Result<usize, Error>), Error> {
+        let _one_at_a_time = self.sweep.auditing.lock().await;
+        // The records are read first, so that the objects cannot be older than the ADDs that are checked against them.
+        let live = self.live_records()?;
+        let owned = self.store.owned(ownership::NODE, &ownership::digest(&self.name)).await?;
+        let owned: Vec<Owned> = owned.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+        let mut by_pool = HashMap::<&PoolId, Vec<(&Record, &Holding)>>::new();
+        for record in &live {
+            record
+                .holdings
+                .iter()
+                .for_each(|holding| by_pool.entry(&holding.pool).or_default().push((record, holding)));
+        }
+        let (mut round, mut repairs) = (Round::default(), FuturesUnordered::new());
+        for (pool, holdings) in by_pool {
+            let has_entries = holdings.iter().any(|(record, holding)| record.mode_of(holding) != Mode::Mirrored);
+            let entries =
+                if depth == Depth::Pools && has_entries { Some(self.store.entries(pool).await?) } else { None };
+            for &(record, holding) in &holdings {
+                let is_it = |(address, owner): &&Owned| *address == holding.address && owner.holder.is(&record.holder);
+                let reserved = owned.iter().find(is_it).map(|(_, owner)| owner.mode);
+                let entry = entries.as_ref().map(|entries| entries.get(&holding.address));
+                let found =
+                    Found::of(&record.holder, reserved.unwrap_or(record.mode_of(holding)), reserved.is_some(), entry);
+                if found != Found::Whole {
+                    let repair =
+                        self.repair(record, holding, found).instrument(span(&record.holder, &record.network.name));
+                    repairs.push(async move { ((record.holder.id.clone(), holding.address), repair.await) });
+                }
+            }
+            if let Some(entries) = &entries {
+                round.note(self.remove_absence_notes(pool, &holdings, entries).await)?;
+            }
+        }
+        // A repair that is dropped may have a write on its way, so all are waited for.
+        let (mut given_up, mut open, mut away) = (0, HashSet::new(), Ok(()));
+        while let Some((key, outcome)) = repairs.next().await {
+            given_up += usize::from(matches!(outcome, Ok(Repaired::GivenUp)));
+            open.extend(matches!(outcome, Ok(Repaired::Undecided)).then_some(key));
+            away = away.and(round.note(outcome.map(drop)));
+        }
+        *lock(&self.sweep.open_conflicts) = open;
+        away.map(|()| (owned, round.finish().map(|()| given_up)))
+    }
+
+    async fn repair(&self, listed: &Record, holding: &Holding, found: Found) -> Result<Repaired, Error> {
+        let (Holding { pool, address, .. }, store) = (holding, &self.store);
+        let _lock = self.records.lock(&listed.holder.id, LOCK_TIMEOUT).await?;
+        let current = self.records.find(&listed.holder, &listed.network.name)?.filter(Record::is_settled);
+        let Some(mut record) = current.filter(|record| record.holdings.contains(holding)) else {
+            return Ok(Repaired::Kept);
+        };
+        let liveness = record.sandbox.as_ref().map_or(Liveness::Unknown, |sandbox| sandbox.liveness(&self.host));
+        if liveness == Liveness::Gone {
+            return Ok(Repaired::Kept);
+        }
+        let owner = record.ownership(&self.name, pool, self.controller.mode_of_held(record.mode_of(holding)).await?);
+        let our_pod = self.pod_state(&record).await?;
+        if found.was_rightly_released(our_pod, liveness) {
+            tracing::info!("{address} was released, and its pod has finished or is gone");
+            self.take_down(&record, *address);
+        } else {
+            let mut claim = Claim::of_own_address();
+            // The entry and the reservation can name two different holders.
+            for _ in 0..3 {
+                if let Claimed::Held(receipt) = store.claim(claim, &owner, *address).await? {
+                    tracing::warn!("the records of {address} were missing or incomplete, and are written again");
+                    self.sweep.metrics.repaired.inc();
+                    record.hold(pool, *address, Some(receipt));
+                    return self.records.update(&record).map(|()| Repaired::Kept);
+                }
+                match self.resolve_conflict(&record, holding, our_pod).await? {
+                    Some((Resolution::TakeOver, other)) => claim = Claim::displacing(other),
+                    Some((Resolution::GiveUp, _)) => return self.give_up(record, holding, &owner).await,
+                    Some((Resolution::Wait, _)) => break,
+                    None => claim = Claim::of_own_address(),
+                }
+            }
+            return Ok(Repaired::Undecided);
+        }
+        self.give_up(record, holding, &owner).await
+    }
+
+    async fn give_up(&self, mut record: Record, holding: &Holding, owner: &Ownership) -> Result<Repaired, Error> {
+        let disposal = self.store.disposal(owner).await?;
+        self.store.release(&owner.in_mode(owner.mode.unmirrored()), holding.address, None, disposal).await?;
+        record.forget(&holding.pool, holding.address);
+        self.records.save(&record).await?;
+        self.pools.note_release(&holding.pool, holding.address, false);
+        Ok(Repaired::GivenUp)
+    }
+
+    /// An entry with no reservation names no node, so the reconciler would free it some time after its pod is deleted.
+    /// Removing the reconciler's note for as long as the sandbox runs keeps that time from coming.
+    async fn remove_absence_notes(
+        &self,
+        pool: &PoolId,
+        holdings: &[(&Record, &Holding)],
+        entries: &Entries,
+    ) -> Result<(), Error> {
+        let runs =
+            |record: &Record| record.sandbox.as_ref().is_some_and(|it| it.liveness(&self.host) == Liveness::Alive);
+        let mut keys = Vec::new();
+        for (record, Holding { address, .. }) in holdings.iter().filter(|(it, _)| it.is_pool_only() && runs(it)) {
+            let entry = entries.get(address).filter(|entry| entry.holder.is(&record.holder));
+            keys.extend(entry.map(|entry| absence::key(*address, &entry.holder)));
+        }
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let (api, name) = (&self.store.api, pool.name());
+        let stored = api.send(format!("read IPPool {name}"), api.of::<IpPool>().get_metadata(&name)).await?;
+        keys.retain(|key| ownership::annotation(&stored.metadata, key).is_some());
+        if keys.is_empty() {
+            return Ok(());
+        }
+        self.store.annotate_pool(&name, keys.into_iter().map(|key| (key, Value::Null)).collect()).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mode_is_whole_with_its_own_objects_and_no_strangers_entry() {
+        use Found::*;
+        let holder = |id: &str| Holder { id: id.into(), podref: "ns/p".into(), ifname: "net1".into() };
+        let (us, heir) = (Entry::of(holder("us")), Entry::of(holder("heir")));
+        for (mode, expected) in [
+            (Mode::Mirrored, [Whole, Whole, Whole, Part, Nothing]),
+            (Mode::Pool, [Whole, Part, Part, Part, Nothing]),
+            (Mode::PerAddress, [Whole, Whole, Part, Part, Nothing]),
+            (Mode::PoolOnly, [Whole, Part, Part, Whole, Nothing]),
+        ] {
+            let states =
+                [(true, Some(&us)), (true, None), (true, Some(&heir)), (false, Some(&us)), (false, Some(&heir))];
+            assert_eq!(states.map(|(reserved, entry)| Found::of(&us.holder, mode, reserved, Some(entry))), expected);
+        }
+    }
+
+    #[test]
+    fn a_released_address_is_claimed_again_unless_its_pod_finished_or_nothing_is_seen_of_it() {
+        for (found, pod, liveness, expected) in [
+            (Found::Nothing, PodState::Running, Liveness::Unknown, false),
+            (Found::Nothing, PodState::Gone, Liveness::Alive, false),
+            (Found::Part, PodState::Gone, Liveness::Unknown, false),
+            (Found::Nothing, PodState::Gone, Liveness::Unknown, true),
+            (Found::Nothing, PodState::Finished, Liveness::Alive, true),
+        ] {
+            assert_eq!(found.was_rightly_released(pod, liveness), expected, "{found:?} {pod:?} {liveness:?}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The controller's metrics. Those of the pools are counted when they are read, and only the leader has them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use braid_ipam::node::agent::PoolUsage;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::Controller;
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub(super) leader: Gauge,
+    pub(super) mirroring: Gauge,
+    pub(super) hint_writes: Counter,
+    pub(super) pool_writes: Counter,
+    pub(super) failures: Counter,
+}
+
+pub(super) fn registry(controller: &Arc<Controller>) -> Registry {
+    let mut registry = braid_service::metrics::registry("braid-controller");
+    let Counters { leader, mirroring, hint_writes, pool_writes, failures } = &controller.metrics;
+    let own = registry.sub_registry_with_prefix("braid_controller");
+    own.register("leader", "Whether this replica leads", leader.clone());
+    own.register("mirroring", "Whether it promises nodes to mirror the IPPools", mirroring.clone());
+    own.register("hint_writes", "Hints that it has published", hint_writes.clone());
+    own.register("pool_writes", "Writes to an IPPool", pool_writes.clone());
+    own.register("failures", "Times that one of its loops began to fail", failures.clone());
+    registry.register_collector(Box::new(Pools(Arc::clone(controller))));
+    let controller = Arc::clone(controller);
+    registry.register_collector(Box::new(PoolUsage(move || usage(&controller))));
+    registry
+}
+
+/// Of several ranges in one pool, the fullest stands for it. A pool with no reservations is left to the nodes to count.
+fn usage(controller: &Controller) -> Vec<(String, u128, u128)> {
+    let state = controller.state();
+    let pools = state.pools.iter().filter(|(_, known)| known.pool_only.is_none());
+    let fullest = pools.filter_map(|(pool, known)| {
+        let taken = state.reservations.addresses(&pool.network_name);
+        let each = known.ranges.iter().map(|range| (pool.name(), range.capacity(), range.count_held([taken])));
+        each.min_by_key(|(_, size, used)| size - used)
+    });
+    fullest.collect()
+}
+
+struct Pools(Arc<Controller>);
+
+impl Collector for Pools {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let state = self.0.state();
+        let help = "Reservations that the leader knows of.";
+        let count = i64::try_from(state.reservations.len()).unwrap_or(i64::MAX);
+        encoder
+            .encode_descriptor("braid_controller_reservations", help, None, MetricType::Gauge)?
+            .encode_gauge(&count)?;
+        for (name, help, is_size) in [
+            ("braid_controller_pool_mirrored", "Whether nodes may leave the pool's entries to the controller.", false),
+            ("braid_controller_pool_too_large", "Whether the IPPool has too many entries to be written.", true),
+        ] {
+            let mut gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for (pool, known) in &state.pools {
+                let too_large = known.examined.as_ref().is_some_and(|examined| examined.too_large);
+                let value = i64::from(if is_size { too_large } else { state.obstacle(pool) == Some(None) });
+                gauge.encode_family(&[("pool", pool.name().as_str())])?.encode_gauge(&value)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Pools {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Pools")
+    }
+}

@@ -1,0 +1,111 @@
+//! Every reservation of the namespace, in about 250 bytes each.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::{Arc, LazyLock};
+
+use braid_cluster::Reservation;
+use braid_ipam::protocol::{Holder, Mode};
+use braid_ipam::store::ownership::{Ownership, holder_in};
+use braid_ipam::verdicts::Origin;
+use braid_netconf::whereabouts::address_set::{AddressSet, address, number};
+use braid_netconf::whereabouts::names::{PoolId, reservation_readings};
+
+#[derive(Default)]
+pub(super) struct Reservations {
+    /// By `network_name`.
+    scopes: HashMap<String, Scope>,
+    /// Many reservations share one.
+    origins: HashSet<Arc<Origin>>,
+}
+
+#[derive(Default)]
+struct Scope {
+    by_address: BTreeMap<u128, Reserved>,
+    addresses: AddressSet,
+}
+
+pub(super) struct Reserved {
+    /// The container ID, the interface and the pod, with a line break between them. Only the last can have one itself.
+    holder: Box<str>,
+    origin: Arc<Origin>,
+    pub(super) mode: Mode,
+    /// Whether it has no pod UID, and so passes to the next pod of the same name.
+    pub(super) is_inheritable: bool,
+}
+
+impl Reserved {
+    pub(super) fn holder(&self) -> Holder {
+        let mut parts = self.holder.splitn(3, '\n').map(str::to_owned);
+        let [id, ifname, podref] = [(); 3].map(|()| parts.next().unwrap_or_default());
+        Holder { id, podref, ifname }
+    }
+
+    /// Whether the controller is to copy it to this pool.
+    pub(super) fn is_mirrored_to(&self, pool: &PoolId) -> bool {
+        self.mode == Mode::Mirrored && self.origin.pool == *pool
+    }
+}
+
+impl Reservations {
+    /// Notes a reservation as it now is, or as gone. Returns each `network_name` and address that it stands for, and
+    /// whether it is the first of its origin.
+    pub(super) fn set(&mut self, found: Reservation, exists: bool) -> (Vec<(String, IpAddr)>, bool) {
+        let (name, owner) = (found.metadata.name.as_deref().unwrap_or_default(), Ownership::of(&found.metadata));
+        let holder = owner.as_ref().map_or_else(|| holder_in(found.spec), |owner| owner.holder.clone());
+        let (mut readings, known_origins) = (Vec::new(), self.origins.len());
+        for (network_name, address) in reservation_readings(name) {
+            let scope = self.scopes.entry(network_name.to_owned()).or_default();
+            readings.push((network_name.to_owned(), address));
+            if !exists || owner.as_ref().is_some_and(|owner| owner.pool.network_name != network_name) {
+                scope.by_address.remove(&number(address));
+                scope.addresses.remove(address);
+                continue;
+            }
+            let origin = Origin::of_reservation(network_name, address, owner.as_ref(), &holder.podref);
+            let origin = self.origins.get(&origin).cloned().unwrap_or_else(|| Arc::new(origin));
+            self.origins.insert(Arc::clone(&origin));
+            let reserved = Reserved {
+                holder: [&*holder.id, &holder.ifname, &holder.podref].join("\n").into(),
+                origin,
+                mode: owner.as_ref().map_or(Mode::Pool, |owner| owner.mode),
+                is_inheritable: owner.as_ref().is_none_or(|owner| owner.pod_uid.is_empty()) && !holder.is_parked(),
+            };
+            scope.by_address.insert(number(address), reserved);
+            scope.addresses.insert(address);
+        }
+        (readings, self.origins.len() > known_origins)
+    }
+
+    pub(super) fn get(&self, network_name: &str, address: IpAddr) -> Option<&Reserved> {
+        self.scopes.get(network_name)?.by_address.get(&number(address))
+    }
+
+    /// Those in the pool's subnet, whichever pool they were claimed through.
+    pub(super) fn within(&self, pool: &PoolId) -> impl Iterator<Item = (IpAddr, &Reserved)> {
+        let subnet = number(pool.subnet.network())..=number(pool.subnet.broadcast());
+        let scope = self.scopes.get(&pool.network_name).into_iter();
+        scope
+            .flat_map(move |scope| scope.by_address.range(subnet.clone()))
+            .map(|(at, reserved)| (address(*at), reserved))
+    }
+
+    pub(super) fn addresses(&self, network_name: &str) -> &AddressSet {
+        static NONE: LazyLock<AddressSet> = LazyLock::new(AddressSet::default);
+        self.scopes.get(network_name).map_or(&NONE, |scope| &scope.addresses)
+    }
+
+    pub(super) fn origins(&self) -> impl Iterator<Item = &Origin> {
+        self.origins.iter().map(|origin| &**origin)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.scopes.values().map(|scope| scope.by_address.len()).sum()
+    }
+
+    /// Drops what no reservation refers to any more.
+    pub(super) fn prune(&mut self) {
+        self.origins.retain(|origin| Arc::strong_count(origin) > 1);
+        self.scopes.retain(|_, scope| !scope.by_address.is_empty());
+    }
+}
