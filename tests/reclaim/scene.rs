@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use braid_testkit::{ApiServer, Cni, Daemon, Sandbox, braid, project};
+use braid_testkit::{ApiServer, Cni, Daemon, Sandbox, braid};
 use serde_json::{Value, json};
 
 use crate::site::*;
@@ -44,34 +44,7 @@ impl Deref for Scene {
 impl Scene {
     pub fn new() -> Self {
         let site = Site::new();
-        let rules = std::fs::read_to_string(project().join("charts/braid/files/whereabouts-rules.yaml")).unwrap();
-        let rules: Value = serde_saphyr::from_str(&rules).unwrap();
-        let (name, rbac) = (&site.namespace, "/apis/rbac.authorization.k8s.io/v1");
-        let accounts = format!("/api/v1/namespaces/{name}/serviceaccounts");
-        API.must("POST", &accounts, Some(&json!({"metadata": {"name": "reconciler"}})));
-        for (scope, kind, roles) in [
-            ("cluster", "ClusterRole", format!("{rbac}/clusterrole")),
-            ("namespace", "Role", format!("{rbac}/namespaces/{name}/role")),
-        ] {
-            let role = json!({"metadata": {"name": name}, "rules": rules["reconciler"][scope]});
-            API.must("POST", &format!("{roles}s"), Some(&role));
-            let binding = json!({"metadata": {"name": name}, "roleRef": {"kind": kind, "name": name},
-                "subjects": [{"kind": "ServiceAccount", "name": "reconciler", "namespace": name}]});
-            API.must("POST", &format!("{roles}bindings"), Some(&binding));
-        }
-        for resource in [
-            json!({"resource": "nodes"}),
-            json!({"group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": name}),
-        ] {
-            let mut review = json!({"spec": {"user": format!("system:serviceaccount:{name}:reconciler"), "resourceAttributes": resource}});
-            review["spec"]["resourceAttributes"]["verb"] = "list".into();
-            braid_testkit::wait_until("the roles to take effect", || {
-                API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review))["status"]["allowed"]
-                    == true
-            });
-        }
-        let token = API.must("POST", &format!("{accounts}/reconciler/token"), Some(&json!({"spec": {}})));
-        Self { site, token: text(&token["status"]["token"]) }
+        Self { token: site.token_of("reconciler"), site }
     }
 
     /// A node with its object. Nodes belong to the whole cluster, so the name gets the namespace in front.

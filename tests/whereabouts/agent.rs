@@ -6,16 +6,21 @@ use std::os::unix::fs::PermissionsExt;
 
 use braid_testkit::{Cni, Loss, in_parallel, wait_until};
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::site::*;
 
-/// 1,000 addresses exactly.
 fn twenty_agents_fill_a_range(storage: &str) -> Site {
     let _alone = burst();
     let (site, config) = (Site::new(), network(json!({"range": "10.0.0.1-10.0.3.232/22", "storage": storage})));
+    twenty_agents_fill(&site, &config);
+    site
+}
+
+/// The range has 1,000 addresses exactly.
+pub fn twenty_agents_fill(site: &Site, config: &Value) {
     let nodes: Vec<_> = (0..20).map(|n| site.node(&format!("n{n}"))).collect();
-    let calls: Vec<_> = nodes.iter().map(|node| node.pod("shared", &config)).collect();
+    let calls: Vec<_> = nodes.iter().map(|node| node.pod("shared", config)).collect();
     let _agents: Vec<_> = nodes.iter().map(Node::agent).collect();
     // One namespace serves all the sandboxes of a node: it is only looked at.
     let sandbox = |n: usize| {
@@ -26,7 +31,6 @@ fn twenty_agents_fill_a_range(storage: &str) -> Site {
         in_parallel(&(0..1000).map(sandbox).collect::<Vec<_>>(), 200, add).into_iter().collect();
     assert_eq!((addresses.len(), site.reserved().len()), (1000, 1000));
     assert_mentions(&sandbox(1000).must_fail("ADD").msg, &["is full", "all 1000"]);
-    site
 }
 
 #[test]

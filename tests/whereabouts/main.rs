@@ -3,6 +3,8 @@
 mod agent;
 mod allocation;
 mod bad_input;
+mod controller;
+mod failover;
 mod faults;
 mod install;
 mod limits;

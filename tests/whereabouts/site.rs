@@ -1,6 +1,7 @@
 //! One installation of Whereabouts: a namespace on the suite's API server, and the nodes that use it.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -12,6 +13,7 @@ pub static API: LazyLock<ApiServer> = LazyLock::new(ApiServer::start);
 pub const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
 pub const FLAT_FILE: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
 pub const STATE: &str = "/var/lib/cni/whereabouts";
+pub const HINT: &str = "whereabouts.braid/hint";
 pub const RESERVATIONS: &str = "overlappingrangeipreservations";
 
 /// Bursts take turns, since each has all the processors busy.
@@ -45,6 +47,81 @@ impl Site {
         node.host.write("/etc/cni/net.d/whereabouts.d/nodename", name);
         node.point_at(ApiServer::URL, ApiServer::TOKEN);
         node
+    }
+
+    /// Starts braid-controller, and waits for its promise to mirror.
+    pub fn controller(&self) -> Daemon {
+        let controller = self.controller_with(&[]);
+        controller.wait_for_log("mirroring IPPools");
+        controller
+    }
+
+    /// Definitions count for the whole cluster, so a test that needs a mirrored pool gives it a `network_name` of its own.
+    pub fn controller_with(&self, flags: &[&str]) -> Daemon {
+        let mut command = API.host().command(braid("braid-controller"));
+        command
+            .arg("--kubeconfig")
+            .arg(self.kubeconfig_of("braid-controller"))
+            .args(["--metrics-address=", "--node-slices=false"]);
+        command.args(flags).env("WHEREABOUTS_NAMESPACE", &self.namespace);
+        Daemon::start(command)
+    }
+
+    /// A token of a new account that has the chart's permissions for `program`, and no more.
+    pub fn token_of(&self, program: &str) -> String {
+        let rules = std::fs::read_to_string(braid_testkit::project().join("charts/braid/files/whereabouts-rules.yaml"))
+            .unwrap();
+        let rules: Value = serde_saphyr::from_str(&rules).unwrap();
+        let (namespace, name, rbac) =
+            (&self.namespace, format!("{}-{program}", self.namespace), "/apis/rbac.authorization.k8s.io/v1");
+        let accounts = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
+        API.must("POST", &accounts, Some(&json!({"metadata": {"name": program}})));
+        for (scope, kind, roles) in [
+            ("cluster", "ClusterRole", format!("{rbac}/clusterrole")),
+            ("namespace", "Role", format!("{rbac}/namespaces/{namespace}/role")),
+        ] {
+            let role = json!({"metadata": {"name": name}, "rules": rules[program][scope]});
+            API.must("POST", &format!("{roles}s"), Some(&role));
+            let binding = json!({"metadata": {"name": name}, "roleRef": {"kind": kind, "name": name},
+                "subjects": [{"kind": "ServiceAccount", "name": program, "namespace": namespace}]});
+            API.must("POST", &format!("{roles}bindings"), Some(&binding));
+        }
+        for resource in [
+            json!({"resource": "nodes"}),
+            json!({"group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": namespace}),
+        ] {
+            let mut review = json!({"spec": {"user": format!("system:serviceaccount:{namespace}:{program}"), "resourceAttributes": resource}});
+            review["spec"]["resourceAttributes"]["verb"] = "list".into();
+            braid_testkit::wait_until("the roles to take effect", || {
+                API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review))["status"]["allowed"]
+                    == true
+            });
+        }
+        let token = API.must("POST", &format!("{accounts}/{program}/token"), Some(&json!({"spec": {}})));
+        text(&token["status"]["token"])
+    }
+
+    /// A kubeconfig with such a token.
+    pub fn kubeconfig_of(&self, program: &str) -> PathBuf {
+        let path = API.kubeconfig().with_file_name(format!("{}-{program}.kubeconfig", self.namespace));
+        if path.exists() {
+            path
+        } else {
+            API.kubeconfig_with(&format!("{}-{program}", self.namespace), &self.token_of(program))
+        }
+    }
+
+    pub fn leases(&self) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
+    }
+
+    /// Waits until the controller's hint for the pool is one that `will_do`, and gives it.
+    #[track_caller]
+    pub fn wait_for_hint(&self, pool: &str, will_do: impl Fn(&Value) -> bool) -> Value {
+        let hint = |lease: &Value| serde_json::from_str(lease["metadata"]["annotations"][HINT].as_str()?).ok();
+        braid_testkit::wait_for(&format!("the hint of {pool}"), || {
+            API.list(&self.leases()).iter().filter_map(hint).find(|hint: &Value| hint["pool"] == pool && will_do(hint))
+        })
     }
 
     pub fn path(&self, plural: &str) -> String {

@@ -52,7 +52,8 @@ pub(super) struct Known {
 }
 
 pub(super) struct Listing {
-    pub(super) began: Instant,
+    /// `None` once a hint has replaced what it showed to be free.
+    pub(super) began: Option<Instant>,
     pub(super) expires: Instant,
     /// The addresses that the network's pods have under its earlier definitions.
     pub(super) left_behind: Arc<AddressSet>,
@@ -64,6 +65,7 @@ impl Known {
         if let Some((hint, at)) = received.filter(is_new) {
             self.space.replace(hint.not_free(pool.subnet), at.checked_sub(NOTE_LIFETIME).unwrap_or(at));
             self.hint = Some(hint);
+            self.listings.values_mut().for_each(|listing| listing.began = None);
         }
     }
 }

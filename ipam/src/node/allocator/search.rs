@@ -180,8 +180,9 @@ impl<'a> Search<'a> {
 
     async fn list_afresh(&mut self) -> Result<(), Error> {
         let since = self.since;
-        self.list(|listing| listing.began >= since).await?;
         self.read_entries(Instant::now(), true).await?;
+        // The listing comes last, so that no hint replaces it before the next pick.
+        self.list(|listing| listing.began.is_some_and(|began| began >= since)).await?;
         (self.refusals, self.is_listed) = (0, true);
         Ok(())
     }
@@ -210,9 +211,10 @@ impl<'a> Search<'a> {
         let expires = Instant::now() + LISTING_LIFETIME.max(began.elapsed() * 100);
         let mut known = lock(&state.known);
         known.space.replace(reserved, began);
-        known
-            .listings
-            .insert(self.network.name.clone(), Listing { began, expires, left_behind: Arc::clone(&self.left_behind) });
+        known.listings.insert(
+            self.network.name.clone(),
+            Listing { began: Some(began), expires, left_behind: Arc::clone(&self.left_behind) },
+        );
         Ok(())
     }
 
