@@ -45,7 +45,7 @@ pub enum Error {
     #[error("IPPool {pool} has spec.range {range:?}, from which {address} has no offset; correct the pool")]
     PoolRange { pool: String, range: String, address: IpAddr },
     #[error(
-        "node {node} has no usable slice in NodeSlicePool {pool}; set the chart's whereabouts.nodeSliceController.enabled, or check that controller's log"
+        "node {node} has no usable slice in NodeSlicePool {pool}; check the log of braid-controller, or of node-slice-controller if the chart has whereabouts.nodeSliceController.enabled"
     )]
     NoSlice { node: String, pool: String },
     #[error("other writers kept {0} busy for too long; the next attempt starts afresh")]

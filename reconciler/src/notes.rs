@@ -44,10 +44,10 @@ impl Inventory {
 
 impl Reclaimer {
     /// Adds or removes the note of a holder that has no pool entry.
-    pub(crate) async fn note_reservation(&self, held: &Held, verdict: &Verdict, seen: Timestamp) -> Result<(), Failed> {
+    pub(crate) async fn note_reservation(&self, held: &Held, verdict: &Verdict, now: Timestamp) -> Result<(), Failed> {
         let note = match (matches!(verdict, Verdict::Absent { .. }), held.absent_since) {
             _ if held.in_pool => return Ok(()),
-            (true, None) => stamp(seen),
+            (true, None) => stamp(now),
             (false, Some(_)) => Value::Null,
             _ => return Ok(()),
         };

@@ -82,8 +82,8 @@ fn the_job_frees_a_finished_pod_and_the_agent_what_was_deleted_with_or_without_i
     // A pod runs on when its namespace loses its name. The sweep that frees `unmarked` comes after that.
     let slow =
         reservations(&cluster, "leaks").into_iter().find(|found| found["spec"]["podref"] == "leaks/slow").unwrap();
-    let marks: Value = serde_json::from_str(&text(&slow["metadata"]["annotations"]["whereabouts.braid/v1"])).unwrap();
-    cluster.on_node("node2", &format!("ip netns delete $(basename {})", marks["sandbox"]["netns"]));
+    let owner: Value = serde_json::from_str(&text(&slow["metadata"]["annotations"]["whereabouts.braid/v1"])).unwrap();
+    cluster.on_node("node2", &format!("ip netns delete $(basename {})", owner["sandbox"]["netns"]));
     unmarked.delete();
     unmarked.wait_for_event("IPAddressGarbageCollected");
     assert_eq!(holders(&cluster, "leaks"), "slow");

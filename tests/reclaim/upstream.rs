@@ -155,7 +155,7 @@ fn the_end_of_a_namesake_does_not_free_the_entry_of_a_pod_that_was_deleted_by_fo
     set_phase(&scene.pod_path("finished"), "Succeeded");
     taint_out_of_service(&dead);
     assert_mentions(&scene.reconcile(&[]), &["2 held, 0 released, 0 repaired, 2 waiting"]);
-    // No agent vouches for them here.
+    // No agent confirms them here.
     scene.date_notes(LONG_AGO);
     assert_mentions(&scene.reconcile(&[]), &["2 held, 2 released"]);
 }
@@ -198,10 +198,10 @@ fn the_agent_adopts_its_nodes_live_sandboxes_completes_their_records_and_later_f
 
     let agent = node.agent();
     wait_until("four adoptions", || agent.log().matches("adopted 10.0.0.").count() == 4);
-    let marked =
+    let has_owner =
         |name: &&String| !scene.reservation(name).unwrap()["metadata"]["labels"]["whereabouts.braid/node"].is_null();
     assert_eq!(
-        scene.reserved().iter().filter(marked).collect::<Vec<_>>(),
+        scene.reserved().iter().filter(has_owner).collect::<Vec<_>>(),
         ["10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4"]
     );
     assert_eq!(scene.entries().len(), 6);

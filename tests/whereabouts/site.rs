@@ -156,7 +156,7 @@ impl Site {
         }
     }
 
-    /// Writes a reservation as upstream does, with no marks.
+    /// Writes a reservation as upstream does, with no owner.
     pub fn seed_reservation(&self, name: &str, pod: &str) {
         let object = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": "OverlappingRangeIPReservation",
             "metadata": {"name": name}, "spec": {"podref": format!("default/{pod}"), "ifname": "net1"}});

@@ -31,9 +31,9 @@ impl Store {
         let (version, spec) = (lease.metadata.resource_version.unwrap_or_default(), lease.spec.unwrap_or_default());
 
         // As upstream's own contenders do, take a holder to be dead once the record has stood still by our clock.
-        let mut seen = crate::lock(&self.upstream_lease);
-        seen.take_if(|(earlier, _)| *earlier != version);
-        let (_, since) = seen.get_or_insert((version, Instant::now()));
+        let mut last_change = crate::lock(&self.upstream_lease);
+        last_change.take_if(|(earlier, _)| *earlier != version);
+        let (_, since) = last_change.get_or_insert((version, Instant::now()));
         let duration = Duration::from_secs(spec.lease_duration_seconds.unwrap_or(1).unsigned_abs().into());
         let abandoned = since.elapsed() > duration + ROUNDING
             || spec.renew_time.is_some_and(|renewed| jiff::Timestamp::now().duration_since(renewed.0) > LONG_DEAD);

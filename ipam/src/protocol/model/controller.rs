@@ -1,7 +1,7 @@
 //! The controller: its copies, and its promise that the pools are mirrored.
 //!
 //! A write that the pool's version guards does what a read and a write in one step would do. So a controller that pauses,
-//! dies, has a rival or writes late is one that decides from an old view of the reservation, or does nothing.
+//! dies, is not the only leader or writes late is one that decides from an old view of the reservation, or does nothing.
 
 use std::sync::Arc;
 
