@@ -212,7 +212,7 @@ fn entries_get_reservations_before_their_pool_is_mirrored_and_a_namesake_still_i
 }
 
 #[test]
-fn a_pool_that_another_network_writes_without_reservations_is_not_mirrored() {
+fn a_pool_that_another_network_writes_without_reservations_is_not_mirrored_until_its_entries_have_them() {
     let scene @ Mirrored { site, config, .. } = &Mirrored::new("10.0.0.0/24");
     let (node, _controller, mut pool_only) = (site.node("n"), site.controller(), config.clone());
     pool_only["ipam"]["enable_overlapping_ranges"] = false.into();
@@ -220,6 +220,11 @@ fn a_pool_that_another_network_writes_without_reservations_is_not_mirrored() {
     assert_mentions(&text(&scene.wait_until_mirrored(false)["condition"]), &["/alone", "enable_overlapping_ranges"]);
     assert_eq!([add(&node.pod("a", &pool_only)), add(&node.pod("b", config))], ["10.0.0.1/24", "10.0.0.2/24"]);
     assert_eq!(site.reserved(), [scene.name("10.0.0.2")]);
+
+    let nads = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", site.namespace);
+    API.must("DELETE", &format!("{nads}/alone"), None);
+    scene.wait_until_mirrored(true);
+    assert_eq!(site.reserved().len(), 2);
 }
 
 /// Long names bring the pool to etcd's limit with few entries.

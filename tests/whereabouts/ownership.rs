@@ -98,6 +98,18 @@ impl StatefulSet {
 }
 
 #[test]
+fn a_parked_address_goes_to_the_next_pod_and_is_then_freed_if_the_network_is_no_longer_sticky() {
+    let (site, config) = (Site::new(), |sticky| network(json!({"range": "10.0.0.0/24", "sticky": sticky})));
+    let (node, set) = (site.node("n"), StatefulSet::create(&site));
+    for (sandbox, sticky) in [("first", true), ("second", false)] {
+        let call = set.pod("db-0", &node, sandbox, &config(sticky));
+        assert_eq!(add(&call), "10.0.0.1/24");
+        call.del();
+    }
+    site.assert_empty(&[&node]);
+}
+
+#[test]
 fn a_sticky_address_follows_its_pod_until_the_ordinal_or_the_set_is_gone() {
     for storage in ["pool", "per-address"] {
         let (site, config) =

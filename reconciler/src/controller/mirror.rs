@@ -15,6 +15,7 @@ use super::Controller;
 use super::state::{Examined, State};
 
 pub(super) const TOO_LARGE: &str = "the IPPool has passed its limit of 10,000 entries and is no longer written, so a rollback to upstream is not possible";
+const UNCOVERED: &str = "may have entries with no reservation";
 /// A pool rests for this many times as long as its last round took, up to the limit.
 const REST: (u32, Duration) = (4, Duration::from_secs(10));
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -147,43 +148,38 @@ impl Controller {
             examined.generation = Some(generation);
             self.metrics.pool_writes.inc();
         }
-        if is_pool_only || uncovered.is_empty() {
-            return Ok(Some(examined));
-        }
-        self.cover(pool, uncovered, examined).await
+        // That obstacle outlasts an edit of the network, until its entries have been given their reservations.
+        examined.obstacle = if is_pool_only { Some(UNCOVERED.to_owned()) } else { self.cover(pool, uncovered).await? };
+        Ok(Some(examined))
     }
 
-    /// Gives reservations to the entries that had none at the last round either. At first sight such an entry is more
-    /// likely that of an ADD or DEL in progress, or of a reservation that the watch has yet to show.
-    async fn cover(
-        &self,
-        pool: &PoolId,
-        uncovered: Vec<(IpAddr, Holder, bool)>,
-        examined: Examined,
-    ) -> Result<Option<Examined>, Error> {
-        let (suspects, may_repair) = {
+    /// Gives reservations to the entries that had none at the last round either, and returns the pool's obstacle. At
+    /// first sight such an entry is more likely that of a DEL in progress, or of a reservation that the watch has yet to
+    /// show.
+    async fn cover(&self, pool: &PoolId, uncovered: Vec<(IpAddr, Holder, bool)>) -> Result<Option<String>, Error> {
+        let (lasting, may_repair) = {
             let mut state = self.state();
             // Upstream's ADD creates the reservation last, and fails if it exists.
             let may_repair = !self.upstream_nodes && state.upstream.sign().is_none();
             let Some(known) = state.pools.get_mut(pool) else { return Ok(None) };
-            let suspects = std::mem::replace(
-                &mut known.uncovered,
-                uncovered.iter().map(|(at, holder, _)| (*at, holder.clone())).collect(),
-            );
+            let found = uncovered.iter().map(|(address, holder, _)| (*address, holder.clone())).collect();
+            let earlier = std::mem::replace(&mut known.uncovered, found);
+            if uncovered.is_empty() {
+                return Ok(None);
+            }
             // Nothing else would bring the pool up again if a repair is not possible yet.
-            known
-                .mirror_due
-                .get_or_insert(Instant::now() + if suspects == known.uncovered { REST.1 } else { Duration::ZERO });
-            (suspects, may_repair)
+            let pause = if earlier == known.uncovered { REST.1 } else { Duration::ZERO };
+            known.schedule_mirror_after(pause);
+            if earlier.is_empty() {
+                // What was said of the pool stands for one more round.
+                return Ok(known.examined.as_ref().map_or(Some(UNCOVERED.to_owned()), |said| said.obstacle.clone()));
+            }
+            let lasting = uncovered.into_iter().filter(|(address, holder, _)| earlier.get(address) == Some(holder));
+            (Vec::from_iter(lasting), may_repair)
         };
-        let lasting: Vec<_> =
-            uncovered.into_iter().filter(|(at, holder, _)| suspects.get(at) == Some(holder)).collect();
-        let Some((address, holder, _)) = lasting.first().cloned() else {
-            // What was said of the pool stands for one more round. It is first declared mirrored only with all covered.
-            let said = self.state().pools.get(pool).and_then(|known| known.examined.clone());
-            let unknown = || Some("has entries with no reservation".to_owned());
-            return Ok(Some(Examined { obstacle: said.map_or_else(unknown, |said| said.obstacle), ..examined }));
-        };
+        let obstacle = lasting
+            .first()
+            .map(|(address, holder, _)| format!("gives {address} to pod {}, and no reservation does", holder.podref));
         let bare = lasting.into_iter().filter(|(.., is_reserved)| may_repair && !is_reserved);
         let repair = async |(address, holder, _)| {
             self.store.add_reservation(&Ownership::bare(holder, pool.clone()), address).await
@@ -193,10 +189,9 @@ impl Controller {
         let repaired = outcomes.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter().filter(|done| *done).count();
         if repaired > 0 {
             tracing::info!("gave {repaired} entries of IPPool {} their reservations", pool.name());
-            self.state().pools.get_mut(pool).into_iter().for_each(|known| known.mirror_due = Some(Instant::now()));
+            self.state().pools.get_mut(pool).into_iter().for_each(|known| known.schedule_mirror_after(Duration::ZERO));
         }
-        let obstacle = Some(format!("gives {address} to pod {}, and no reservation does", holder.podref));
-        Ok(Some(Examined { obstacle, ..examined }))
+        Ok(obstacle)
     }
 }
 

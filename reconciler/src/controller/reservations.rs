@@ -30,7 +30,7 @@ pub(super) struct Reserved {
     holder: Box<str>,
     origin: Arc<Origin>,
     pub(super) mode: Mode,
-    /// Whether it has no pod UID, and so passes to the next pod of the same name.
+    /// Whether it has no pod UID, as a parked address has none, and so passes to the next pod of the same name.
     pub(super) is_inheritable: bool,
 }
 
@@ -69,7 +69,7 @@ impl Reservations {
                 holder: [&*holder.id, &holder.ifname, &holder.podref].join("\n").into(),
                 origin,
                 mode: owner.as_ref().map_or(Mode::Pool, |owner| owner.mode),
-                is_inheritable: owner.as_ref().is_none_or(|owner| owner.pod_uid.is_empty()) && !holder.is_parked(),
+                is_inheritable: owner.as_ref().is_none_or(|owner| owner.pod_uid.is_empty()),
             };
             scope.by_address.insert(number(address), reserved);
             scope.addresses.insert(address);

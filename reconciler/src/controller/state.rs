@@ -98,7 +98,12 @@ impl PoolState {
     }
 
     pub(super) fn schedule_mirror(&mut self) {
-        self.mirror_due.get_or_insert(self.resting_until.max(Instant::now() + BATCH));
+        self.schedule_mirror_after(BATCH);
+    }
+
+    pub(super) fn schedule_mirror_after(&mut self, pause: Duration) {
+        let due = self.resting_until.max(Instant::now() + pause);
+        self.mirror_due = Some(self.mirror_due.map_or(due, |earlier| earlier.min(due)));
     }
 }
 

@@ -76,10 +76,10 @@ impl Allocation<'_> {
             }
         }
         candidates.extend(self.sticky_candidates(range));
-        if search.may_inherit(&record.holder.podref) {
+        // A parked address that is no longer valid must not come back this way.
+        if self.sticky.is_empty() && search.may_inherit(&record.holder.podref) {
             let entries = node.store.entries(pool).await?.into_iter();
-            let namesakes =
-                entries.filter(|(_, entry)| entry.holder.is_namesake(&record.holder) && !entry.holder.is_parked());
+            let namesakes = entries.filter(|(_, entry)| entry.holder.is_namesake(&record.holder));
             candidates.extend(namesakes.map(|(address, entry)| (address, Candidate::OfNamesake(entry.holder.id))));
         }
         for (address, candidate) in candidates {
