@@ -19,6 +19,7 @@ mod watcher;
 pub use client::{ConnectError, Credentials, connect};
 pub use error::{ApiError, Failure};
 pub use events::{EventKind, Events, PodRef};
+pub use k8s_openapi::api::networking::v1::ServiceCIDR;
 pub use kubeconfig::{HostKubeconfig, KubeconfigError};
 pub use network_status::{NETWORK_STATUS, NetworkStatus};
 pub use node::{Node, NodeState, Taint};

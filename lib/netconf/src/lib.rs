@@ -6,6 +6,7 @@
 pub mod bandwidth;
 pub mod bond;
 pub mod bridge;
+pub mod cluster_routes;
 pub mod config;
 pub mod dhcp;
 pub mod dummy;

@@ -30,6 +30,7 @@ pub fn lint_network(network: &Network) -> Vec<Finding> {
     if list.is_some_and(|list| json::get(list, "ipam").is_some()) {
         findings.push(Finding::warning("key \"ipam\" is ignored beside \"plugins\"; move it into the first plugin"));
     }
+    findings.extend(crate::cluster_routes::lint(network));
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };

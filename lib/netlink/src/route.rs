@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
 pub use netlink_packet_route::route::RouteScope as Scope;
@@ -189,6 +189,11 @@ impl Netlink {
     /// one gives `EEXIST`.
     pub fn add_route(&self, route: &Route) -> Result<()> {
         self.change(&format!("adding route {route}"), &NewRoute(route.message()), NLM_F_CREATE)
+    }
+
+    /// Like [`add_route`](Self::add_route), but behind the others, as `ip route append` does.
+    pub fn append_route(&self, route: &Route) -> Result<()> {
+        self.change(&format!("adding route {route}"), &NewRoute(route.message()), NLM_F_CREATE | NLM_F_APPEND)
     }
 
     /// Adds a route in place of any with the same destination, table and priority.

@@ -11,6 +11,7 @@ use crate::route::{FAMILIES, family};
 use crate::{Netlink, Result, attribute};
 
 const FRA_SRC: u16 = 2;
+const FRA_PRIORITY: u16 = 6;
 const FRA_TABLE: u16 = 15;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +19,7 @@ pub struct Rule {
     /// `None` if the rule selects by something else.
     pub source: Option<IpNet>,
     pub table: u32,
+    pub priority: u32,
 }
 
 impl Rule {
@@ -28,6 +30,7 @@ impl Rule {
         Some(Self {
             source: source.and_then(|ip| IpNet::new(ip, source_len).ok()),
             table: attribute::word(attributes, &[FRA_TABLE]).unwrap_or(table.into()),
+            priority: attribute::word(attributes, &[FRA_PRIORITY]).unwrap_or_default(),
         })
     }
 }
@@ -52,6 +55,13 @@ impl Netlink {
     pub fn add_rule(&self, source: IpNet, table: u32) -> Result<()> {
         let operation = format!("adding rule from {source} to table {table}");
         self.change(&operation, &NewRule(message(source, table)), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Rules are tried from the lowest priority up.
+    pub fn add_rule_with_priority(&self, source: IpNet, table: u32, priority: u32) -> Result<()> {
+        let mut rule = message(source, table);
+        rule.attributes.push(RuleAttribute::Priority(priority));
+        self.change(&format!("adding rule from {source} to table {table}"), &NewRule(rule), NLM_F_CREATE | NLM_F_EXCL)
     }
 
     /// Succeeds if the rule is already gone.

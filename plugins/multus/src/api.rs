@@ -5,18 +5,20 @@ use std::time::{Duration, Instant};
 
 use braid_cluster::{
     ApiError, ConnectError, EventKind, Events, Failure, NETWORK_STATUS, NetworkAttachmentDefinition, Pod, PodRef,
-    request_until,
+    ServiceCIDR, request_until,
 };
 use braid_cni::{Code, Error, Result};
 use braid_host::root::HostRoot;
 use http::header::{ACCEPT, HeaderValue};
-use kube::api::{Patch, PatchParams, PostParams};
+use ipnet::IpNet;
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::{Client, Resource};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::catalog::{Definition, RequestedBy};
+use crate::cluster_routes::ranges::ServiceRangeCache;
 use crate::deadline::Deadline;
 use crate::definitions::DefinitionCache;
 use crate::device::Device;
@@ -54,6 +56,7 @@ pub(crate) struct Api {
     events: mpsc::Sender<EventQueueItem>,
     pub(crate) pods: WatchCache<Pod>,
     pub(crate) definitions: DefinitionCache,
+    pub(crate) service_ranges: ServiceRangeCache,
 }
 
 /// Why network-status was not written.
@@ -81,6 +84,7 @@ impl Api {
             events,
             pods: WatchCache::default(),
             definitions: DefinitionCache::default(),
+            service_ranges: ServiceRangeCache::default(),
         }
     }
 
@@ -118,6 +122,19 @@ impl Api {
             let networks = kube::Api::<NetworkAttachmentDefinition>::namespaced(self.client.clone()?, namespace);
             self.request_with_retries(&format!("get network {namespace}/{name}"), importance, || networks.get_opt(name))
                 .map_err(cni_error)
+        })
+    }
+
+    /// The ranges of the ServiceCIDR objects. There are none before Kubernetes 1.33, or for a role that may not list them.
+    pub(crate) fn service_ranges(&self, importance: Importance) -> Result<Vec<IpNet>> {
+        self.service_ranges.get(|| {
+            // A listing of any age comes from the API server's cache.
+            let (objects, any_age) =
+                (kube::Api::<ServiceCIDR>::all(self.client.clone()?), ListParams::default().match_any());
+            match self.request_with_retries("list ServiceCIDRs", importance, || objects.list(&any_age)) {
+                Err(error) if matches!(error.failure, Failure::NotFound | Failure::Forbidden) => Ok(Vec::new()),
+                listed => listed.map(|list| list.items).map_err(cni_error),
+            }
         })
     }
 

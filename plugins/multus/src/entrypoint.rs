@@ -66,6 +66,18 @@ struct Flags {
     /// A folder on the host to search for plugins first
     #[arg(long, value_name = "DIR")]
     additional_bin_dir: Option<String>,
+    /// For keepClusterRoutes: the pods' ranges, separated by commas
+    #[arg(long, value_name = "LIST")]
+    cluster_cidr: Option<String>,
+    /// For keepClusterRoutes: the Services' ranges, besides those of ServiceCIDR objects
+    #[arg(long, value_name = "LIST")]
+    service_cidr: Option<String>,
+    /// For keepClusterRoutes: the addresses of the cluster's DNS
+    #[arg(long, value_name = "LIST")]
+    cluster_dns: Option<String>,
+    /// For keepClusterRoutes: the ranges that stay on the primary, in place of all others
+    #[arg(long, value_name = "LIST")]
+    cluster_routes: Option<String>,
     /// How much the plugin logs
     #[arg(long, value_name = "LEVEL", ignore_case = true, value_parser = ["", "panic", "error", "warning", "verbose", "debug"])]
     multus_log_level: Option<String>,
@@ -170,6 +182,10 @@ impl Flags {
             ("namespaceIsolation", json!(self.namespace_isolation.then_some(true))),
             ("globalNamespaces", json!(self.global_namespaces)),
             ("readinessindicatorfile", json!(self.readiness_indicator_file)),
+            ("clusterCIDR", json!(self.cluster_cidr)),
+            ("serviceCIDR", json!(self.service_cidr)),
+            ("clusterDNS", json!(self.cluster_dns)),
+            ("clusterRoutes", json!(self.cluster_routes)),
             ("logLevel", json!(self.multus_log_level)),
             ("logFile", json!(self.multus_log_file)),
             ("logToStderr", json!(self.multus_log_to_stderr)),

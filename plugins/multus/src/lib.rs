@@ -7,6 +7,7 @@ mod api;
 mod autoconfig;
 mod catalog;
 mod chained;
+mod cluster_routes;
 mod daemon;
 mod deadline;
 mod definitions;

@@ -6,6 +6,7 @@ use braid_cni::runtime::Attachment;
 use braid_cni::{Error, Finding, Result, quote};
 
 use crate::catalog::{Catalog, RequestedBy, ResolvedNetwork};
+use crate::cluster_routes::ranges;
 use crate::delegate::{Delegate, Origin};
 use crate::device::{self, Device};
 use crate::limits::Size;
@@ -118,7 +119,9 @@ impl<'a> Planner<'a> {
         self.selected.add_bytes_of(&delegate.attachment.capability_args)?;
         let placed = |found: Finding| Finding { message: format!("network {}: {found}", delegate.name), ..found };
         let of_config = lint::lint_network(&delegate.network).into_iter().map(placed);
-        for finding in of_config.chain(lint::lint_selection(selection, &delegate.network)) {
+        let keeps_cluster_routes = braid_netconf::cluster_routes::is_requested(&delegate.network) == Ok(true);
+        let of_ranges = keeps_cluster_routes.then(|| ranges::lint(self.catalog.settings)).flatten();
+        for finding in of_config.chain(lint::lint_selection(selection, &delegate.network)).chain(of_ranges) {
             if !self.findings.contains(&finding) {
                 self.findings.push(finding);
             }

@@ -37,6 +37,14 @@ pub(crate) struct Settings {
     pub(crate) daemon_socket_dir: PathBuf,
     #[serde(rename = "readinessindicatorfile")]
     pub(crate) readiness_file: Option<PathBuf>,
+    /// This and the next three are for `keepClusterRoutes`: ranges or addresses, separated by commas.
+    #[serde(rename = "clusterCIDR")]
+    pub(crate) cluster_cidr: String,
+    #[serde(rename = "serviceCIDR")]
+    pub(crate) service_cidr: String,
+    #[serde(rename = "clusterDNS")]
+    pub(crate) cluster_dns: String,
+    pub(crate) cluster_routes: String,
     plugin_timeout_seconds: u32,
     add_timeout_seconds: Option<u32>,
     daemon_wait_seconds: u32,
@@ -61,6 +69,10 @@ impl Default for Settings {
             bin_dir: "/opt/cni/bin".into(),
             daemon_socket_dir: "/run/multus/".into(),
             readiness_file: None,
+            cluster_cidr: String::new(),
+            service_cidr: String::new(),
+            cluster_dns: String::new(),
+            cluster_routes: String::new(),
             plugin_timeout_seconds: 90,
             add_timeout_seconds: None,
             daemon_wait_seconds: 30,

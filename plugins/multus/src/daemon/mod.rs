@@ -7,6 +7,7 @@ mod pod_reconciler;
 mod queue;
 mod sandboxes;
 mod server;
+mod service_ranges;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -159,6 +160,8 @@ fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_p
     let changed = Arc::new(Notify::new());
     let reconciler = PodReconciler::new(Arc::clone(daemon), hot_plug);
     tokio::spawn(Arc::clone(&reconciler).run(Arc::clone(&changed)));
+
+    tokio::spawn(service_ranges::follow(Arc::clone(daemon), client.clone()));
 
     let labelling = Arc::clone(daemon);
     tokio::spawn(crate::node_label::maintain(std::future::ready(Ok(client.clone())), move || {

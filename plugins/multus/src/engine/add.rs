@@ -211,17 +211,23 @@ impl Engine<'_> {
         results: &mut Vec<CniResult>,
     ) -> Result<(), AttachError> {
         let failed = |error| AttachError { error, leftover: None };
+        let cluster_ranges = self.cluster_ranges_for(plan).map_err(failed)?;
         let mut default_routes = DefaultRoutes::new(netlink, plan);
         for delegate in plan {
             self.check_not_cancelled().map_err(failed)?;
             results.push(self.attach(netlink, delegate)?);
             if let Some(default_routes) = &mut default_routes {
+                if cluster_ranges.is_some() {
+                    super::cluster_routes::save_default_routes(netlink).map_err(failed)?;
+                }
                 default_routes.update(Some(delegate)).map_err(|error| failed(delegate.add_context(error)))?;
             }
         }
         let routed =
             default_routes.map_or(Ok(()), |mut default_routes| self.finish_default_routes(&mut default_routes, plan));
-        routed.and_then(|()| self.check_not_cancelled()).map_err(failed)
+        let keep_cluster_routes =
+            |()| cluster_ranges.map_or(Ok(()), |ranges| self.apply_with_ranges(netlink, plan, Some(&ranges)));
+        routed.and_then(keep_cluster_routes).and_then(|()| self.check_not_cancelled()).map_err(failed)
     }
 
     /// Writes network-status. A pod that does not depend on the API server for its networks does not for this either.

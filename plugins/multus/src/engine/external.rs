@@ -44,7 +44,9 @@ impl Engine<'_> {
         }
         let netlink = self.open_netns(&call.netns)?;
         self.verify(&netlink, delegate)?;
-        match self.attach(&netlink, delegate) {
+        let mut all = self.store.load_by_id(&call.container_id)?.delegates;
+        all.push(delegate.clone());
+        match self.plug_keeping_cluster_routes(&netlink, delegate, &all, || self.attach(&netlink, delegate)) {
             Ok(result) => {
                 self.report_attached(Some(&PodId::of_pod(&pod)), delegate, &result);
                 Ok(result)
@@ -63,10 +65,13 @@ impl Engine<'_> {
         let mut record = self.store.load_by_id(container_id)?;
         let is_target =
             |each: &Delegate| each.uses_ifname(delegate.ifname()) && each.network.name == delegate.network.name;
+        let before = record.delegates.clone();
+        let remaining: Vec<_> = before.iter().filter(|each| !is_target(each)).cloned().collect();
+        let restore_routes = |()| self.restore_routes_after_unplug(&before, &remaining);
         if !record.found || !record.delegates.iter().any(is_target) {
-            return self.detach(delegate);
+            return self.detach(delegate).and_then(restore_routes);
         }
-        let removed = self.detach_all(&mut record, is_target);
+        let removed = self.detach_all(&mut record, is_target).and_then(restore_routes);
         self.store.save(container_id, &record).and(removed)
     }
 }

@@ -107,7 +107,9 @@ impl Engine<'_> {
         let is_target = |each: &Delegate| each.origin == Origin::Annotation && each.ifname() == ifname;
         let name =
             record.delegates.iter().find(|each| is_target(each)).map(|each| each.name.clone()).unwrap_or_default();
+        let before = record.delegates.clone();
         self.detach_all(record, is_target)
+            .and_then(|()| self.restore_routes_after_unplug(&before, &record.delegates))
             .inspect_err(|error| self.warning_event(Some(pod), super::del::FAILED, error))?;
         let message = format!("pod [{pod}]: removed interface {ifname} from network: {name}");
         self.normal_event(Some(pod), "RemovedInterface", message);
@@ -130,7 +132,8 @@ impl Engine<'_> {
 
         record.delegates.push(delegate.clone());
         let saved = self.store.save(&at.container_id, record).map_err(|error| AttachError { error, leftover: None });
-        match saved.and_then(|()| self.attach_to_running_pod(netlink, &delegate, &record.delegates)) {
+        let attach = || self.attach_to_running_pod(netlink, &delegate, &record.delegates);
+        match saved.and_then(|()| self.plug_keeping_cluster_routes(netlink, &delegate, &record.delegates, attach)) {
             Ok(result) => {
                 self.report_attached(Some(pod), &delegate, &result);
                 Ok(())

@@ -2,6 +2,7 @@
 
 mod add;
 mod check_gc_status;
+mod cluster_routes;
 mod del;
 mod external;
 mod hot_plug;
