@@ -85,9 +85,11 @@ impl Inventory {
             let is_own = |held: &Held| held.holder.podref == podref && pod.owns(held);
             let subnet =
                 network.slice_length.map_or(Some(subnet), |length| Some(IpNet::new(address, length).ok()?.trunc()));
+            // Its record may be under the `network_name` that the network had when the pod started.
+            let is_recorded = || self.network_names.iter().any(|name| self.holders(name, address).iter().any(is_own));
             (!self.holders(&network.network_name, address).iter().any(is_own)).then(|| Unrecorded {
                 scope: (network.network_name.clone(), address, subnet.filter(|_| network.storage == Storage::PoolOnly)),
-                user: user(podref, pod, &attachment.interface, false),
+                user: user(podref, pod, &attachment.interface, is_recorded()),
             })
         });
         unrecorded.collect()

@@ -3,7 +3,7 @@
 //! The records are read before the pods and nodes. A pod is older than its addresses, so a record whose pod is not in
 //! the later listing has lost it, and an address that is allocated meanwhile is not judged at all.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -23,6 +23,7 @@ use crate::duplicates::Unrecorded;
 use crate::{Definition, Error, Gap, Held, Policy, Reclaimer, Verdict};
 
 /// Every held address of a namespace, with the pods and nodes that bear on them. Only complete listings make one.
+#[derive(Default)]
 pub struct Inventory {
     /// In order of network name and address.
     pub held: Vec<Held>,
@@ -33,6 +34,7 @@ pub struct Inventory {
     pub taken: Timestamp,
     /// The controller's copies of reservations that have gone. They hold nothing.
     pub(crate) stale_copies: Vec<Held>,
+    pub(crate) network_names: BTreeSet<String>,
     pub(crate) unrecorded: Vec<Unrecorded>,
     /// The keys of the absence notes on each pool that has some.
     pub(crate) notes: HashMap<String, Vec<String>>,
@@ -48,7 +50,7 @@ impl Reclaimer {
     /// Lists the networks, pools, reservations, pods and nodes. It writes nothing.
     pub async fn inventory(&self) -> Result<Inventory, Error> {
         let (reader, namespace) = (&self.reader, Query::within(&self.store.api.namespace));
-        let mut inventory = Inventory::empty(self.policy);
+        let mut inventory = Inventory { policy: self.policy, ..Inventory::default() };
         inventory.definitions = Definition::list(&self.store, None).await?;
         match reader.each::<IpPool, _>(namespace, |pool| inventory.note_pool(pool)).await {
             Err(error) if error.failure == Failure::NotFound => return Err(Error::NoCrds),
@@ -61,6 +63,7 @@ impl Reclaimer {
             inventory.held.extract_if(.., |held| held.is_copy && held.reservation.is_none()).collect();
         inventory.held.sort_unstable_by(|a, b| (a.key(), &a.holder.podref).cmp(&(b.key(), &b.holder.podref)));
 
+        inventory.network_names = inventory.held.iter().map(|held| held.network_name.clone()).collect();
         inventory.pods = inventory.held.iter().map(|held| (held.holder.podref.as_str().into(), None)).collect();
         reader.each::<Pod, _>(Query::default(), |pod| inventory.note_pod(&pod)).await?;
         inventory.taken = Timestamp::now();
@@ -135,25 +138,6 @@ impl Inventory {
 
     fn namesake(&self, held: &Held) -> Option<&PodSummary> {
         self.pods.get(held.holder.podref.as_str())?.as_ref()
-    }
-
-    fn empty(policy: Policy) -> Self {
-        let (held, pools, definitions, taken, stale_copies, unrecorded, notes, reachability, pods, nodes, wanted) =
-            Default::default();
-        Self {
-            held,
-            pools,
-            definitions,
-            taken,
-            stale_copies,
-            unrecorded,
-            notes,
-            reachability,
-            pods,
-            nodes,
-            wanted,
-            policy,
-        }
     }
 
     fn note_pool(&mut self, Object { metadata, spec, .. }: Object<PoolSpec>) {

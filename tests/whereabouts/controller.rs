@@ -254,12 +254,17 @@ fn a_pool_that_is_too_large_stops_being_written_says_so_and_fails_no_add() {
 
 #[test]
 fn a_hint_goes_with_the_last_thing_that_names_its_pool_and_slices_start_with_their_first_network() {
-    let Mirrored { site, pool, .. } = &Mirrored::new("10.0.0.0/24");
-    let _controller = site.controller_with(&["--node-slices"]);
-    site.wait_for_hint(pool, |_| true);
+    let scene @ Mirrored { site, config, pool } = &Mirrored::new("10.0.0.0/24");
+    let controller = site.controller_with(&["--node-slices"]);
+    controller.wait_for_log("mirroring IPPools");
+    let last = site.node("n").pod("last", config);
+    last.add();
+    scene.wait_for_entries(&["last"]);
+    last.del();
     let nads = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", site.namespace);
     API.must("DELETE", &format!("{nads}/net"), None);
     wait_until("the hint to go", || !json!(API.list(&site.leases())).to_string().contains(pool));
+    assert_eq!(site.entries().len(), 0);
 
     let name = format!("{}-sliced", site.namespace);
     API.create_network(

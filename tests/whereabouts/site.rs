@@ -87,7 +87,7 @@ impl Site {
             API.must("POST", &format!("{roles}bindings"), Some(&binding));
         }
         for resource in [
-            json!({"resource": "nodes"}),
+            json!({"group": "k8s.cni.cncf.io", "resource": "network-attachment-definitions"}),
             json!({"group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": namespace}),
         ] {
             let mut review = json!({"spec": {"user": format!("system:serviceaccount:{namespace}:{program}"), "resourceAttributes": resource}});

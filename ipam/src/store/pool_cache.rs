@@ -42,9 +42,10 @@ pub(super) struct PoolCache {
 
 #[derive(Default)]
 struct State {
+    is_watching: bool,
     /// Present while the watch is current.
     names: Option<Arc<PoolNames>>,
-    /// The newest resource version of each pool that has changed during the watch, by its name.
+    /// The newest resource version of each pool by its name, while there is a watch.
     versions: HashMap<String, u64>,
     summaries: HashMap<PoolId, Summary>,
 }
@@ -65,7 +66,7 @@ struct Summary {
 impl State {
     fn note_version(&mut self, pool: &ObjectMeta) -> u64 {
         let version = pool.resource_version.as_ref().and_then(|text| text.parse::<u64>().ok()).unwrap_or_default();
-        if self.names.is_some() {
+        if self.is_watching {
             let newest = self.versions.entry(pool.name.clone().unwrap_or_default()).or_default();
             *newest = version.max(*newest);
         }
@@ -85,7 +86,8 @@ impl PoolCache {
     }
 
     pub(super) fn newest_version(&self, pool: &PoolId) -> Option<u64> {
-        self.state().versions.get(&pool.name()).copied()
+        let state = self.state();
+        state.names.as_ref().and(state.versions.get(&pool.name()).copied())
     }
 
     /// Takes in a write of ours, with each address that it gave an entry or took one from.
@@ -251,6 +253,7 @@ impl Store {
                     if state.names.is_some() {
                         *state = State::default();
                     }
+                    (state.is_watching, state.versions) = (true, HashMap::new());
                     self.cache.watched_version.send_replace(0);
                     return listing = Some(PoolNames::default());
                 }

@@ -137,7 +137,10 @@ impl State {
         }
         let overlapping: Vec<_> = used_by.keys().flat_map(|pool| self.stored_pools.overlapping(pool)).collect();
         overlapping.into_iter().for_each(|pool| _ = used_by.entry(pool).or_default());
-        self.pools.retain(|pool, _| used_by.contains_key(pool));
+        // A pool that has lost its last reservation still has that one's copy to lose.
+        let has_work =
+            |state: &PoolState| state.is_being_mirrored || (state.mirror_due.is_some() && state.uncovered.is_empty());
+        self.pools.retain(|pool, state| used_by.contains_key(pool) || has_work(state));
 
         // Nearly always there is one `network_name`, or no subnet is shared, and no definition has to be searched.
         let mut sources = HashMap::new();

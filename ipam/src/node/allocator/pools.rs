@@ -64,6 +64,9 @@ impl Known {
         let is_new = |(hint, _): &(Arc<Hint>, _)| self.hint.as_ref().is_none_or(|known| !Arc::ptr_eq(known, hint));
         if let Some((hint, at)) = received.filter(is_new) {
             self.space.replace(hint.not_free(pool.subnet), at.checked_sub(NOTE_LIFETIME).unwrap_or(at));
+            if self.hint.as_ref().is_some_and(|last| last.separate_networks != hint.separate_networks) {
+                self.listings.clear();
+            }
             self.hint = Some(hint);
             self.listings.values_mut().for_each(|listing| listing.began = None);
         }

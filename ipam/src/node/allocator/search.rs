@@ -26,11 +26,11 @@ const REFUSALS_PER_LISTING: usize = 12;
 /// The controller publishes at least this often while a range is running out.
 const NEXT_HINT: Duration = Duration::from_millis(400);
 /// How long the rest of a burst waits to hear whether the lowest address is being fought over.
-const FIRST_CLAIM: Duration = Duration::from_millis(250);
+const FIRST_CLAIM: Duration = Duration::from_secs(1);
 /// A listing is used for at least this long, and for a hundred times as long as it took.
 const LISTING_LIFETIME: Duration = Duration::from_secs(10);
 /// In a burst a pool changes all the time, and is not read again sooner than this.
-const ENTRIES_LIFETIME: Duration = Duration::from_millis(500);
+const ENTRIES_LIFETIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Search<'a> {
     pub(super) target: &'a Target,
@@ -105,8 +105,8 @@ impl<'a> Search<'a> {
             self.known().space.unpick(refused);
             self.tried.insert(refused);
             (self.refusals, self.since, self.is_listed) = (self.refusals + 1, Instant::now(), false);
-            // A lone ADD's first refusals are no sign of contention, since news takes a moment to come.
-            if self.is_in_burst() || self.refusals >= REFUSALS_PER_HINT {
+            // A lone ADD's first refusal is no sign of contention, since news takes a moment to come.
+            if self.is_in_burst() || self.refusals > 1 {
                 self.known().space.note_contention();
             }
             if self.refusals >= REFUSALS_PER_LISTING && self.target.range.capacity() > SMALL_RANGE {
