@@ -49,6 +49,14 @@ trap finish EXIT
 trap 'exit 130' INT TERM HUP
 
 held() { kubectl get ippools -n kube-system -o json | jq '[.items[].spec.allocations | length] | add // 0'; }
+# The controller writes the pool a moment after the pods get their addresses.
+wait_until_held() {
+    local deadline=$((SECONDS + 60))
+    until (($(held) == $1)); do
+        ((SECONDS < deadline)) || die "the pool should hold $1 addresses, and holds $(held)"
+        sleep 1
+    done
+}
 address_of() { kubectl exec "$1" -- ip -4 -o address show dev net1 | awk '{sub("/.*", "", $4); print $4}'; }
 show_pool() {
     kubectl get ippools -n kube-system -o json | jq -r '.items[].spec |
@@ -73,8 +81,8 @@ for pod in left right; do
     echo "$pod, on $(kubectl get pod "$pod" -o 'jsonpath={.spec.nodeName}'):"
     kubectl exec "$pod" -- ip -4 -o address show scope global | awk '{printf "  %-5s %s\n", $2, $4}'
 done
+wait_until_held 2
 show_pool
-(($(held) == 2)) || die "the pool should hold two addresses"
 
 step "Pinging across the nodes over net1"
 kubectl exec left -- ping -c 2 -w 20 -I net1 "$(address_of right)"
@@ -82,6 +90,7 @@ kubectl exec right -- ping -c 2 -w 20 -I net1 "$(address_of left)"
 
 step "Deleting the pods"
 kubectl delete --timeout=3m pod/left pod/right
+wait_until_held 0
 show_pool
 reservations=$(kubectl get overlappingrangeipreservations -n kube-system -o name)
-[[ $(held) == 0 && -z $reservations ]] || die "an address is still held"
+[[ -z $reservations ]] || die "an address is still held"

@@ -104,12 +104,12 @@ rke2-whereabouts:
   cniConf:
     confDir: ""
     binDir: ""
-  # Braid. "pool" or "per-address"; a network's own "storage" key wins.
-  storage: pool
+  # Braid. "auto", "pool" or "per-address"; a network's own "storage" key wins.
+  storage: auto
   # Braid. The node agent's.
   logLevel: info
-  # Braid. Keep the permissions that upstream's Whereabouts needs. Helm finds upstream's pods by itself;
-  # set this during a migration with a tool that renders the chart without asking the cluster.
+  # Braid. Keep the permissions that upstream's Whereabouts needs, and have every node write the IPPools itself.
+  # Set this before a rollback to upstream, and during a migration with a tool that does not ask the cluster.
   upstreamNodes: false
   updateStrategy: RollingUpdate
   podAnnotations: {}
@@ -136,7 +136,16 @@ rke2-whereabouts:
     resources:
       requests: {cpu: 100m, memory: 50Mi}
       limits: {cpu: 100m, memory: 50Mi}
+  # Braid. Tells the nodes where free addresses are, and writes the IPPools for them. Without it, ADDs are slower.
+  controller:
+    enabled: true
+    # One leads. Each needs a node of its own.
+    replicas: 1
+    logLevel: info
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
   nodeSliceController:
+    # Assign node slices in a Deployment of its own, and not in the controller above.
     enabled: false
     podAnnotations: {}
     priorityClassName: ""
@@ -156,6 +165,7 @@ ports:
   multus: 9631
   whereabouts: 9632
   dhcp: 9633
+  controller: 9634
 
 # Braid. Both objects need the Prometheus Operator's CRDs.
 monitoring:

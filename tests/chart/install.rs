@@ -32,7 +32,13 @@ fn every_value(thick: bool) -> Value {
         "config": {"cni_conf": every_key()},
         "logFormat": "json",
         "dhcpDaemonSet": {"extraArgs": ["-broadcast"]},
-        "whereabouts": {"reconciler": {"unreachableNodeTimeout": "30m"}},
+        "whereabouts": {
+            "reconciler": {"unreachableNodeTimeout": "30m"},
+            "upstreamNodes": !thick,
+            "nodeSliceController": {"enabled": !thick},
+            // With one on each node, the upgrade from thin to thick has no spare node for the controller's port.
+            "controller": {"replicas": NODES.len()},
+        },
     });
     everything(&values(mode, &more))
 }
@@ -62,6 +68,14 @@ fn assert_namespaces_are_isolated(cluster: &Cluster, name: &str) {
     let pod = cluster.create_pod("default", name, "node1", "private/macvlan");
     pod.wait_for_event("namespace isolation");
     pod.delete();
+}
+
+fn assert_the_controller_assigns_node_slices(cluster: &Cluster) {
+    let ipam = json!({"type": "whereabouts", "range": "10.64.0.0/24", "node_slice_size": "/27"});
+    let network = json!({"cniVersion": "1.0.0", "type": "macvlan", "master": "eth1", "ipam": ipam});
+    cluster.create_network("default", "sliced", &network);
+    cluster.create_pod("default", "sliced", "node1", "sliced").wait_running();
+    cluster.pod("default", "sliced").delete();
 }
 
 fn assert_no_call_was_forbidden(cluster: &Cluster) {
@@ -106,15 +120,6 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
         cluster.on_node(node, &format!("mv /root/{PRIMARY} /etc/cni/net.d/"));
     }
     cluster.wait_for_rollout();
-    cluster.kubectl(&[
-        "wait",
-        "-n",
-        "kube-system",
-        "--for=condition=Available",
-        "--timeout=300s",
-        "deployments",
-        "--all",
-    ]);
     cluster.kubectl(&["taint", "node", "node2", &format!("{}-", taints[1])]);
     cluster.create_namespace("private");
     workload::create_network(&cluster, "private");
@@ -122,9 +127,12 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
     let thin = Pair::start(&cluster, "thin");
     assert_namespaces_are_isolated(&cluster, "trespasser-thin");
     assert_eq!(workload::restarted(&cluster), [""; 0]);
+    workload::wait_for_controller_annotation(&cluster, "reason");
     assert_no_call_was_forbidden(&cluster);
 
     cluster.install(&every_value(true));
+    workload::wait_for_controller_annotation(&cluster, "mirroring");
+    assert_the_controller_assigns_node_slices(&cluster);
     let thick = Pair::start(&cluster, "thick");
     assert_namespaces_are_isolated(&cluster, "trespasser-thick");
     for node in NODES {
@@ -168,5 +176,6 @@ fn k3s_paths_work_in_thick_mode_and_outlast_an_upgrade_of_k3s() {
         cluster.on_node(node, "test ! -e /opt/cni/bin/macvlan; test ! -e /etc/cni/net.d/00-multus.conf");
     }
     Pair::start(&cluster, "k3s").delete();
-    assert_eq!((workload::held(&cluster), workload::primary_held(&cluster)), ((0, 0), 0));
+    workload::wait_until_held(&cluster, 0);
+    assert_eq!(workload::primary_held(&cluster), 0);
 }

@@ -76,6 +76,7 @@ fn pods_outlive_a_killed_helm_mixed_versions_and_an_uninstall_and_the_cleanup_le
     upgrade(&cluster, &chart, &usual);
     kept.assert_undisturbed();
 
+    workload::wait_until_held(&cluster, 4);
     cluster.helm(&["uninstall", RELEASE]);
     wait_for_no_system_pods(&cluster);
     assert_eq!(workload::held(&cluster), (4, 4));
@@ -87,6 +88,7 @@ fn pods_outlive_a_killed_helm_mixed_versions_and_an_uninstall_and_the_cleanup_le
     workload::wait_until_held(&cluster, 2);
     kept.assert_undisturbed();
     kept.delete();
+    workload::wait_until_held(&cluster, 0);
 
     upgrade(&cluster, &chart, &values(&["whereabouts"], &json!({"nodeCleanup": true})));
     cluster.helm(&["uninstall", RELEASE]);

@@ -53,6 +53,16 @@ fn assert_kubectl_logs_reaches_each_daemon(cluster: &Cluster) {
     }
 }
 
+fn prepare_for_rollback_as_documented(cluster: &Cluster) {
+    cluster.install(&everything(&json!({"whereabouts": {"upstreamNodes": true}})));
+    let script = project::documented_block("migration.md", "whereabouts\\.braid/reason");
+    cluster.on_fabric(&script);
+    for node in NODES {
+        let filled = "curl -fsS http://127.0.0.1:9632/metrics | grep -x 'braid_whereabouts_unfilled_attachments 0'";
+        cluster.wait(&format!("the pool entries of {node}"), || cluster.try_on_node(node, filled).ok());
+    }
+}
+
 #[test]
 fn pods_keep_their_addresses_through_an_upgrade_from_upstream_and_a_rollback() {
     let cluster = Cluster::start();
@@ -81,12 +91,17 @@ fn pods_keep_their_addresses_through_an_upgrade_from_upstream_and_a_rollback() {
     cluster.install(&everything(&json!({})));
     cluster.wait("the wider permissions to be withdrawn", || (!agent_may_take_leases(&cluster)).then_some(()));
 
+    // These pods' addresses reach the pool only by way of the controller.
+    workload::wait_for_controller_annotation(&cluster, "mirroring");
+    let mirrored = Pair::start(&cluster, "mirrored");
+
+    prepare_for_rollback_as_documented(&cluster);
     cluster.helm(&["rollback", RELEASE, "1"]);
     cluster.wait_for_rollout();
     wait_for_config(&cluster, "multus");
     let after = Pair::start(&cluster, "after");
-    assert_eq!(workload::held(&cluster), (6, 6));
-    for pair in [before, between, after] {
+    assert_eq!(workload::held(&cluster), (8, 8));
+    for pair in [before, between, mirrored, after] {
         pair.assert_undisturbed();
         pair.delete();
     }

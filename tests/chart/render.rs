@@ -51,6 +51,7 @@ impl Rendered {
 }
 
 pub const WHEREABOUTS: &str = "rke2-multus-rke2-whereabouts";
+pub const CONTROLLER: &str = "rke2-multus-rke2-whereabouts-braid-controller";
 pub const DHCP: &str = "rke2-multus-dhcp-daemon";
 
 /// Every workload switched on, with `more` on top.
@@ -90,6 +91,9 @@ fn each_switch_adds_and_removes_its_own_objects() {
         ("whereabouts.enabled", "CronJob", "rke2-multus-rke2-whereabouts-reconciler"),
         ("whereabouts.serviceAccount.create", "ServiceAccount", WHEREABOUTS),
         ("whereabouts.nodeSliceController.enabled", "Deployment", "rke2-multus-rke2-whereabouts-controller"),
+        ("whereabouts.enabled", "Deployment", CONTROLLER),
+        ("whereabouts.controller.enabled", "Deployment", CONTROLLER),
+        ("whereabouts.controller.enabled", "RoleBinding", CONTROLLER),
         ("monitoring.podMonitor", "PodMonitor", "rke2-multus"),
         ("monitoring.alerts", "PrometheusRule", "rke2-multus"),
     ] {
@@ -104,7 +108,7 @@ fn each_switch_adds_and_removes_its_own_objects() {
 fn each_workloads_selector_matches_only_its_own_pods() {
     let rendered = render(&everything(&json!({})));
     let workloads = || rendered.0.iter().filter(|object| pod_template(object).is_some());
-    assert_eq!(workloads().count(), 5);
+    assert_eq!(workloads().count(), 6);
     for workload in workloads() {
         let Some(selector) = workload["spec"]["selector"]["matchLabels"].as_object() else { continue };
         let matched = workloads().filter(|other| {
@@ -197,6 +201,8 @@ fn wrong_values_are_refused_by_name() {
         (json!({"config": {"cni_conf": {"globalNamespaces": ["a"]}}}), "globalNamespaces"),
         (json!({"config": {"cni_conf": {"binDir": "opt/cni"}}}), "binDir"),
         (json!({"whereabouts": {"storage": "pools"}}), "storage"),
+        (json!({"whereabouts": {"controller": {"replicas": "two"}}}), "replicas"),
+        (json!({"ports": {"controller": 0}}), "controller"),
         (json!({"rke2-whereabouts": {"reconciler": {"unreachableNodeTimeout": "soon"}}}), "unreachableNodeTimeout"),
         (json!({"tolerations": {"operator": "Exists"}}), "tolerations"),
         (
@@ -316,5 +322,46 @@ fn the_reconciler_is_a_small_job_every_five_minutes_that_keeps_off_dead_nodes() 
     assert!(!reconciler["args"].to_string().contains("unreachable"), "freeing on a timeout is opt-in");
     for toleration in items(&job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["tolerations"]) {
         assert!(!["", "node.kubernetes.io/unreachable"].contains(&text(&toleration["key"])), "{toleration}");
+    }
+}
+
+#[test]
+fn the_controller_follows_its_values_and_is_told_only_of_an_explicit_upstream_or_slice_controller() {
+    let usual = render(&json!({"whereabouts": {"enabled": true}}));
+    let args = json!(["--metrics-address=:9634", "--log-level=info", "--log-format=text"]);
+    assert_eq!(usual.container("braid-controller")["args"], args);
+    let storage = json!({"name": "WHEREABOUTS_STORAGE", "value": "auto"});
+    assert!(items(&usual.container("rke2-whereabouts")["env"]).any(|variable| *variable == storage));
+
+    let controller = json!({"replicas": 2, "logLevel": "debug", "resources": {"limits": {"memory": "1Gi"}}});
+    let changed = render(&everything(&json!({
+        "ports": {"controller": 9000}, "logFormat": "json", "whereabouts": {"upstreamNodes": true, "controller": controller},
+    })));
+    let container = changed.container("braid-controller");
+    let args = [
+        "--metrics-address=:9000",
+        "--log-level=debug",
+        "--log-format=json",
+        "--upstream-nodes",
+        "--node-slices=false",
+    ];
+    assert_eq!(container["args"], json!(args));
+    assert_eq!(container["ports"], json!([{"name": "metrics", "containerPort": 9000}]));
+    assert_eq!(container["resources"]["limits"]["memory"], "1Gi");
+    assert_eq!(changed.find("Deployment", CONTROLLER).unwrap()["spec"]["replicas"], 2);
+}
+
+#[test]
+fn the_controller_is_placed_like_the_reconciler_and_writes_only_in_its_own_namespace() {
+    let rendered = render(&everything(&json!({"whereabouts": {"nodeSelector": {"role": "network"}}})));
+    let pod = |kind, name: &str| &pod_template(rendered.find(kind, name).unwrap()).unwrap()["spec"];
+    let (controller, reconciler) =
+        (pod("Deployment", CONTROLLER), pod("CronJob", &format!("{WHEREABOUTS}-reconciler")));
+    for key in ["nodeSelector", "tolerations", "priorityClassName"] {
+        assert!(!controller[key].is_null() && controller[key] == reconciler[key], "{key}");
+    }
+    assert_eq!(controller["serviceAccountName"], CONTROLLER);
+    for rule in items(&rendered.find("ClusterRole", CONTROLLER).unwrap()["rules"]) {
+        assert!(items(&rule["verbs"]).all(|verb| ["get", "list", "watch"].contains(&text(verb))), "{rule}");
     }
 }

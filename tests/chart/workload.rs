@@ -27,6 +27,14 @@ pub fn wait_until_held(cluster: &Cluster, count: usize) {
     cluster.wait(&format!("{count} addresses to be held"), || (held(cluster) == (count, count)).then_some(()));
 }
 
+/// Waits until the controller's Lease has `whereabouts.braid/NAME`: `mirroring`, or the `reason` why it is not.
+pub fn wait_for_controller_annotation(cluster: &Cluster, name: &str) {
+    cluster.wait(&format!("the annotation {name} on the controller's Lease"), || {
+        let leases = cluster.get(&["leases", "-n", "kube-system", "--field-selector=metadata.name=braid-controller"]);
+        leases["items"][0]["metadata"]["annotations"].get(format!("whereabouts.braid/{name}")).map(drop)
+    });
+}
+
 /// The containers in `kube-system` that have restarted.
 pub fn restarted(cluster: &Cluster) -> Vec<String> {
     let pods = cluster.get(&["pods", "-n", "kube-system"]);

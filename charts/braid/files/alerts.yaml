@@ -76,3 +76,26 @@ groups:
         annotations:
           summary: Braid's daemons have been on different versions for an hour.
           description: A rollout is stuck, or an image's tag is pinned. `kubectl braid doctor` names the nodes.
+  - name: braid-controller
+    rules:
+      - alert: BraidControllerNoLeader
+        expr: absent(braid_controller_leader == 1)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No braid-controller is leading, so pods get their addresses more slowly.
+          description: Check that its pod is scheduled, and read its log.
+      - alert: BraidControllerNotMirroring
+        expr: max(braid_controller_leader == 1 unless braid_controller_mirroring == 1)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: braid-controller has not mirrored the IPPools for an hour, so every node writes them itself.
+          description: The annotation whereabouts.braid/reason of the Lease braid-controller gives the cause.
+      - alert: BraidPoolTooLarge
+        expr: max by (pool) (braid_controller_pool_too_large) == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has more addresses in use than its IPPool can list."
+          description: Pods are not affected, but a rollback to upstream's Whereabouts is not possible.

@@ -4,16 +4,24 @@ agent:
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
-    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list, watch]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
-    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, create, patch, delete]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
+# Always added to the agent's. Helm changes the roles at once, while the last release's agents run on under this
+# account until the rollout reaches them, and those follow reservations and networks. A watch shows no more than a list.
+previous-agent:
+  cluster:
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [watch]}
+  namespace:
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [watch]}
 # Added to the agent's while upstream's pods share its account.
 upstream:
   cluster:
     - {apiGroups: [""], resources: [pods, nodes], verbs: [get, list, watch]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list, watch]}
     - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch, update]}
     - apiGroups: [whereabouts.cni.cncf.io]
       resources: [ippools, overlappingrangeipreservations, nodeslicepools]
@@ -29,6 +37,7 @@ reconciler:
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, create, patch, delete]}
+# The node slice controller, when it has a Deployment of its own.
 controller:
   cluster:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}

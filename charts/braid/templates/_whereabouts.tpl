@@ -17,6 +17,12 @@ derives from them: name, fullname, namespace and account.
 {{- toJson $w }}
 {{- end }}
 
+{{/* ROOT. Not empty if the release has braid-controller. */}}
+{{- define "whereabouts.runsController" -}}
+{{- $w := include "whereabouts.values" . | fromJson }}
+{{- if and $w.enabled $w.controller.enabled (not .Values.nodeCleanup) }}true{{ end }}
+{{- end }}
+
 {{/* (list ROOT NAME). Upstream's, because a selector cannot change in an upgrade. */}}
 {{- define "whereabouts.selector" -}}
 app: {{ index . 1 | quote }}

@@ -27,5 +27,12 @@ metadata:
   name: {{ .Release.Name }}
   namespace: {{ .Release.Namespace }}
   labels: {{ toJson $labels }}
-spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+spec:
+  groups:
+    {{- range (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
+    {{- /* Without the controller, the alert that it has no leader would never end. */}}
+    {{- if or (ne .name "braid-controller") (include "whereabouts.runsController" $) }}
+    {{- list . | toYaml | nindent 4 }}
+    {{- end }}
+    {{- end }}
 {{- end }}

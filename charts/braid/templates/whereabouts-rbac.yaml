@@ -2,9 +2,13 @@
 {{- if $w.enabled }}
 {{- $labels := include "braid.labels" (list . "whereabouts") }}
 {{- $rules := .Files.Get "files/whereabouts-rules.yaml" | fromYaml }}
-{{- $grants := dict "" (list $rules.agent) "-reconciler" (list $rules.reconciler) }}
+{{- $agent := list $rules.agent (index $rules "previous-agent") }}
 {{- if include "whereabouts.upstreamNodes" $w }}
-{{- $_ := set $grants "" (list $rules.agent $rules.upstream) }}
+{{- $agent = append $agent $rules.upstream }}
+{{- end }}
+{{- $grants := dict "" $agent "-reconciler" (list $rules.reconciler) }}
+{{- if $w.controller.enabled }}
+{{- $_ := set $grants "-braid-controller" (list (index $rules "braid-controller")) }}
 {{- end }}
 {{- if $w.nodeSliceController.enabled }}
 {{- $_ := set $grants "-controller" (list $rules.controller) }}

@@ -87,7 +87,7 @@ impl Cluster {
         must(lab(&self.state).arg("import-braid").arg(built()));
     }
 
-    /// Installs or upgrades Braid's chart, and waits until every DaemonSet has rolled out.
+    /// Installs or upgrades Braid's chart, and waits until it has rolled out.
     pub fn install(&self, values: &Value) {
         self.try_upgrade(&Self::chart(), values, &[]).unwrap_or_else(|error| panic!("{error}"));
         self.wait_for_rollout();
@@ -106,17 +106,21 @@ impl Cluster {
         run(&mut helm, &values.to_string())
     }
 
-    /// Waits until every DaemonSet in `kube-system` has a ready pod of its newest template on each of its nodes.
+    /// Waits until every DaemonSet and Deployment in `kube-system` has all its pods ready and of its newest template.
     pub fn wait_for_rollout(&self) {
-        self.wait("the DaemonSets to roll out", || {
-            let sets = self.get(&["daemonsets", "-n", "kube-system"]);
-            let done = |set: &Value| {
-                let count = |key: &str| set["status"][key].as_u64().unwrap_or(0);
-                set["status"]["observedGeneration"] == set["metadata"]["generation"]
-                    && count("updatedNumberScheduled") == count("desiredNumberScheduled")
-                    && count("numberReady") == count("desiredNumberScheduled")
+        self.wait("the DaemonSets and Deployments to roll out", || {
+            let workloads = self.get(&["daemonsets,deployments", "-n", "kube-system"]);
+            let done = |workload: &Value| {
+                let (wanted, reached) = if workload["kind"] == "DaemonSet" {
+                    ("/status/desiredNumberScheduled", &["/status/updatedNumberScheduled", "/status/numberReady"][..])
+                } else {
+                    ("/spec/replicas", &["/status/replicas", "/status/updatedReplicas", "/status/readyReplicas"][..])
+                };
+                let count = |pointer: &str| workload.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
+                workload["status"]["observedGeneration"] == workload["metadata"]["generation"]
+                    && reached.iter().all(|pointer| count(pointer) == count(wanted))
             };
-            sets["items"].as_array()?.iter().all(done).then_some(())
+            workloads["items"].as_array()?.iter().all(done).then_some(())
         });
     }
 
