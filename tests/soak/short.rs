@@ -73,6 +73,7 @@ fn a_pod_whose_del_never_comes_is_a_leak_of_every_kind(soak: &Soak, far: &Sandbo
         Some(soak.leftovers()).filter(|left| left.iter().any(|thing| thing.starts_with(&lease)))
     });
     assert_has(&left, &[&format!("reservation {} ", address("per-address"))]);
+    assert_has(&left, &[&format!("reservation {} ", address("auto"))]);
     assert_has(&left, &["in pool 10.51.0.0-24", "default/on-node2"]);
     assert_has(&left, &["link veth", "on node2"]);
     assert_has(&left, &["link bwp", "on node2"]);

@@ -29,7 +29,7 @@ impl Checker {
         let mut broken = duplicates(&sandboxes);
         broken.extend(sandboxes.iter().flat_map(missing_networks));
         broken.extend(self.unleased(&sandboxes));
-        let running = sandboxes.into_iter().filter_map(|sandbox| Some((sandbox.tenant.as_ref()?.0.serial, sandbox)));
+        let running = sandboxes.into_iter().filter_map(|sandbox| Some((sandbox.pod.as_ref()?.0.serial, sandbox)));
         *lock(&self.running) = running.collect();
         self.scans.fetch_add(1, Ordering::Relaxed);
         broken
@@ -48,8 +48,10 @@ impl Checker {
 
     fn unleased(&self, sandboxes: &[Sandbox]) -> Vec<String> {
         let (mut server, mut broken) = (self.server(), Vec::new());
-        for (sandbox, name, address) in holdings(sandboxes).filter(|(.., address)| Network::Dhcp.contains(*address)) {
-            let is_leased = server.leases.witness(address, &sandbox.interfaces[name].mac, sandbox.node, Instant::now());
+        for (sandbox, name, address) in
+            addresses_in_use(sandboxes).filter(|(.., address)| Network::Dhcp.contains(*address))
+        {
+            let is_leased = server.leases.observe(address, &sandbox.interfaces[name].mac, sandbox.node, Instant::now());
             if !is_leased && sandbox.still_runs() {
                 broken.push(format!("{address} is on {name} of {sandbox}, to which the DHCP server has not leased it"));
             }
@@ -58,7 +60,7 @@ impl Checker {
     }
 }
 
-fn holdings(sandboxes: &[Sandbox]) -> impl Iterator<Item = (&Sandbox, &str, IpAddr)> {
+fn addresses_in_use(sandboxes: &[Sandbox]) -> impl Iterator<Item = (&Sandbox, &str, IpAddr)> {
     sandboxes.iter().flat_map(|sandbox| {
         sandbox.interfaces.iter().flat_map(move |(name, interface)| {
             interface.addresses.iter().map(move |address| (sandbox, name.as_str(), *address))
@@ -69,7 +71,7 @@ fn holdings(sandboxes: &[Sandbox]) -> impl Iterator<Item = (&Sandbox, &str, IpAd
 /// If the interface that was read first still has the address, it had it while the other was read.
 fn duplicates(sandboxes: &[Sandbox]) -> Vec<String> {
     let (mut holders, mut broken) = (HashMap::new(), Vec::new());
-    for (sandbox, name, address) in holdings(sandboxes) {
+    for (sandbox, name, address) in addresses_in_use(sandboxes) {
         if let Some((first, its_name)) = holders.insert(address, (sandbox, name))
             && first.still_has(its_name, address)
         {
@@ -81,7 +83,7 @@ fn duplicates(sandboxes: &[Sandbox]) -> Vec<String> {
 
 /// A runtime adds a pod's networks before it starts a container, and stops the containers before it removes them.
 fn missing_networks(sandbox: &Sandbox) -> Vec<String> {
-    let Some((tag, _)) = &sandbox.tenant else { return Vec::new() };
+    let Some((tag, _)) = &sandbox.pod else { return Vec::new() };
     let addresses = |name: &str| sandbox.interfaces.get(name).map_or(&[][..], |interface| &interface.addresses);
     let is_whole = |network: &Network| {
         let (subnets, addresses) = (network.subnets(), addresses(network.name()));

@@ -9,7 +9,7 @@ use crate::{Network, Soak};
 
 /// How the pods so far have ended.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct PodCounts {
     /// Seen running with all their networks, and then deleted.
     pub(crate) lifecycles: AtomicUsize,
     /// Those of them that were deleted by force.
@@ -37,13 +37,13 @@ impl Soak {
             if random.u8(..5) == 0 {
                 // The next pod takes the name at once, as a StatefulSet's would, while this one may still run.
                 self.force_delete_pod(&pod);
-                waits.then(|| count(&self.tally.forced));
+                waits.then(|| count(&self.pod_counts.forced));
                 node = NODES[random.usize(..NODES.len())];
             } else {
                 self.delete_pod(&pod);
                 (generation, node) = (generation + 1, home);
             }
-            count(if waits { &self.tally.lifecycles } else { &self.tally.cut_short });
+            count(if waits { &self.pod_counts.lifecycles } else { &self.pod_counts.cut_short });
         }
     }
 }

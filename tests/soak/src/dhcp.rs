@@ -12,7 +12,7 @@ use braid_testkit::{Cluster, FabricProcess, tool};
 use crate::Fault;
 
 /// How much earlier or later than it happened the soak may learn of a thing, on a busy machine.
-const BLUR: Duration = Duration::from_secs(5);
+const LOSS_WINDOW: Duration = Duration::from_secs(5);
 
 pub(crate) struct Server {
     _process: FabricProcess,
@@ -80,7 +80,7 @@ impl Leases {
     }
 
     /// Notes that an interface has the address, and says whether the server has leased it to that interface.
-    pub(crate) fn witness(&mut self, address: IpAddr, mac: &str, node: &'static str, now: Instant) -> bool {
+    pub(crate) fn observe(&mut self, address: IpAddr, mac: &str, node: &'static str, now: Instant) -> bool {
         let lease = self.held.get_mut(&address).filter(|lease| lease.mac == mac);
         lease.map(|lease| (lease.node, lease.last_sign) = (Some(node), now)).is_some()
     }
@@ -95,7 +95,7 @@ impl Leases {
         for (address, lease) in &self.held {
             let explains = |Loss { node, time, .. }: &&Loss| {
                 lease.node.is_none_or(|home| home == *node)
-                    && (time.start - BLUR..time.end + BLUR).contains(&lease.last_sign)
+                    && (time.start - LOSS_WINDOW..time.end + LOSS_WINDOW).contains(&lease.last_sign)
             };
             // Of two faults close together, the heavier is blamed.
             match self.losses.iter().filter(explains).map(|loss| loss.fault).max() {
@@ -124,13 +124,13 @@ mod tests {
         log(1, "DHCPRELEASE", 1, "");
         log(1, "DHCPRELEASE", 2, "unknown lease");
         log(200, "DHCPACK", 4, "");
-        let mut witness = |last, mac, node, seconds| leases.witness(address(last), mac, node, at(seconds));
+        let mut observe = |last, mac, node, seconds| leases.observe(address(last), mac, node, at(seconds));
         assert!(
-            witness(2, "02:aa", "struck", 50)
-                && witness(3, "02:aa", "struck", 100)
-                && witness(5, "02:aa", "other", 100)
+            observe(2, "02:aa", "struck", 50)
+                && observe(3, "02:aa", "struck", 100)
+                && observe(5, "02:aa", "other", 100)
         );
-        assert!(!witness(2, "02:bb", "struck", 100) && !witness(1, "02:aa", "struck", 100));
+        assert!(!observe(2, "02:bb", "struck", 100) && !observe(1, "02:aa", "struck", 100));
         leases.note(Loss { fault: Fault::RebootNode, node: "struck", time: at(100)..at(110) });
         assert_eq!(leases.unreleased(), (vec![address(2), address(4), address(5)], [(Fault::RebootNode, 1)].into()));
     }

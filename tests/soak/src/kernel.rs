@@ -21,7 +21,7 @@ pub struct Sandbox {
     /// Where the soak can open it.
     pub namespace: PathBuf,
     /// The soak's pod that runs in it, and that pod's process.
-    pub(crate) tenant: Option<(Tag, PathBuf)>,
+    pub(crate) pod: Option<(Tag, PathBuf)>,
     /// By name.
     pub interfaces: BTreeMap<String, Interface>,
 }
@@ -43,13 +43,13 @@ impl Sandbox {
 
     /// Whether its pod runs at this moment.
     pub(crate) fn still_runs(&self) -> bool {
-        self.tenant.as_ref().is_some_and(|(tag, process)| tag_of(process).as_ref() == Some(tag))
+        self.pod.as_ref().is_some_and(|(tag, process)| tag_of(process).as_ref() == Some(tag))
     }
 }
 
 impl Display for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.tenant {
+        match &self.pod {
             Some((tag, _)) => write!(f, "pod {} (number {}) on {}", tag.name, tag.serial, self.node),
             None => {
                 write!(f, "namespace {} on {}", self.namespace.file_name().unwrap_or_default().display(), self.node)
@@ -66,12 +66,12 @@ pub(crate) fn sandboxes(cluster: &Cluster) -> Vec<Sandbox> {
             let Some(root) = root(cluster, node) else { continue };
             let running = processes(&root).filter_map(|(_, process)| Some((tag_of(&process)?, process)));
             let running = running.map(|(tag, process)| (process.join("ns/net"), Some((tag, process))));
-            for (namespace, tenant) in running.chain(entries(&root.join("run/netns")).map(|path| (path, None))) {
+            for (namespace, pod) in running.chain(entries(&root.join("run/netns")).map(|path| (path, None))) {
                 let Ok(file) = File::open(&namespace) else { continue };
                 if file.metadata().is_ok_and(|metadata| seen.insert(metadata.ino()))
                     && let Some(interfaces) = interfaces_in(&file)
                 {
-                    sandboxes.push(Sandbox { node, namespace, tenant, interfaces });
+                    sandboxes.push(Sandbox { node, namespace, pod, interfaces });
                 }
             }
         }
@@ -96,6 +96,13 @@ pub(crate) fn root(cluster: &Cluster, node: &str) -> Option<PathBuf> {
 /// A node's processes: the id on that node, and the folder under its `/proc`.
 pub(crate) fn processes(root: &Path) -> impl Iterator<Item = (u32, PathBuf)> + use<> {
     entries(&root.join("proc")).filter_map(|path| Some((path.file_name()?.to_str()?.parse().ok()?, path)))
+}
+
+/// The id on its node of the process whose command line starts so. A daemon's child looks the same until it becomes a
+/// plugin, but comes later.
+pub(crate) fn process_id(root: &Path, command: &str) -> Option<u32> {
+    let runs = |process: &Path| fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.starts_with(command));
+    processes(root).find(|(_, process)| runs(process)).map(|(id, _)| id)
 }
 
 pub(crate) fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {

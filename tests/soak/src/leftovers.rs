@@ -10,7 +10,9 @@ use crate::networks::BRIDGE;
 use crate::pod::PODS;
 use crate::{Soak, kernel};
 
-const WHEREABOUTS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system";
+const POOLS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system/ippools";
+pub(crate) const RESERVATIONS: &str =
+    "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system/overlappingrangeipreservations";
 
 /// Where a runtime, Multus and the plugins keep anything about a pod.
 const FOLDERS: [&str; 7] =
@@ -70,10 +72,10 @@ impl Soak {
     /// Describes each pod, address, lease, link, rule and file that was not there before the first pod.
     pub fn leftovers(&self) -> Vec<String> {
         let mut left: Vec<_> = self.list(PODS).iter().map(|pod| format!("pod {}", name(pod))).collect();
-        for reservation in self.list(&format!("{WHEREABOUTS}/overlappingrangeipreservations")) {
+        for reservation in self.list(RESERVATIONS) {
             left.push(format!("reservation {} of {}", name(&reservation), reservation["spec"]));
         }
-        for pool in self.list(&format!("{WHEREABOUTS}/ippools")) {
+        for pool in self.list(POOLS) {
             let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
             left.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
         }

@@ -31,7 +31,7 @@ pub use run::Report;
 pub struct Plan {
     /// Decides each pod's node, networks and fate, and the order and details of the faults.
     pub seed: u64,
-    /// The churn ends once this many pods have run, and every fault has been dealt.
+    /// The churn ends once this many pods have run, and every fault has been injected.
     pub lifecycles: usize,
     /// It also ends after this long.
     pub limit: Duration,
@@ -52,8 +52,12 @@ pub struct Soak {
     inventory: BTreeSet<String>,
     started: Instant,
     serials: AtomicU64,
-    tally: churn::Tally,
+    pod_counts: churn::PodCounts,
     faults: Mutex<BTreeMap<Fault, usize>>,
+    /// Held during each fault of a node.
+    node_fault: Mutex<()>,
+    /// The pods that have been created and not deleted, by their numbers.
+    pods: Mutex<BTreeMap<u64, pod::Wanted>>,
     /// One pod on each node that stays through the faults.
     residents: Mutex<Vec<Pod>>,
     over: AtomicBool,
@@ -74,8 +78,10 @@ impl Soak {
             inventory: leftovers::inventory(&cluster),
             started,
             serials: AtomicU64::default(),
-            tally: churn::Tally::default(),
+            pod_counts: churn::PodCounts::default(),
             faults: Mutex::default(),
+            node_fault: Mutex::default(),
+            pods: Mutex::default(),
             residents: Mutex::default(),
             over: AtomicBool::default(),
             failures: Mutex::default(),
@@ -89,7 +95,7 @@ impl Soak {
     }
 
     fn lifecycles(&self) -> usize {
-        self.tally.lifecycles.load(Ordering::Relaxed)
+        self.pod_counts.lifecycles.load(Ordering::Relaxed)
     }
 
     fn say(&self, what: impl std::fmt::Display) {

@@ -26,7 +26,7 @@ struct Options {
     /// How many pods come and go at a time
     #[arg(long, value_name = "COUNT", default_value = "48")]
     width: NonZeroUsize,
-    /// Spread each round of eleven faults over this many lifecycles
+    /// Spread each round of fourteen faults over this many lifecycles
     #[arg(long, value_name = "COUNT", default_value_t = 500)]
     round: usize,
     /// Draw each outage out by up to this long

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 /// One NetworkAttachmentDefinition. In a pod, its interface has the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Network {
+    /// macvlan and Whereabouts with the default storage.
+    Auto,
     /// macvlan and Whereabouts with `pool` storage.
     Pool,
     /// macvlan and Whereabouts with `per-address` storage, in both families.
@@ -22,10 +24,11 @@ pub enum Network {
 pub(crate) const BRIDGE: &str = "soak0";
 
 impl Network {
-    pub const ALL: [Self; 4] = [Self::Pool, Self::PerAddress, Self::Dhcp, Self::Bridged];
+    pub const ALL: [Self; 5] = [Self::Auto, Self::Pool, Self::PerAddress, Self::Dhcp, Self::Bridged];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::Pool => "pool",
             Self::PerAddress => "per-address",
             Self::Dhcp => "dhcp",
@@ -40,6 +43,7 @@ impl Network {
     /// An interface has one address from each.
     pub(crate) fn subnets(self) -> Vec<IpNet> {
         let subnets: &[&str] = match self {
+            Self::Auto => &["10.54.0.0/24"],
             Self::Pool => &["10.51.0.0/24"],
             Self::PerAddress => &["10.52.0.0/24", "fd00:52::/64"],
             Self::Dhcp => &["10.50.0.0/16"],
@@ -58,6 +62,7 @@ impl Network {
         let whereabouts = |key: &str, value: Value| json!({"type": "whereabouts", "ipRanges": ranges, key: value});
         let macvlan = |ipam: Value| vec![json!({"type": "macvlan", "master": "eth1", "ipam": ipam})];
         match self {
+            Self::Auto => macvlan(json!({"type": "whereabouts", "ipRanges": ranges})),
             Self::Pool => macvlan(whereabouts("storage", "pool".into())),
             Self::PerAddress => macvlan(whereabouts("storage", "per-address".into())),
             Self::Dhcp => macvlan(json!({"type": "dhcp"})),

@@ -65,8 +65,8 @@ impl Soak {
         let count = |counter: &std::sync::atomic::AtomicUsize| counter.load(Ordering::Relaxed);
         Ok(Report {
             lifecycles: self.lifecycles(),
-            forced: count(&self.tally.forced),
-            cut_short: count(&self.tally.cut_short),
+            forced: count(&self.pod_counts.forced),
+            cut_short: count(&self.pod_counts.cut_short),
             faults: lock(&self.faults).clone(),
             scans: count(&self.checker.scans),
             leases_left_to_expire: self.checker.server().leases.unreleased().1,
@@ -122,7 +122,7 @@ impl Soak {
         std::thread::scope(|scope| {
             let lanes = Fault::LANES.map(|lane| {
                 let random = random.fork();
-                scope.spawn(move || self.attempt(|| self.deal_faults(lane, random)))
+                scope.spawn(move || self.attempt(|| self.inject_faults(lane, random)))
             });
             for slot in 0..self.plan.width {
                 let random = random.fork();

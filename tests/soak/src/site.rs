@@ -27,9 +27,10 @@ runtime_type = "io.containerd.runc.v2"
 /// Starts a cluster with Braid's chart and the soak's networks.
 pub(crate) fn build(executables: &Path, oci_runtime: &str) -> Cluster {
     let cluster = Cluster::start();
-    in_parallel(&NODES, NODES.len(), |node| refit(&cluster, node, oci_runtime));
+    in_parallel(&NODES, NODES.len(), |node| configure_node(&cluster, node, oci_runtime));
     try_run(cluster.lab(&["import-braid"]).arg(executables), "").unwrap_or_else(|error| panic!("{error}"));
-    cluster.install(&json!({"manifests": {"dhcpDaemonSet": true}, "rke2-whereabouts": {"enabled": true}}));
+    let whereabouts = json!({"enabled": true, "controller": {"replicas": NODES.len()}});
+    cluster.install(&json!({"manifests": {"dhcpDaemonSet": true}, "rke2-whereabouts": whereabouts}));
     for network in Network::ALL {
         let config = json!({"cniVersion": "1.0.0", "name": network.name(), "plugins": network.plugins()});
         cluster.create_network("default", network.name(), &config);
@@ -42,7 +43,7 @@ pub(crate) fn build(executables: &Path, oci_runtime: &str) -> Cluster {
 }
 
 /// The fabric mounts the disks, so that they outlast the node's reboots. containerd's spares it a sync for each pod.
-fn refit(cluster: &Cluster, node: &str, oci_runtime: &str) {
+fn configure_node(cluster: &Cluster, node: &str, oci_runtime: &str) {
     let append = |path, text: &str| {
         let file = std::fs::File::options().append(true).open(cluster.node_path(node, path));
         file.and_then(|mut file| file.write_all(text.as_bytes())).expect("the node's configuration is extended");

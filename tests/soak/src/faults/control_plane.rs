@@ -5,19 +5,19 @@ use std::sync::atomic::Ordering;
 use braid_testkit::NODES;
 use serde_json::json;
 
-use super::Blow;
+use super::Choices;
 use crate::Soak;
 use crate::api::name;
 
 const ACCOUNTS: &str = "/api/v1/namespaces/kube-system/serviceaccounts";
 const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
-const BRAIDS: &str = "?labelSelector=app.kubernetes.io/part-of%3Dbraid";
+const BRAID_SELECTOR: &str = "?labelSelector=app.kubernetes.io/part-of%3Dbraid";
 const PLUGINS_KUBECONFIG: &str = "etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
 
 impl Soak {
-    pub(super) fn restart(&self, server: &str, blow: &Blow) {
+    pub(super) fn restart(&self, server: &str, choices: &Choices) {
         self.lab(&[&format!("stop-{server}")]);
-        std::thread::sleep(blow.outage);
+        std::thread::sleep(choices.outage);
         self.lab(&[&format!("start-{server}")]);
     }
 
@@ -25,7 +25,7 @@ impl Soak {
     pub(super) fn rotate_tokens(&self) {
         let kubeconfig = |node| std::fs::read(self.cluster.node_path(node, PLUGINS_KUBECONFIG)).expect("a kubeconfig");
         let before = NODES.map(kubeconfig);
-        for account in self.list(&format!("{ACCOUNTS}{BRAIDS}")) {
+        for account in self.list(&format!("{ACCOUNTS}{BRAID_SELECTOR}")) {
             self.delete(ACCOUNTS, &account, None);
             self.create(
                 ACCOUNTS,
@@ -40,7 +40,7 @@ impl Soak {
 
     /// Runs the pod of the reconciler's CronJob on `node`, and again if the other lane's fault makes it fail.
     pub(super) fn reconcile(&self, node: &str) {
-        let schedules = self.list(&format!("/apis/batch/v1/namespaces/kube-system/cronjobs{BRAIDS}"));
+        let schedules = self.list(&format!("/apis/batch/v1/namespaces/kube-system/cronjobs{BRAID_SELECTOR}"));
         let mut spec = schedules[0]["spec"]["jobTemplate"]["spec"]["template"]["spec"].clone();
         spec["nodeName"] = node.into();
         spec["tolerations"] = json!([{"operator": "Exists"}]);

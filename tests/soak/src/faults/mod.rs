@@ -1,7 +1,9 @@
 //! What goes wrong meanwhile. Faults of the nodes and of the control plane run in two lanes, and so overlap.
 
 mod control_plane;
+mod controller;
 mod node;
+mod restore;
 
 use std::time::Duration;
 
@@ -18,7 +20,10 @@ pub enum Fault {
     RebootNode,
     RestartApiServer,
     RestartEtcd,
+    RestoreEtcd,
     RotateTokens,
+    KillController,
+    PauseController,
 }
 
 impl Fault {
@@ -31,12 +36,19 @@ impl Fault {
             (Self::CutNode, 1),
             (Self::RebootNode, 1),
         ],
-        &[(Self::RestartApiServer, 1), (Self::RestartEtcd, 1), (Self::RotateTokens, 1)],
+        &[
+            (Self::RestartApiServer, 1),
+            (Self::RestartEtcd, 1),
+            (Self::RestoreEtcd, 1),
+            (Self::RotateTokens, 1),
+            (Self::KillController, 1),
+            (Self::PauseController, 1),
+        ],
     ];
 }
 
 /// The seed's choices for one fault.
-struct Blow {
+struct Choices {
     node: &'static str,
     other_node: &'static str,
     /// How long things stay broken, at least.
@@ -45,8 +57,8 @@ struct Blow {
 }
 
 impl Soak {
-    /// Deals every fault of a lane once, and then round after round until the soak is over.
-    pub(crate) fn deal_faults(&self, lane: &[(Fault, usize)], mut random: fastrand::Rng) {
+    /// Injects every fault of a lane once, and then round after round until the soak is over.
+    pub(crate) fn inject_faults(&self, lane: &[(Fault, usize)], mut random: fastrand::Rng) {
         let full_round: Vec<_> = lane.iter().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
         let mut round: Vec<_> = lane.iter().map(|(fault, _)| *fault).collect();
         // Pacing by pods and not by the clock gives a slow machine the same soak.
@@ -63,28 +75,32 @@ impl Soak {
                 if self.is_over() {
                     return;
                 }
-                self.deal(fault, random.fork());
+                self.inject(fault, random.fork());
             }
             round = full_round.clone();
         }
     }
 
-    fn deal(&self, fault: Fault, mut random: fastrand::Rng) {
+    fn inject(&self, fault: Fault, mut random: fastrand::Rng) {
         let mut nodes = NODES;
         random.shuffle(&mut nodes);
         let outage = self.plan.outage.mul_f64(random.f64());
-        let blow = Blow { node: nodes[0], other_node: nodes[1], outage, random };
+        let choices = Choices { node: nodes[0], other_node: nodes[1], outage, random };
         let is_local = Fault::LANES[0].iter().any(|(each, _)| *each == fault);
-        self.say(format_args!("{fault:?}{}", if is_local { format!(" on {}", blow.node) } else { String::new() }));
+        let _node_fault = is_local.then(|| lock(&self.node_fault));
+        self.say(format_args!("{fault:?}{}", if is_local { format!(" on {}", choices.node) } else { String::new() }));
         match fault {
-            Fault::KillPlugins => self.losing_leases(fault, blow.node, || self.kill_plugins(blow)),
-            Fault::KillDaemons => self.losing_leases(fault, blow.node, || self.kill_daemons(blow)),
-            Fault::FillDisk => self.fill_disk(&blow),
-            Fault::CutNode => self.cut_node(&blow),
-            Fault::RebootNode => self.reboot_node(blow),
-            Fault::RestartApiServer => self.restart("apiserver", &blow),
-            Fault::RestartEtcd => self.restart("etcd", &blow),
+            Fault::KillPlugins => self.losing_leases(fault, choices.node, || self.kill_plugins(choices)),
+            Fault::KillDaemons => self.losing_leases(fault, choices.node, || self.kill_daemons(choices)),
+            Fault::FillDisk => self.fill_disk(&choices),
+            Fault::CutNode => self.cut_node(&choices),
+            Fault::RebootNode => self.reboot_node(choices),
+            Fault::RestartApiServer => self.restart("apiserver", &choices),
+            Fault::RestartEtcd => self.restart("etcd", &choices),
             Fault::RotateTokens => self.rotate_tokens(),
+            Fault::RestoreEtcd => self.restore_etcd(&choices),
+            Fault::KillController => self.kill_controller(choices),
+            Fault::PauseController => self.pause_controller(choices),
         }
         *lock(&self.faults).entry(fault).or_default() += 1;
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::{Blow, Fault};
+use super::{Choices, Fault};
 use crate::dhcp::Loss;
 use crate::site::STATE_DISK;
 use crate::{Network, Soak, kernel, lock};
@@ -17,7 +17,7 @@ const DAEMONS: [&str; 3] =
     ["/usr/src/multus-cni/bin/multus-daemon\0", "/ip-control-loop\0", "/opt/cni/bin/dhcp\0daemon\0"];
 const PLUGINS_KILLED: usize = 6;
 /// A node whose pods are all waiting to be tried again runs no plugins.
-const LONGEST_HUNT: Duration = Duration::from_secs(5);
+const PLUGIN_SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A shell on a node. It takes ids of that node's PID namespace, so it can reach no other process.
 struct Killer(Child);
@@ -36,14 +36,14 @@ impl Drop for Killer {
 
 impl Soak {
     /// Kills plugins a few milliseconds into their work: the shim, delegates and their IPAM plugins alike.
-    pub(super) fn kill_plugins(&self, Blow { node, mut random, .. }: Blow) {
+    pub(super) fn kill_plugins(&self, Choices { node, mut random, .. }: Choices) {
         let (mut killer, mut plugins, mut killed) = (self.killer(node), self.new_plugins(node), Vec::new());
         self.wait(&format!("a plugin to kill on {node}"), || {
             let start = Instant::now();
-            while killed.len() < PLUGINS_KILLED && start.elapsed() < LONGEST_HUNT {
+            while killed.len() < PLUGINS_KILLED && start.elapsed() < PLUGIN_SEARCH_TIMEOUT {
                 let Some((id, process)) = plugins() else { continue };
                 std::thread::sleep(Duration::from_micros(random.u64(..150).pow(2)));
-                // The primary network's plugins come first, and would otherwise take most of the blows.
+                // The primary network's plugins come first, and would otherwise take most of the kills.
                 let is_wanted = |call: &String| call.starts_with("whereabouts") || random.u8(..4) == 0;
                 if let Some(call) = call_of(&process).filter(|call| !killed.contains(call)).filter(is_wanted) {
                     killer.kill(id);
@@ -56,22 +56,16 @@ impl Soak {
     }
 
     /// Kills one or more of the three daemons while a plugin runs, and waits for their successors.
-    pub(super) fn kill_daemons(&self, Blow { node, mut random, .. }: Blow) {
+    pub(super) fn kill_daemons(&self, Choices { node, mut random, .. }: Choices) {
         let (mut killer, start) = (self.killer(node), Instant::now());
-        let find = |daemon: &str| {
-            let runs = |process: &Path| {
-                std::fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.starts_with(daemon))
-            };
-            // A daemon's child looks the same until it becomes a plugin, but comes later.
-            kernel::processes(&self.root(node)).find(|(_, process)| runs(process)).map(|(id, _)| id)
-        };
+        let find = |daemon: &str| kernel::process_id(&self.root(node), daemon);
         let mut daemons = DAEMONS;
         random.shuffle(&mut daemons);
         let doomed = &daemons[..random.usize(1..=daemons.len())];
         let ids: Vec<_> =
             doomed.iter().map(|daemon| self.wait(&format!("{daemon:?} on {node}"), || find(daemon))).collect();
         let mut plugins = self.new_plugins(node);
-        while plugins().is_none() && start.elapsed() < LONGEST_HUNT {}
+        while plugins().is_none() && start.elapsed() < PLUGIN_SEARCH_TIMEOUT {}
         std::thread::sleep(Duration::from_millis(random.u64(..100)));
         ids.iter().for_each(|id| killer.kill(*id));
         for (daemon, id) in doomed.iter().zip(ids) {
@@ -80,10 +74,10 @@ impl Soak {
     }
 
     /// Takes every free block of the state disk, and each that is freed meanwhile.
-    pub(super) fn fill_disk(&self, blow: &Blow) {
-        let path = self.root(blow.node).join(STATE_DISK).join("filler");
+    pub(super) fn fill_disk(&self, choices: &Choices) {
+        let path = self.root(choices.node).join(STATE_DISK).join("filler");
         let (mut filler, start) = (std::fs::File::create(&path).expect("the filler"), Instant::now());
-        while start.elapsed() < blow.outage + Duration::from_secs(2) {
+        while start.elapsed() < choices.outage + Duration::from_secs(2) {
             if let Err(error) = filler.write_all(&[1; 1 << 16]) {
                 assert_eq!(error.kind(), ErrorKind::StorageFull, "the state disk fails with {error}");
                 std::thread::sleep(Duration::from_millis(20));
@@ -93,49 +87,49 @@ impl Soak {
     }
 
     /// The node's pods stay on the networks, so the namesake of one of them must get other addresses.
-    pub(super) fn cut_node(&self, blow: &Blow) {
-        self.cluster.cut_node(blow.node);
-        self.replace_resident(blow);
-        std::thread::sleep(blow.outage);
-        self.cluster.join_node(blow.node);
+    pub(super) fn cut_node(&self, choices: &Choices) {
+        self.cluster.cut_node(choices.node);
+        self.replace_resident(choices);
+        std::thread::sleep(choices.outage);
+        self.cluster.join_node(choices.node);
     }
 
     /// Half the time, the node is declared dead while it is off, which lets the reconciler free its addresses.
-    pub(super) fn reboot_node(&self, mut blow: Blow) {
+    pub(super) fn reboot_node(&self, mut choices: Choices) {
         let taint = |taints: Value| {
-            self.request("PATCH", &format!("/api/v1/nodes/{}", blow.node), &json!({"spec": {"taints": taints}}));
+            self.request("PATCH", &format!("/api/v1/nodes/{}", choices.node), &json!({"spec": {"taints": taints}}));
         };
-        self.losing_leases(Fault::RebootNode, blow.node, || self.cluster.stop_node(blow.node));
-        if blow.random.bool() {
+        self.losing_leases(Fault::RebootNode, choices.node, || self.cluster.stop_node(choices.node));
+        if choices.random.bool() {
             taint(json!([{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]));
-            self.replace_resident(&blow);
+            self.replace_resident(&choices);
             taint(Value::Null);
         }
-        std::thread::sleep(blow.outage);
-        self.cluster.start_node(blow.node);
+        std::thread::sleep(choices.outage);
+        self.cluster.start_node(choices.node);
         // The next fault needs something to break.
-        let root = self.root(blow.node);
+        let root = self.root(choices.node);
         self.wait("the node's Multus", || root.join("run/multus/multus.sock").exists().then_some(()));
     }
 
     /// Runs a fault after which a DHCP client may be gone with no way to release its lease.
-    pub(super) fn losing_leases(&self, fault: Fault, node: &'static str, deal: impl FnOnce()) {
+    pub(super) fn losing_leases(&self, fault: Fault, node: &'static str, inject: impl FnOnce()) {
         let start = Instant::now();
-        deal();
+        inject();
         self.checker.server().leases.note(Loss { fault, node, time: start..Instant::now() });
     }
 
     /// Does what an operator does about a lost node: deletes a pod of it by force, so that it starts on the other node.
     /// The reconciler runs in between. The other node's resident comes the opposite way, so each always has one.
-    fn replace_resident(&self, blow: &Blow) {
+    fn replace_resident(&self, choices: &Choices) {
         let mut residents = lock(&self.residents);
         residents.iter().for_each(|pod| self.force_delete_pod(pod));
-        self.reconcile(blow.other_node);
+        self.reconcile(choices.other_node);
         for pod in residents.iter_mut() {
-            let node = if pod.node == blow.node { blow.other_node } else { blow.node };
+            let node = if pod.node == choices.node { choices.other_node } else { choices.node };
             *pod = self.create_pod(&pod.tag.name, node, &Network::ALL);
         }
-        residents.iter().filter(|pod| pod.node == blow.other_node).for_each(|pod| drop(self.wait_running(pod)));
+        residents.iter().filter(|pod| pod.node == choices.other_node).for_each(|pod| drop(self.wait_running(pod)));
     }
 
     /// Each call looks at the node once, and gives a plugin that no earlier call gave.
