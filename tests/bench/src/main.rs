@@ -10,7 +10,7 @@ mod whereabouts;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 
@@ -18,10 +18,16 @@ use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
 
-/// Each with its name, and the executables that it needs of both sides.
-const SECTIONS: [(&str, Section, &str); 5] = [
+/// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
+const SECTIONS: [(&str, Section, &str); 11] = [
     ("plugins", plugins::run, "bridge macvlan portmap static"),
-    ("whereabouts", whereabouts::run, "whereabouts"),
+    ("whereabouts/single", whereabouts::single::run, "whereabouts"),
+    ("whereabouts/bursts", whereabouts::bursts::run, "whereabouts"),
+    ("whereabouts/full-range", whereabouts::full_range::run, "whereabouts"),
+    ("whereabouts/beside", whereabouts::beside::run, "whereabouts"),
+    ("whereabouts/watches", whereabouts::watches::run, "whereabouts"),
+    ("whereabouts/load", whereabouts::load::run, "whereabouts"),
+    ("whereabouts/large", whereabouts::large::run, "whereabouts"),
     (
         "multus",
         multus::run,
@@ -44,7 +50,7 @@ struct Bench {
     #[arg(long)]
     quick: bool,
     /// Run only these sections
-    #[arg(value_parser = SECTIONS.map(|(name, ..)| name))]
+    #[arg(value_parser = SECTIONS.iter().map(|(name, ..)| *name).chain(["whereabouts"]).collect::<Vec<_>>())]
     sections: Vec<String>,
 }
 
@@ -89,7 +95,9 @@ fn folder(text: &str) -> std::io::Result<PathBuf> {
 fn main() -> ExitCode {
     let bench = Bench::parse();
     let mut sections = SECTIONS.to_vec();
-    sections.retain(|(name, ..)| bench.sections.is_empty() || bench.sections.iter().any(|chosen| chosen == name));
+    let is_chosen =
+        |name: &str| bench.sections.iter().any(|chosen| chosen == name || name.split('/').next() == Some(chosen));
+    sections.retain(|(name, ..)| bench.sections.is_empty() || is_chosen(name));
     for dir in bench.peer.iter().chain([&bench.bin]) {
         let mut needed = sections.iter().flat_map(|(.., programs)| programs.split(' '));
         if let Some(missing) = needed.find(|program| !dir.join(program).is_file()) {
@@ -101,7 +109,11 @@ fn main() -> ExitCode {
         }
     }
     Row::print_header();
-    sections.iter().for_each(|(_, run, _)| run(&bench));
+    for (name, run, _) in sections {
+        let started = Instant::now();
+        run(&bench);
+        eprintln!("{name} took {:.0?}", started.elapsed());
+    }
     let failures = bench.both(|side| Figure::Count(call::failed(side) as f64));
     Row::new("Whereabouts and Multus calls that failed and were repeated", failures)
         .target(Target::AtMost(0.0))

@@ -15,7 +15,7 @@ use crate::{Bench, Side};
 
 const RECORDS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system";
 const RESERVATIONS: &str = "overlappingrangeipreservations";
-const MARKS: &str = "whereabouts.braid/v1";
+const OWNER_ANNOTATION: &str = "whereabouts.braid/v1";
 const PODS_PER_NODE: usize = 100;
 const POOLS: usize = 4;
 
@@ -108,14 +108,15 @@ fn hold(api: &ApiServer, side: Side<'_>, addresses: usize) {
     call.del();
     model["metadata"].as_object_mut().expect("metadata").remove("resourceVersion");
     let marks: Value =
-        serde_json::from_str(model["metadata"]["annotations"][MARKS].as_str().expect("marks")).expect("JSON");
+        serde_json::from_str(model["metadata"]["annotations"][OWNER_ANNOTATION].as_str().expect("marks"))
+            .expect("JSON");
     let range = |pool: usize| format!("10.{pool}.0.0/16");
     let reservation = |n: usize| {
         let ((pool, _, address), mut copy, mut marks) = (place(n), model.clone(), marks.clone());
         (marks["holder"], marks["podUid"], marks["node"]) = (holder(n), uid(0, n).into(), node_name(n).into());
         marks["pool"]["subnet"] = range(pool).into();
         (copy["metadata"]["name"], copy["metadata"]["uid"]) = (address.to_string().into(), uid(1, n).into());
-        copy["metadata"]["annotations"][MARKS] = marks.to_string().into();
+        copy["metadata"]["annotations"][OWNER_ANNOTATION] = marks.to_string().into();
         (copy["spec"]["containerid"], copy["spec"]["podref"]) = (holder(n)["id"].take(), holder(n)["podref"].take());
         copy
     };

@@ -20,6 +20,11 @@ impl Figure {
         Self::Time(times[times.len() / 2], Some(times[(times.len() * 95).div_ceil(100) - 1]))
     }
 
+    /// A count, shared among `count` calls, pods or agents.
+    pub fn each(total: usize, count: usize) -> Self {
+        Self::Count(total as f64 / count as f64)
+    }
+
     fn value(self) -> f64 {
         match self {
             Self::Time(time, _) => time.as_secs_f64(),
@@ -44,7 +49,7 @@ impl Display for Figure {
             Self::Time(median, Some(tail)) => write!(f, "{} (p95 {})", time(median), time(tail)),
             Self::Time(total, None) => f.write_str(&time(total)),
             Self::Mib(mib) => write!(f, "{mib:.1} MiB"),
-            Self::Count(count) => write!(f, "{}", (count * 10.0).round() / 10.0),
+            Self::Count(count) => write!(f, "{}", (count * 100.0).round() / 100.0),
         }
     }
 }
@@ -99,7 +104,7 @@ impl Row {
     pub fn print(self) {
         let ours = self.ours.value();
         let gain = self.peer.map(|peer| peer.value() / ours);
-        let excess = self.reference.map(|(_, figure)| ours / figure.value());
+        let excess = self.reference.map(|(_, figure)| if ours == figure.value() { 1.0 } else { ours / figure.value() });
         let target = self.target.map(|target| {
             let (aim, met) = match target {
                 Target::TimesBetter(times) => (format!("{times}× better"), gain.map(|gain| gain >= times)),

@@ -10,9 +10,12 @@ use crate::report::Row;
 
 const AT_ONCE: usize = 6;
 
-pub(super) fn run(bench: &Bench, api: &ApiServer) {
+pub(crate) fn run(bench: &Bench) {
     let (ours, Some(theirs)) = (bench.braid(), bench.upstream()) else { return };
-    let site = Site::new(api, Storage::Pool);
+    let api = &ApiServer::start();
+    // Default settings. The controller is told of upstream, as it would see its pods in a cluster.
+    let site = Site::new(api, Storage::Auto);
+    let _controller = site.start_controller(ours, &["--upstream-nodes"]);
     let nodes = [(ours, "served"), (theirs, "theirs"), (ours, "alone"), (theirs, "theirs-too")];
     let lots = [1, 2].map(|lot| nodes.map(|(side, name)| site.node(side, &format!("{name}-{lot}"))));
     let count = bench.scale(40);

@@ -6,31 +6,52 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use braid_cluster::{Credentials, Reservation};
-use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, wait_until};
+use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, text, wait_until};
 use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use crate::Side;
 use crate::call::Call;
 
-const RANGE: &str = "10.0.0.0/14";
-const POOL: &str = "10.0.0.0-14";
+const RANGE: &str = "10.0.0.0/13";
+const POOL: &str = "10.0.0.0-13";
 const FIRST: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
+/// The controller mirrors no larger pool.
+const LARGEST_MIRROR: usize = 10_000;
+/// The pod whose reservation is copied. Its number appears nowhere else in the object.
+const MODEL_POD: usize = 987_654_321;
+/// Pods from this number on are used only to warm an agent up.
+const WARM_UP_POD: usize = 900_000_000;
+/// Longer than the controller waits before it writes a hint or a pool.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
 const CONF_DIR: &str = "/etc/cni/net.d";
 const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
-const RESERVATIONS: &str = "overlappingrangeipreservations";
+pub(super) const RESERVATIONS: &str = "overlappingrangeipreservations";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Storage {
+    /// The network names none.
+    Auto,
     Pool,
-    /// Upstream ignores the key, and writes the pool all the same.
     PerAddress,
 }
 
+impl Storage {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::Auto => "default settings",
+            Self::Pool => "pool storage",
+            Self::PerAddress => "per-address storage",
+        }
+    }
+}
+
+/// The controller reads every namespace's networks, so there is one site at a time on a server.
 pub(super) struct Site<'a> {
-    api: &'a ApiServer,
+    pub(super) api: &'a ApiServer,
     namespace: String,
     storage: Storage,
+    config: Value,
 }
 
 pub(super) struct Node<'a> {
@@ -42,10 +63,63 @@ pub(super) struct Node<'a> {
 
 impl<'a> Site<'a> {
     pub(super) fn new(api: &'a ApiServer, storage: Storage) -> Self {
+        Self::with_size(api, storage, None)
+    }
+
+    /// With `size`, the range ends after that many addresses.
+    pub(super) fn with_size(api: &'a ApiServer, storage: Storage, size: Option<usize>) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let namespace = format!("site{}", COUNT.fetch_add(1, Ordering::Relaxed));
         api.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": namespace}})));
-        Self { api, namespace, storage }
+        let mut ipam = json!({"type": "whereabouts", "range": RANGE});
+        match storage {
+            Storage::Auto => {}
+            Storage::Pool => ipam["storage"] = "pool".into(),
+            Storage::PerAddress => ipam["storage"] = "per-address".into(),
+        }
+        if let Some(size) = size {
+            ipam["range_end"] = address(size).to_string().into();
+        }
+        let config = json!({"cniVersion": "1.0.0", "name": "net", "type": "whereabouts", "ipam": ipam});
+        api.create_network(&namespace, "net", &config);
+        Self { api, namespace, storage, config }
+    }
+
+    /// Starts Braid's controller, and waits until the nodes can rely on it. Upstream has none.
+    pub(super) fn controller(&self, side: Side<'_>) -> Option<Daemon> {
+        side.is_braid.then(|| {
+            let controller = self.start_controller(side, &[]);
+            controller.wait_for_log("mirroring IPPools");
+            let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
+            let is_usable = |lease: &Value| {
+                serde_json::from_str::<Value>(text(&lease["metadata"]["annotations"]["whereabouts.braid/hint"]))
+                    .is_ok_and(|hint| {
+                        hint["pool"] == POOL && (hint["mirrored"] == true || self.storage != Storage::Auto)
+                    })
+            };
+            wait_until("the range's hint", || self.api.list(&leases).iter().any(is_usable));
+            controller
+        })
+    }
+
+    pub(super) fn start_controller(&self, side: Side<'_>, flags: &[&str]) -> Daemon {
+        let mut command = self.api.host().command(side.dir.join("braid-controller"));
+        command.arg("--kubeconfig").arg(self.api.controller_kubeconfig()).args(flags);
+        command.env("WHEREABOUTS_NAMESPACE", &self.namespace);
+        let controller = Daemon::start(command);
+        controller.wait_for_log("leading");
+        controller
+    }
+
+    /// Has each node use the range once, and waits until the controller has caught up with that.
+    pub(super) fn warm_up(&self, nodes: &[Node<'_>]) {
+        in_parallel(&Vec::from_iter(nodes.iter().zip(WARM_UP_POD..)), 4, |(node, pod)| add(&node.pod(*pod)));
+        self.settle();
+    }
+
+    /// Waits until the controller has written what earlier calls gave it to write.
+    pub(super) fn settle(&self) {
+        std::thread::sleep(SETTLING_TIME);
     }
 
     /// A node with the side's plugin installed.
@@ -58,11 +132,8 @@ impl<'a> Site<'a> {
         host.write(KUBECONFIG, kubeconfig.to_string());
         let flat_file = json!({"kubernetes": {"kubeconfig": KUBECONFIG}, "log_level": "error"});
         host.write(&format!("{CONF_DIR}/whereabouts.d/whereabouts.conf"), flat_file.to_string());
-        let storage = if self.storage == Storage::Pool { "pool" } else { "per-address" };
-        let config = json!({"cniVersion": "1.0.0", "name": "net", "type": "whereabouts",
-            "ipam": {"type": "whereabouts", "range": RANGE, "storage": storage}});
         // One namespace serves all the node's sandboxes: an IPAM plugin only looks at it.
-        let call = Cni::new(&host.sandbox("shared"), &config).path(&[side.dir]).env("NODENAME", name);
+        let call = Cni::new(&host.sandbox("shared"), &self.config).path(&[side.dir]).env("NODENAME", name);
         Node { host, name: name.to_owned(), side, call }
     }
 
@@ -74,24 +145,25 @@ impl<'a> Site<'a> {
     pub(super) fn hold(&self, side: Side<'_>, offsets: impl IntoIterator<Item = usize>) {
         let offsets = Vec::from_iter(offsets);
         let Some(&last) = offsets.last() else { return };
-        let call = self.node(side, "elsewhere").pod(0);
+        let call = self.node(side, "elsewhere").pod(MODEL_POD);
         let mut model = self.api.must("GET", &format!("{}/{}", self.path(RESERVATIONS), add(&call).0), None);
         model["metadata"].as_object_mut().expect("metadata").remove("resourceVersion");
         call.cni.del();
 
-        let address = |offset: usize| Ipv4Addr::from_bits(FIRST + u32::try_from(offset).expect("a small offset"));
-        let podref = |offset: usize| format!("default/held-{offset}");
+        let (model, number) = (model.to_string(), |offset: usize| 100_000_000 + offset);
         let copy = |&offset: &usize| {
-            let mut copy = model.clone();
+            let owned = model.replace(&MODEL_POD.to_string(), &number(offset).to_string());
+            let mut copy: Value = serde_json::from_str(&owned).expect("JSON");
             copy["metadata"]["name"] = address(offset).to_string().into();
             copy["metadata"]["uid"] = format!("00000000-0000-4000-8000-{offset:012}").into();
-            copy["spec"]["podref"] = podref(offset).into();
             copy
         };
         self.api.store(RESERVATIONS, offsets.iter().map(copy));
-        if self.storage == Storage::Pool || !side.is_braid {
-            let entry =
-                |&n: &usize| (n.to_string(), json!({"id": format!("{n:f>64}"), "podref": podref(n), "ifname": "net1"}));
+        if self.storage != Storage::PerAddress && offsets.len() <= LARGEST_MIRROR {
+            let entry = |&offset: &usize| {
+                let (id, podref) = (format!("{:064}", number(offset)), format!("default/pod-{}", number(offset)));
+                (offset.to_string(), json!({"id": id, "podref": podref, "ifname": "net1"}))
+            };
             let patch = json!({"spec": {"allocations": offsets.iter().map(entry).collect::<Value>()}});
             self.api.must("PATCH", &format!("{}/{POOL}", self.path("ippools")), Some(&patch));
         }
@@ -127,6 +199,20 @@ impl<'a> Site<'a> {
     fn path(&self, plural: &str) -> String {
         format!("/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/{}/{plural}", self.namespace)
     }
+}
+
+impl Drop for Site<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            let networks =
+                format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", self.namespace);
+            self.api.must("DELETE", &networks, None);
+        }
+    }
+}
+
+fn address(offset: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(FIRST + u32::try_from(offset).expect("a small offset"))
 }
 
 impl Node<'_> {
