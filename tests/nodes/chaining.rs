@@ -11,7 +11,7 @@ use crate::installer::{Installer, configs};
 use crate::site::{BIN_DIR, CONF_DIR, ON_METAL, Site};
 
 /// The daemon looks at its config every second.
-const A_FEW_LOOKS: Duration = Duration::from_secs(3);
+const SEVERAL_POLLS: Duration = Duration::from_secs(3);
 
 /// Each config, with what any rewriting of it would change.
 fn versions(conf_dir: &Path) -> Vec<(PathBuf, u64, i64, i64)> {
@@ -39,7 +39,7 @@ fn a_chained_plugin_is_called_until_its_installer_removes_it_and_nobody_keeps_re
     let earlier = start("before-the-mesh");
 
     let installer = Installer::start(&conf_dir, &site.node_path(ON_METAL, BIN_DIR));
-    std::thread::sleep(A_FEW_LOOKS);
+    std::thread::sleep(SEVERAL_POLLS);
     let settled = versions(&conf_dir);
     let first = start("first");
     assert_eq!(calls("ADD first"), 1, "{settled:?}");
@@ -55,7 +55,7 @@ fn a_chained_plugin_is_called_until_its_installer_removes_it_and_nobody_keeps_re
     installer.stop();
 
     // Its executable has gone too, so no pod would start if Multus put the plugin back.
-    std::thread::sleep(A_FEW_LOOKS);
+    std::thread::sleep(SEVERAL_POLLS);
     let later = start("after-the-mesh");
     let settled = versions(&conf_dir);
     later.delete();

@@ -7,11 +7,11 @@ use crate::site::{BIN_DIR, ON_METAL, Site};
 
 const BUNDLED: &str = "/var/lib/rancher/k3s/data/current/bin";
 const ADDRESS: &str = "10.10.0.11";
-const EARLY: (&str, u16) = ("before-braid", 18080);
+const POD_BEFORE_BRAID: (&str, u16) = ("before-braid", 18080);
 
 /// Starts a pod whose host port k3s's own portmap opens.
 pub fn start_pod_before_braid(cluster: &Cluster) {
-    serve(cluster, EARLY).wait_running();
+    serve(cluster, POD_BEFORE_BRAID).wait_running();
 }
 
 /// A pod that answers with its name on a host port.
@@ -53,7 +53,7 @@ fn a_host_port_works_and_its_rules_go_with_the_pod() {
 
 #[test]
 fn the_rules_of_a_pod_from_before_braid_go_with_it() {
-    assert_port_works_and_goes_with_its_pod(&Site::with(ON_METAL), EARLY);
+    assert_port_works_and_goes_with_its_pod(&Site::with(ON_METAL), POD_BEFORE_BRAID);
 }
 
 #[test]

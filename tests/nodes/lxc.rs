@@ -12,7 +12,7 @@ const AGENT: &str = "rke2-multus-rke2-whereabouts";
 const DHCP: &str = "rke2-multus-dhcp-daemon";
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
 /// A stand-in for a runtime that loses the DEL, so that only a sweep frees an address: macvlan, with that verb left out.
-const LOSSY: &str = "macvlan-without-del";
+const PLUGIN_WITHOUT_DEL: &str = "macvlan-without-del";
 
 /// The reserved addresses, by pod.
 fn reserved(cluster: &Cluster) -> BTreeMap<String, IpAddr> {
@@ -35,8 +35,11 @@ fn addresses(pod: &ClusterPod<'_>) -> [IpAddr; 2] {
 fn live_addresses_outlast_sweeps_and_daemons_and_those_of_an_earlier_start_are_freed() {
     let site = Site::with(IN_LXC);
     let script = format!(r#"'#!/bin/sh' '[ "$CNI_COMMAND" = DEL ] || exec {BIN_DIR}/macvlan'"#);
-    site.on_node(IN_LXC, &format!("cd {BIN_DIR}; printf '%s\\n' {script} >{LOSSY}; chmod +x {LOSSY}"));
-    site.create_macvlan("pair", LOSSY, &json!({"type": "whereabouts", "range": "10.70.0.1-10.70.0.2/24"}));
+    site.on_node(
+        IN_LXC,
+        &format!("cd {BIN_DIR}; printf '%s\\n' {script} >{PLUGIN_WITHOUT_DEL}; chmod +x {PLUGIN_WITHOUT_DEL}"),
+    );
+    site.create_macvlan("pair", PLUGIN_WITHOUT_DEL, &json!({"type": "whereabouts", "range": "10.70.0.1-10.70.0.2/24"}));
     site.create_macvlan("lan", "macvlan", &json!({"type": "dhcp", "suppress": ["gateway"]}));
     let server = site.start_dhcp_server();
     let start = |name| {

@@ -14,7 +14,7 @@ use super::workload::{STICKY_POD, Workload};
 use crate::wait::wait_for_equal;
 
 /// No pod may get one of these events.
-const HARM: [&str; 4] = ["AddressLost", "DuplicateAddress", "DHCPLeaseLost", "NetworksMissing"];
+const FORBIDDEN_EVENTS: [&str; 4] = ["AddressLost", "DuplicateAddress", "DHCPLeaseLost", "NetworksMissing"];
 
 pub struct Auditor<'a> {
     cluster: &'a Cluster,
@@ -48,7 +48,8 @@ impl<'a> Auditor<'a> {
         self.check_records(&holders);
         self.check_leases(&holders);
         let events = self.cluster.get(&["events"]);
-        let harm: Vec<_> = items(&events["items"]).filter(|event| HARM.contains(&text(&event["reason"]))).collect();
+        let harm: Vec<_> =
+            items(&events["items"]).filter(|event| FORBIDDEN_EVENTS.contains(&text(&event["reason"]))).collect();
         assert!(harm.is_empty(), "{harm:#?}");
         self.sandboxes = sandboxes;
     }
@@ -88,7 +89,7 @@ impl<'a> Auditor<'a> {
             let held = holders.iter().filter(|(address, _)| networks.contains(&Network::of(**address).unwrap()));
             held.map(|(address, (pod, _))| (*address, format!("default/{pod}"))).collect()
         };
-        let reserved = held_in(&[Network::Pool, Network::Sticky, Network::Sliced, Network::PerAddress]);
+        let reserved = held_in(&[Network::Auto, Network::Pool, Network::Sticky, Network::Sliced, Network::PerAddress]);
         wait_for_equal("the reservations", &reserved, || {
             let reservations = self.cluster.get(&["overlappingrangeipreservations", "-A"]);
             let holder = |reservation: &Value| {
@@ -97,20 +98,24 @@ impl<'a> Auditor<'a> {
             };
             items(&reservations["items"]).map(holder).collect()
         });
-        wait_for_equal("the pools' entries", &held_in(&[Network::Pool, Network::Sticky, Network::Sliced]), || {
-            let mut entries = BTreeMap::new();
-            for pool in items(&self.cluster.get(&["ippools", "-A"])["items"]) {
-                let range: IpNet = text(&pool["spec"]["range"]).parse().unwrap();
-                for (offset, entry) in pool["spec"]["allocations"].as_object().into_iter().flatten() {
-                    let address = match range.addr() {
-                        IpAddr::V4(first) => IpAddr::V4((first.to_bits() + offset.parse::<u32>().unwrap()).into()),
-                        IpAddr::V6(first) => IpAddr::V6((first.to_bits() + offset.parse::<u128>().unwrap()).into()),
-                    };
-                    entries.insert(address, text(&entry["podref"]).to_owned());
+        wait_for_equal(
+            "the pools' entries",
+            &held_in(&[Network::Auto, Network::Pool, Network::Sticky, Network::Sliced]),
+            || {
+                let mut entries = BTreeMap::new();
+                for pool in items(&self.cluster.get(&["ippools", "-A"])["items"]) {
+                    let range: IpNet = text(&pool["spec"]["range"]).parse().unwrap();
+                    for (offset, entry) in pool["spec"]["allocations"].as_object().into_iter().flatten() {
+                        let address = match range.addr() {
+                            IpAddr::V4(first) => IpAddr::V4((first.to_bits() + offset.parse::<u32>().unwrap()).into()),
+                            IpAddr::V6(first) => IpAddr::V6((first.to_bits() + offset.parse::<u128>().unwrap()).into()),
+                        };
+                        entries.insert(address, text(&entry["podref"]).to_owned());
+                    }
                 }
-            }
-            entries
-        });
+                entries
+            },
+        );
         assert_eq!(slices(self.cluster), self.slices);
     }
 

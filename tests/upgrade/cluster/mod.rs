@@ -12,7 +12,7 @@ use std::time::Instant;
 use braid_testkit::{Cluster, NODES};
 
 use self::audit::Auditor;
-use self::networks::Network::{self, Dhcp, PerAddress, Pool, Sliced, Sticky};
+use self::networks::Network::{self, Auto, Dhcp, PerAddress, Pool, Sliced, Sticky};
 use self::wire::{DhcpServer, Ping};
 use self::workload::{Pod, Workload};
 use crate::release::Build::{self, Current, LastRelease};
@@ -27,7 +27,7 @@ const PHASES: [[Build; 2]; 5] = [
     [LastRelease, LastRelease],
 ];
 
-const NETWORKS: [Network; 4] = [Pool, PerAddress, Sliced, Dhcp];
+const NETWORKS: [Network; 5] = [Auto, Pool, PerAddress, Sliced, Dhcp];
 
 #[test]
 fn an_upgrade_and_a_rollback_lose_duplicate_and_interrupt_nothing() {
@@ -45,6 +45,9 @@ fn an_upgrade_and_a_rollback_lose_duplicate_and_interrupt_nothing() {
         eprintln!("after {:.0?}, phase {phase}: {builds:?}", start.elapsed());
         if phase > 0 {
             change_one_node(&cluster, &mut workload, phase);
+        }
+        if builds == [Current, LastRelease] || builds == [Current, Current] {
+            rollout::wait_until_mirrored(&cluster, "10.60.0.0-24");
         }
         for (name, ..) in visitors.extract_if(.., |(_, node, maker)| builds[*node] != *maker) {
             workload.delete(&name);

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Network {
+    /// Names no storage, so it is `pool` to the last release and `auto` to this build.
+    Auto,
     Pool,
     PerAddress,
     Sticky,
@@ -16,10 +18,11 @@ pub enum Network {
 }
 
 impl Network {
-    const ALL: [Self; 5] = [Self::Pool, Self::PerAddress, Self::Sticky, Self::Sliced, Self::Dhcp];
+    const ALL: [Self; 6] = [Self::Auto, Self::Pool, Self::PerAddress, Self::Sticky, Self::Sliced, Self::Dhcp];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::Pool => "pool",
             Self::PerAddress => "per-address",
             Self::Sticky => "sticky",
@@ -31,6 +34,7 @@ impl Network {
     /// The fabric's address in each of the network's subnets. An interface has one address from each.
     pub fn subnets(self) -> Vec<IpNet> {
         let subnets: &[&str] = match self {
+            Self::Auto => &["10.60.0.254/24"],
             Self::Pool => &["10.61.0.254/24"],
             Self::PerAddress => &["10.62.0.254/24", "fd00:62::ffff/64"],
             Self::Sticky => &["10.63.0.254/24"],
@@ -48,6 +52,7 @@ impl Network {
     fn ipam(self) -> Value {
         let ranges: Vec<_> = self.subnets().iter().map(|subnet| json!({"range": subnet.trunc().to_string()})).collect();
         match self {
+            Self::Auto => json!({"type": "whereabouts", "ipRanges": ranges}),
             Self::Pool => json!({"type": "whereabouts", "ipRanges": ranges, "storage": "pool"}),
             Self::PerAddress => json!({"type": "whereabouts", "ipRanges": ranges, "storage": "per-address"}),
             Self::Sticky => json!({"type": "whereabouts", "ipRanges": ranges, "sticky": true}),

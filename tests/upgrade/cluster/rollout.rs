@@ -96,6 +96,18 @@ pub fn replace_daemons(cluster: &Cluster, node: &str, meanwhile: impl FnOnce()) 
     });
 }
 
+/// Waits until the controller has told the nodes that they may leave the pool to it.
+pub fn wait_until_mirrored(cluster: &Cluster, pool: &str) {
+    cluster.wait(&format!("the controller to mirror {pool}"), || {
+        let leases = cluster.get(&["leases", "-n", "kube-system"]);
+        let annotated =
+            |key| items(&leases["items"]).filter_map(move |lease| lease["metadata"]["annotations"][key].as_str());
+        let mut hints = annotated("whereabouts.braid/hint").map(|hint| serde_json::from_str::<Value>(hint).unwrap());
+        annotated("whereabouts.braid/mirroring").next()?;
+        hints.find(|hint| hint["pool"] == pool && hint["mirrored"] == true).map(drop)
+    });
+}
+
 /// Two builds can have one version, so this compares the bytes of the running daemons and of the installed plugins.
 pub fn assert_runs(cluster: &Cluster, node: &str, build: Build) {
     let script = format!(

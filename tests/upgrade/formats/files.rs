@@ -44,7 +44,7 @@ fn the_daemons_carry_on_from_the_files() {
 fn the_last_releases_daemons_carry_on_from_this_builds_files() {
     versions();
     let node = Node::new(Current);
-    state::bring_about(&node, Current);
+    state::create_state(&node, Current);
     node.install_plugins(LastRelease);
     carry_on(&node, LastRelease);
 }

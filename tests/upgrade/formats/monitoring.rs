@@ -51,13 +51,13 @@ fn with_sorted_labels(series: &str) -> String {
 fn cause_everything(node: &Node, build: Build) -> Vec<Daemon> {
     state::set_up(node, build);
     let multus = node.start_with(build, Service::Multus, "--hot-plug");
-    let daemons = [multus, befall_addresses(node, build), befall_a_lease(node, build)];
-    befall_interfaces(node);
+    let daemons = [multus, cause_address_events(node, build), cause_lease_events(node, build)];
+    cause_interface_events(node);
     let thin = start_thin_mode(node, build, "--cni-conf-dir=/opt/cni");
     daemons.into_iter().chain([thin]).collect()
 }
 
-fn befall_addresses(node: &Node, build: Build) -> Daemon {
+fn cause_address_events(node: &Node, build: Build) -> Daemon {
     // With no agent to notice, a running pod's address is given to another.
     for pod in ["loser", "winner"] {
         API.must("DELETE", RESERVATIONS, None);
@@ -77,7 +77,7 @@ fn befall_addresses(node: &Node, build: Build) -> Daemon {
     agent
 }
 
-fn befall_a_lease(node: &Node, build: Build) -> Daemon {
+fn cause_lease_events(node: &Node, build: Build) -> Daemon {
     let rebind_soon = "--dhcp-option=option:T2,6";
     let (server, daemon) = (node.dhcp_server(&[rebind_soon]), node.start(build, Service::Dhcp));
     for pod in ["leaving", "leasing"] {
@@ -97,7 +97,7 @@ fn befall_a_lease(node: &Node, build: Build) -> Daemon {
     daemon
 }
 
-fn befall_interfaces(node: &Node) {
+fn cause_interface_events(node: &Node) {
     create_pod("lost", "absent");
     node.call("lost").must_fail("ADD");
     create_pod("edited", "misspelt");

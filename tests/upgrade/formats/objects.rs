@@ -20,7 +20,7 @@ const PARTS: [(&str, &[&str]); 4] = [
 fn the_same_work_makes_objects_of_the_same_names_and_keys() {
     let versions = versions();
     let node = Node::new(Current);
-    state::bring_about(&node, Current);
+    state::create_state(&node, Current);
     for (fixtures, (collection, pointers)) in versions.iter().flat_map(|each| PARTS.map(|parts| (each, parts))) {
         let parts = |objects: &[Value]| -> Value {
             let parts =

@@ -56,7 +56,7 @@ pub fn set_up(node: &Node, build: Build) {
 }
 
 /// Leaves the node as the table above describes it, with no daemon running.
-pub fn bring_about(node: &Node, build: Build) {
+pub fn create_state(node: &Node, build: Build) {
     set_up(node, build);
     // So that node1 does not have the slice that a fresh start would give it.
     create_node("node0");
@@ -99,7 +99,7 @@ pub fn bring_about(node: &Node, build: Build) {
 
 pub fn capture(fixtures: &Fixtures) {
     let node = Node::new(Build::LastRelease);
-    bring_about(&node, Build::LastRelease);
+    create_state(&node, Build::LastRelease);
     fixtures.save_tree("node/files", &node.host, "/etc/cni /var/lib/cni /run/cni", without_credentials);
     fixtures.write("node/dnsmasq.leases", node.host.read(SERVER_LEASES).unwrap());
     let links = SANDBOXES.map(|pod| (pod, links::describe(&node.sandbox(pod).ip("address"))));
