@@ -15,6 +15,8 @@ pub(crate) fn run(bench: &Bench) {
         let _agents = in_parallel(&nodes, 4, Node::agent);
         Burst::of(bench, api, &nodes, pods)
     };
+    // A new API server is slow at first, which would flatter whichever range came second.
+    fill(None);
     let roomy = fill(None);
     let failed_before = call::failed(braid);
     let exact = fill(Some(pods));

@@ -45,7 +45,8 @@ impl Costs {
 
 pub(crate) fn run(bench: &Bench) {
     let (api, held) = (&ApiServer::start(), bench.scale(250_000));
-    let [empty, large] = [0, held].map(|held| Costs::with_held(bench, api, held));
+    // A new API server is slow at first, which would flatter the large range.
+    let [_, empty, large] = [0, 0, held].map(|held| Costs::with_held(bench, api, held));
     let row = |what: &str, figure: fn(&Costs) -> Figure| {
         Row::new(format!("{what}, {held} held"), (figure(&large), None)).reference("an empty range", figure(&empty))
     };

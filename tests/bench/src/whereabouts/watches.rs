@@ -9,8 +9,8 @@ use super::traffic::Traffic;
 use crate::Bench;
 use crate::report::{Figure, Row, Target};
 
-/// One hint a second for the range, and a renewal of the controller's Lease every five.
-const LEASE_WRITES_A_SECOND: f64 = 1.2;
+/// The controller's limits: five hints a second while a range runs out, and a renewal of its Lease every five seconds.
+const LEASE_WRITES_A_SECOND: f64 = 5.2;
 
 struct Events {
     for_each_pod: Figure,
