@@ -19,6 +19,8 @@ pub const CONTROLLER_LEASE: &str = "braid-controller";
 pub const MIRRORING: &str = "whereabouts.braid/mirroring";
 /// Its annotation that says why the controller makes no such promise.
 pub const REASON: &str = "whereabouts.braid/reason";
+/// Its annotation with the number of reservations.
+pub const RESERVATIONS: &str = "whereabouts.braid/reservations";
 /// The label of a hint's Lease, and its annotation with the [`Hint`] as JSON.
 pub const HINT: &str = "whereabouts.braid/hint";
 /// How long a promise lasts.
@@ -32,6 +34,7 @@ pub struct ControllerStatus {
     /// When it last promised to mirror.
     pub promised: Option<Timestamp>,
     pub reason: Option<String>,
+    pub reservations: Option<u64>,
 }
 
 impl ControllerStatus {
@@ -42,6 +45,7 @@ impl ControllerStatus {
             renewed: spec.and_then(|spec| spec.renew_time.as_ref()).map(|time| time.0),
             promised: annotation(&lease.metadata, MIRRORING).and_then(|time| time.parse().ok()),
             reason: annotation(&lease.metadata, REASON).cloned(),
+            reservations: annotation(&lease.metadata, RESERVATIONS).and_then(|count| count.parse().ok()),
         }
     }
 
@@ -80,6 +84,9 @@ pub struct Hint {
     pub free: String,
     /// Whether `free` has every free address of the pool's ranges.
     pub complete: bool,
+    /// When several nodes were last claiming at once. For a moment after that, the lowest address is a poor choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub contended: Option<Timestamp>,
     /// The pods, by name, whose addresses a later pod of the same name inherits.
     pub inheritable: DigestSet,
     /// Present if the subnet has reservations under another `network_name`: the networks that are known to have left

@@ -6,6 +6,7 @@ use braid_cluster::{ApiError, Failure, Meta, Object, Query, Reservation, Reserva
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::ownership::{self, Ownership};
@@ -62,14 +63,23 @@ impl Store {
     }
 
     /// Braid's reservations that have a label with this value, under any `network_name`.
-    pub(crate) async fn owned(&self, label: &str, value: &str) -> Result<Vec<(IpAddr, Ownership, Meta)>, Error> {
-        let mut found = Vec::new();
-        self.each_reservation(Some(&format!("{label}={value}")), |Object { metadata, .. }| {
+    ///
+    /// To select by label the API server goes through every reservation. `from_cache` keeps that out of etcd.
+    pub(crate) async fn owned(
+        &self,
+        label: &str,
+        value: &str,
+        from_cache: bool,
+    ) -> Result<Vec<(IpAddr, Ownership, Meta)>, Error> {
+        let (mut found, labels) = (Vec::new(), format!("{label}={value}"));
+        let note = |Object { metadata, .. }: Object<IgnoredAny>| {
             let Some(owner) = Ownership::in_annotations(&metadata.annotations) else { return };
             let reading = reservation_readings(&metadata.name).find(|(scope, _)| *scope == owner.pool.network_name);
             found.extend(reading.map(|(_, address)| address).map(|address| (address, owner, metadata)));
-        })
-        .await?;
+        };
+        self.api
+            .list::<Reservation, _>(Query { labels: Some(&labels), from_cache, ..self.small_objects() }, note)
+            .await?;
         Ok(found)
     }
 

@@ -67,6 +67,8 @@ pub struct Query<'a> {
     pub fields: Option<&'a str>,
     /// The objects are known to be small, so that the first page need not be a short one.
     pub small: bool,
+    /// A slightly old answer will do, which the API server gives from memory. It comes whole, so few objects must match.
+    pub from_cache: bool,
 }
 
 impl<'a> Query<'a> {
@@ -106,8 +108,11 @@ impl Pager {
             (if query.small { MAX_PAGE_OBJECTS } else { FIRST_PAGE_OBJECTS }, 0, Vec::new());
         loop {
             (params.limit, requests) = (limit.try_into().ok(), requests + 1);
+            if query.from_cache {
+                (params.limit, params.resource_version) = (None, Some("0".to_owned()));
+            }
             let list = if K::metadata_api() { collection.list_metadata(&params) } else { collection.list(&params) };
-            let max_bytes = if limit == 1 { usize::MAX } else { MAX_PAGE_BYTES };
+            let max_bytes = if limit == 1 || query.from_cache { usize::MAX } else { MAX_PAGE_BYTES };
             let Some(page) = request(&action, self.timeout, self.read::<Page<T>>(list, &mut body, max_bytes)).await?
             else {
                 limit = limit.div_ceil(4);

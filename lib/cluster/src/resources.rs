@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::{Deserialize, Serialize, Serializer};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::Meta;
 
 /// A network that pods can ask for.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -56,8 +58,18 @@ pub struct PoolEntry {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Reservation {
+    /// It is read without its labels and managed fields, which are most of it.
+    #[serde(deserialize_with = "trimmed")]
     pub metadata: ObjectMeta,
     pub spec: ReservationSpec,
+}
+
+fn trimmed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+    let Meta { name, namespace, uid, resource_version, creation_timestamp, annotations, .. } =
+        Meta::deserialize(deserializer)?;
+    let [name, namespace, uid, resource_version] = [name, namespace, uid, resource_version].map(Some);
+    let (creation_timestamp, annotations) = (creation_timestamp.map(Time), Some(annotations));
+    Ok(ObjectMeta { name, namespace, uid, resource_version, creation_timestamp, annotations, ..ObjectMeta::default() })
 }
 
 /// The spec of a [`Reservation`].

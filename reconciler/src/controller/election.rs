@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use braid_cluster::{ApiError, Failure};
-use braid_ipam::store::hint::{CONTROLLER_LEASE, MIRRORING, REASON};
+use braid_ipam::store::hint::{CONTROLLER_LEASE, MIRRORING, REASON, RESERVATIONS};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -148,6 +148,10 @@ impl<'a> Election<'a> {
         if let Some((key, value)) = said {
             lease.annotations_mut().retain(|key, _| key != MIRRORING && key != REASON);
             lease.annotations_mut().insert(key.to_owned(), value);
+        }
+        if *promise != Promise::Undecided {
+            let count = self.controller.state().reservations.len();
+            lease.annotations_mut().insert(RESERVATIONS.to_owned(), count.to_string());
         }
         let action = format!("write Lease {CONTROLLER_LEASE}");
         let written = match stored {

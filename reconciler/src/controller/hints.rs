@@ -149,6 +149,7 @@ impl State {
             held: taken.count(first, last).try_into().unwrap_or(u64::MAX),
             free: Hint::encode_free(pool.subnet, &free),
             complete,
+            contended: state.contended,
             inheritable: examined.inheritable.clone(),
             separate_networks: state.separate_networks.clone(),
         };

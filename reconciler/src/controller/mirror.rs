@@ -160,7 +160,11 @@ impl Controller {
         let (lasting, may_repair) = {
             let mut state = self.state();
             // Upstream's ADD creates the reservation last, and fails if it exists.
-            let may_repair = !self.upstream_nodes && state.upstream.sign().is_none();
+            let has_upstream = self.upstream_nodes || state.upstream.sign().is_some();
+            // The entries are then likely that network's from before an edit, and its DEL would leave a reservation.
+            let is_beside_pool_only =
+                state.pools.iter().any(|(other, it)| it.pool_only.is_some() && other.touches(pool));
+            let may_repair = !has_upstream && !is_beside_pool_only;
             let Some(known) = state.pools.get_mut(pool) else { return Ok(None) };
             let found = uncovered.iter().map(|(address, holder, _)| (*address, holder.clone())).collect();
             let earlier = std::mem::replace(&mut known.uncovered, found);

@@ -34,6 +34,15 @@ pub(super) struct Reserved {
     pub(super) is_inheritable: bool,
 }
 
+/// What a change to a reservation bears on.
+pub(super) struct Update {
+    /// Each `network_name` and address that its name stands for.
+    pub(super) readings: Vec<(String, IpAddr)>,
+    /// The node that has claimed it, unless it was released.
+    pub(super) node: Option<String>,
+    pub(super) has_new_origin: bool,
+}
+
 impl Reserved {
     pub(super) fn holder(&self) -> Holder {
         let mut parts = self.holder.splitn(3, '\n').map(str::to_owned);
@@ -48,9 +57,8 @@ impl Reserved {
 }
 
 impl Reservations {
-    /// Notes a reservation as it now is, or as gone. Returns each `network_name` and address that it stands for, and
-    /// whether it is the first of its origin.
-    pub(super) fn set(&mut self, found: Reservation, exists: bool) -> (Vec<(String, IpAddr)>, bool) {
+    /// Notes a reservation as it now is, or as gone.
+    pub(super) fn set(&mut self, found: Reservation, exists: bool) -> Update {
         let (name, owner) = (found.metadata.name.as_deref().unwrap_or_default(), Ownership::of(&found.metadata));
         let holder = owner.as_ref().map_or_else(|| holder_in(found.spec), |owner| owner.holder.clone());
         let (mut readings, known_origins) = (Vec::new(), self.origins.len());
@@ -74,7 +82,8 @@ impl Reservations {
             scope.by_address.insert(number(address), reserved);
             scope.addresses.insert(address);
         }
-        (readings, self.origins.len() > known_origins)
+        let node = owner.map(|owner| owner.node).filter(|node| exists && !node.is_empty());
+        Update { readings, node, has_new_origin: self.origins.len() > known_origins }
     }
 
     pub(super) fn get(&self, network_name: &str, address: IpAddr) -> Option<&Reserved> {

@@ -12,12 +12,15 @@ use braid_ipam::store::pools::Generation;
 use braid_ipam::verdicts::{Definition, Relation, Source};
 use braid_netconf::whereabouts::names::PoolId;
 use braid_netconf::whereabouts::{Range, Storage};
+use jiff::Timestamp;
 
 use super::reservations::Reservations;
 use super::upstream::Upstream;
 
 /// How long the changes to a pool are collected before they are mirrored together.
 const BATCH: Duration = Duration::from_secs(1);
+/// A pool is contended when this many nodes claim in it within this time.
+const CONTENDERS: (usize, Duration) = (3, Duration::from_secs(1));
 /// A hint serves at most this many ranges and names, which keeps it small.
 const MAX_LISTED: usize = 64;
 
@@ -63,6 +66,9 @@ pub(super) struct PoolState {
     /// The pool is left alone until then, so that a large one cannot occupy the API server.
     pub(super) resting_until: Instant,
     pub(super) failing_since: Option<Instant>,
+    /// The last few nodes that claimed, each once, and when.
+    claimants: Vec<(String, Instant)>,
+    pub(super) contended: Option<Timestamp>,
     /// How much has happened since the hint was published.
     pub(super) changes: u128,
     /// When the hint was published, and how many free addresses it offered.
@@ -92,8 +98,19 @@ impl PoolState {
             mirror_due: Some(Instant::now()),
             resting_until: Instant::now(),
             failing_since: None,
+            claimants: Vec::new(),
+            contended: None,
             changes: 0,
             published: None,
+        }
+    }
+
+    fn note_claim(&mut self, node: &str) {
+        self.claimants.retain(|(other, at)| other != node && at.elapsed() < CONTENDERS.1);
+        self.claimants.push((node.to_owned(), Instant::now()));
+        if self.claimants.len() == CONTENDERS.0 {
+            self.claimants.remove(0);
+            self.contended = Some(Timestamp::now());
         }
     }
 
@@ -112,12 +129,13 @@ impl State {
         self.current.len() == [Watch::Reservations, Watch::Pools, Watch::Definitions, Watch::Leases, Watch::Pods].len()
     }
 
-    /// Notes that a reservation was written or deleted.
-    pub(super) fn note_change(&mut self, network_name: &str, address: IpAddr) {
+    /// Notes that a reservation was deleted, or written for `node`.
+    pub(super) fn note_change(&mut self, network_name: &str, address: IpAddr, node: Option<&str>) {
         let has_it = |pool: &PoolId| pool.subnet.contains(&address) && pool.network_name == network_name;
         for (_, pool) in self.pools.iter_mut().filter(|(pool, _)| has_it(pool)) {
             pool.changes += 1;
             pool.schedule_mirror();
+            node.inspect(|node| pool.note_claim(node));
         }
     }
 

@@ -18,10 +18,13 @@ use serde::de::DeserializeOwned;
 
 use super::Controller;
 use super::election::Promise;
+use super::reservations::Update;
 use super::state::{State, Watch};
 
 /// Each may have a megabyte of text, and a page is in memory three times while it is read.
 const DEFINITIONS_PER_PAGE: u32 = 10;
+/// For each page etcd counts all the keys that remain, so small pages make a large listing slow.
+const RESERVATIONS_PER_PAGE: u32 = 4000;
 /// How long a pool may go unwritten before the nodes are told to write their own entries.
 const FAILURE_TOLERANCE: Duration = Duration::from_secs(10);
 
@@ -33,7 +36,7 @@ impl Controller {
             self.follow(
                 Watch::Reservations,
                 api.of(),
-                Config::default(),
+                Config::default().page_size(RESERVATIONS_PER_PAGE),
                 |state| state.reservations = Default::default(),
                 note_reservation
             ),
@@ -143,9 +146,9 @@ impl Controller {
 }
 
 fn note_reservation(state: &mut State, reservation: Reservation, exists: bool) {
-    let (readings, has_new_origin) = state.reservations.set(reservation, exists);
+    let Update { readings, node, has_new_origin } = state.reservations.set(reservation, exists);
     state.needs_update |= has_new_origin;
-    readings.iter().for_each(|(network_name, address)| state.note_change(network_name, *address));
+    readings.iter().for_each(|(network_name, address)| state.note_change(network_name, *address, node.as_deref()));
 }
 
 fn note_pool(state: &mut State, stored: PartialObjectMeta<IpPool>, exists: bool) {

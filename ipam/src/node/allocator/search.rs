@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
 
 use super::Target;
@@ -27,6 +28,8 @@ const REFUSALS_PER_LISTING: usize = 12;
 const NEXT_HINT: Duration = Duration::from_millis(400);
 /// How long the rest of a burst waits to hear whether the lowest address is being fought over.
 const FIRST_CLAIM: Duration = Duration::from_secs(1);
+/// How long a pool counts as contended after the controller has last seen that.
+const CONTENDED: Duration = Duration::from_secs(3);
 /// A listing is used for at least this long, and for a hundred times as long as it took.
 const LISTING_LIFETIME: Duration = Duration::from_secs(10);
 /// In a burst a pool changes all the time, and is not read again sooner than this.
@@ -71,6 +74,10 @@ impl<'a> Search<'a> {
         let received = received.filter(|(hint, _)| status.is_alive() || hint.too_large);
         let (hint, subscription) = (received.clone().map(|(hint, _)| hint), subscription.filter(|_| status.is_alive()));
         lock(&state.known).take_in(pool, received);
+        let contended = hint.as_ref().and_then(|hint| hint.contended);
+        if contended.is_some_and(|time| Timestamp::now().duration_since(time).unsigned_abs() < CONTENDED) {
+            lock(&state.known).space.note_contention();
+        }
 
         let (left_behind, tried, picked, first_claim, refusals, is_listed) = Default::default();
         let network = network.clone();

@@ -31,7 +31,7 @@ impl Allocation<'_> {
         let pools = record.network.pools(&self.node.name);
         self.sticky.clear();
         for (address, owner, metadata) in
-            store.owned(ownership::STICKY, &ownership::sticky_label(&record.holder)).await?
+            store.owned(ownership::STICKY, &ownership::sticky_label(&record.holder), false).await?
         {
             if owner.network != record.network.name && !pools.contains(&owner.pool) {
                 continue;

@@ -9,8 +9,9 @@ use std::net::IpAddr;
 
 use braid_cluster::IpPool;
 use braid_host::sandbox::Liveness;
-use futures::StreamExt;
+use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
+use futures::{StreamExt, TryFutureExt};
 use serde_json::Value;
 use tracing::Instrument;
 
@@ -82,8 +83,7 @@ impl Node {
         let _one_at_a_time = self.sweep.auditing.lock().await;
         // The records are read first, so that the objects cannot be older than the ADDs that are checked against them.
         let live = self.live_records()?;
-        let owned = self.store.owned(ownership::NODE, &ownership::digest(&self.name)).await?;
-        let owned: Vec<Owned> = owned.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+        let owned = self.list_owned(&live).await?;
         let mut by_pool = HashMap::<&PoolId, Vec<(&Record, &Holding)>>::new();
         for record in &live {
             record
@@ -121,6 +121,25 @@ impl Node {
         }
         *lock(&self.sweep.open_conflicts) = open;
         away.map(|()| (owned, round.finish().map(|()| given_up)))
+    }
+
+    /// The node's reservations. The listing may be behind, so those that it lacks are read one by one.
+    async fn list_owned(&self, live: &[Record]) -> Result<Vec<Owned>, Error> {
+        let listed = self.store.owned(ownership::NODE, &ownership::digest(&self.name), true).await?;
+        let mut owned: Vec<Owned> = listed.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+        let mut reads = Vec::new();
+        for record in live.iter().filter(|record| !record.is_pool_only()) {
+            for Holding { pool, address, .. } in &record.holdings {
+                if !owned.iter().any(|(at, owner)| at == address && owner.holder.is(&record.holder)) {
+                    reads.push(self.store.reservation(&pool.network_name, *address).map_ok(|found| (*address, found)));
+                }
+            }
+        }
+        for (address, found) in try_join_all(reads).await? {
+            let owner = found.and_then(|found| Ownership::of(&found.metadata));
+            owned.extend(owner.filter(|owner| owner.node == self.name).map(|owner| (address, owner)));
+        }
+        Ok(owned)
     }
 
     async fn repair(&self, listed: &Record, holding: &Holding, found: Found) -> Result<Repaired, Error> {

@@ -44,7 +44,7 @@ const OUTAGE_PERIOD: Duration = Duration::from_secs(1);
 /// To list a node's reservations the API server goes through all of them. So the time between audits grows with their
 /// number, between these bounds.
 const AUDIT_PERIODS: (Duration, Duration) = (Duration::from_secs(15), Duration::from_secs(300));
-const AUDIT_PERIOD_PER_RESERVATION: Duration = Duration::from_millis(10);
+const RESERVATIONS_PER_AUDIT_SECOND: u64 = 100;
 /// Between audits, the newest reservation is read this often.
 const SPOT_CHECK_PERIOD: Duration = Duration::from_secs(20);
 /// Entries with no reservation must be confirmed within the reconciler's grace period.
@@ -172,9 +172,7 @@ impl Node {
                     (checked, audited) = (now.0, now.0);
                     let depth = if is_full { Depth::Pools } else { Depth::Reservations };
                     outcome = self.audit_and_collect(depth, Duration::ZERO).await.and(outcome);
-                    let period =
-                        AUDIT_PERIOD_PER_RESERVATION.as_secs_f64() * self.store.count_reservations().await? as f64;
-                    self.sweep.audit_seconds.store(period as u64, Ordering::Relaxed);
+                    self.pace_audits().await?;
                 }
                 if is_full && !outcome.as_ref().is_err_and(Error::is_transient) {
                     (read_pools, interruptions) = (now.0, Some(now.1));
@@ -188,6 +186,16 @@ impl Node {
                 tokio::time::timeout(if is_away { OUTAGE_PERIOD } else { PERIOD }, self.sweep.interrupted.notified())
                     .await;
         }
+    }
+
+    async fn pace_audits(&self) -> Result<(), Error> {
+        let status = self.controller.status().await?;
+        let count = match status.reservations.filter(|_| status.is_alive()) {
+            Some(count) => count,
+            None => self.store.count_reservations().await?,
+        };
+        self.sweep.audit_seconds.store(count / RESERVATIONS_PER_AUDIT_SECOND, Ordering::Relaxed);
+        Ok(())
     }
 
     /// The records of finished ADDs that have had no DEL.
