@@ -88,7 +88,14 @@ impl<'a> Site<'a> {
     /// Starts Braid's controller, and waits until the nodes can rely on it. Upstream has none.
     pub(super) fn controller(&self, side: Side<'_>) -> Option<Daemon> {
         side.is_braid.then(|| {
-            let controller = self.start_controller(side, &[]);
+            let (mut controller, started) = (self.start_controller(side, &[]), Instant::now());
+            // Listing the largest range can take longer than the kit waits for anything.
+            while started.elapsed() < Duration::from_secs(300)
+                && controller.exited().is_none()
+                && !controller.log().contains("mirroring")
+            {
+                std::thread::sleep(Duration::from_millis(20));
+            }
             controller.wait_for_log("mirroring IPPools");
             let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
             let is_usable = |lease: &Value| {
