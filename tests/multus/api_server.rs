@@ -13,7 +13,7 @@ fn daemon_behind_relay(node: &Node, keys: Value) -> (Daemon, Relay) {
     (daemon_behind(&relay, node, keys), relay)
 }
 
-fn daemon_behind(relay: &Relay, node: &Node, mut keys: Value) -> Daemon {
+pub fn daemon_behind(relay: &Relay, node: &Node, mut keys: Value) -> Daemon {
     let kubeconfig = std::fs::read_to_string(API.kubeconfig()).unwrap().replace(ApiServer::URL, &relay.url);
     node.host.write("/run/kubeconfig", kubeconfig);
     keys["kubeconfig"] = "/run/kubeconfig".into();

@@ -5,6 +5,7 @@ mod attach;
 mod bad_input;
 mod chained;
 mod cluster;
+mod cluster_routes;
 mod hot_plug;
 mod limits;
 mod migration;

@@ -29,9 +29,14 @@ pub struct Node {
 impl Node {
     /// A node with Braid's plugins, a bridge as its primary CNI and a parent link for macvlans.
     pub fn new() -> Self {
+        Self::on(API.host().sibling())
+    }
+
+    /// The same on another host, whose loopback must lead to the API server.
+    pub fn on(host: Host) -> Self {
         static COUNT: AtomicU16 = AtomicU16::new(1);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
-        let node = Self { host: API.host().sibling(), number, name: format!("n{number}") };
+        let node = Self { host, number, name: format!("n{number}") };
         create_namespace(&node.name);
         let plugins = ["bridge", "host-local", "macvlan", "static", "tuning", "passthru", "multus", "multus-shim"];
         let plugins = plugins.map(|name| braid(name).display().to_string()).join(" ");

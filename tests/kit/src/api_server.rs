@@ -83,7 +83,7 @@ impl ApiServer {
         let at = self.dir.path().display();
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --advertise-address=192.0.2.1
-             --endpoint-reconciler-type=none --service-cluster-ip-range=10.43.0.0/24
+             --endpoint-reconciler-type=none --service-cluster-ip-range=10.43.0.0/24,fd00:43::/112
              --tls-cert-file={at}/server.crt --tls-private-key-file={at}/server.key --token-auth-file={at}/tokens
              --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file={at}/accounts.key

@@ -16,7 +16,7 @@ use ipnet::IpNet;
 pub(crate) use self::plan::{Interface, Role};
 use self::plan::{RULE_PRIORITY, SAVED_DEFAULTS_TABLE};
 
-/// Copies the default routes aside, before `default-route` removes any.
+/// Copies the default routes aside, before `default-route` or a later plugin removes any.
 pub(crate) fn save_default_routes(pod: &Netlink) -> Result<()> {
     save(pod, &pod.all_routes()?).map(drop)
 }
@@ -68,8 +68,10 @@ pub(crate) fn remove(pod: &Netlink) -> Result<()> {
 
 fn save(pod: &Netlink, routes: &[Route]) -> Result<Vec<Route>> {
     let mut added = Vec::new();
-    // In reverse, since each goes in front of the one before.
-    for route in routes.iter().rev().filter(|route| route.table == MAIN_TABLE && route.is_default()) {
+    let defaults = routes.iter().filter(|route| route.table == MAIN_TABLE && route.is_default());
+    let (ipv4, ipv6): (Vec<_>, Vec<_>) = defaults.partition(|route| route.destination.addr().is_ipv4());
+    // This keeps their order: IPv4 puts a new route in front of its equals, and IPv6 behind them.
+    for route in ipv4.into_iter().rev().chain(ipv6) {
         let copy = Route { table: SAVED_DEFAULTS_TABLE, ..route.clone() };
         if !routes.iter().any(|other| plan::is_same_path(other, &copy)) {
             pod.add_route(&copy)?;

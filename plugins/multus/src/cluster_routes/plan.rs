@@ -152,3 +152,56 @@ fn defaults(routes: &[Route], table: u32) -> impl Iterator<Item = &Route> {
 fn is_of_family(route: &Route, family: IpAddr) -> bool {
     route.destination.addr().is_ipv4() == family.is_ipv4()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interface(role: Role, link: u32) -> Interface {
+        Interface { role, link, addresses: Vec::new(), gateways: Vec::new(), default_route: None }
+    }
+
+    fn on_link(destination: &str, link: u32) -> Route {
+        Route::new(destination.parse().unwrap(), link)
+    }
+
+    fn default_via(gateway: &str, link: u32) -> Route {
+        Route::default_via(gateway.parse().unwrap(), link)
+    }
+
+    #[test]
+    fn a_primary_that_lost_its_default_route_before_the_key_came_still_has_a_gateway() {
+        let ranges = ["10.43.0.0/16", "fd00:43::/112"].map(|range| range.parse().unwrap());
+        let planned = |primary: &Interface, route| {
+            let routes = range_routes(primary, &ranges, &[route, default_via("192.168.1.1", 3)]);
+            routes.iter().map(ToString::to_string).collect::<Vec<_>>()
+        };
+        let calico = interface(Role::Primary, 2);
+        assert_eq!(planned(&calico, on_link("169.254.1.1/32", 2)), ["10.43.0.0/16 via 169.254.1.1"]);
+        let bridge = Interface { gateways: vec!["10.42.0.1".parse().unwrap()], ..calico };
+        assert_eq!(planned(&bridge, on_link("10.42.0.0/24", 2)), ["10.43.0.0/16 via 10.42.0.1"]);
+        assert_eq!(planned(&bridge, on_link("10.9.0.0/24", 2)), [""; 0]);
+    }
+
+    #[test]
+    fn the_primary_keeps_its_default_route_unless_a_network_with_the_key_has_the_same_metric() {
+        let displaced = |role, priority| {
+            let routes = [default_via("10.42.0.1", 2), Route { priority, ..default_via("192.168.1.1", 3) }];
+            displaced_default_routes(&[interface(Role::Primary, 2), interface(role, 3)], &routes)
+        };
+        assert_eq!(displaced(Role::KeepsClusterRoutes, 0), [default_via("10.42.0.1", 2)]);
+        assert_eq!([displaced(Role::KeepsClusterRoutes, 100), displaced(Role::Other, 0)], [[], []]);
+    }
+
+    #[test]
+    fn an_unplug_gives_the_default_route_back_to_the_last_interface_that_asked_for_it() {
+        let saved = [default_via("192.168.1.1", 3), default_via("10.42.0.1", 2), default_via("fd00::1", 2)]
+            .map(|route| Route { table: SAVED_DEFAULTS_TABLE, ..route });
+        let asked =
+            Interface { default_route: Some(vec!["192.168.1.1".parse().unwrap()]), ..interface(Role::Other, 3) };
+        assert_eq!(
+            restored_default_routes(&[interface(Role::Primary, 2), asked], &saved),
+            [default_via("192.168.1.1", 3), default_via("fd00::1", 2)]
+        );
+    }
+}

@@ -24,6 +24,10 @@ pub(super) async fn follow(daemon: Arc<Daemon>, client: Client) {
         cache.objects.watch(objects, watcher::Config::default(), || changed.notify_one()).await;
     };
     let update = async {
+        // Until then the daemon has not read the runtime's config, which may name ranges.
+        while daemon.health.get().is_err() {
+            tokio::time::sleep(FIRST_BACKOFF).await;
+        }
         let mut backoff = FIRST_BACKOFF;
         loop {
             let daemon = Arc::clone(&daemon);

@@ -216,10 +216,10 @@ impl Engine<'_> {
         for delegate in plan {
             self.check_not_cancelled().map_err(failed)?;
             results.push(self.attach(netlink, delegate)?);
+            if cluster_ranges.is_some() {
+                super::cluster_routes::save_default_routes(netlink).map_err(failed)?;
+            }
             if let Some(default_routes) = &mut default_routes {
-                if cluster_ranges.is_some() {
-                    super::cluster_routes::save_default_routes(netlink).map_err(failed)?;
-                }
                 default_routes.update(Some(delegate)).map_err(|error| failed(delegate.add_context(error)))?;
             }
         }

@@ -187,7 +187,7 @@ impl Engine<'_> {
     }
 }
 
-/// Copies the default routes aside during an ADD, before `default-route` removes any.
+/// Copies the default routes aside during an ADD, before `default-route` or a later plugin removes any.
 pub(super) fn save_default_routes(netlink: &Netlink) -> Result<()> {
     cluster_routes::save_default_routes(netlink).map_err(kernel_error)
 }
