@@ -4,6 +4,14 @@
 global:
   # Goes before every image name, in place of a leading "localhost/".
   systemDefaultRegistry: ""
+  # Braid. What stays on the primary in a pod whose network has "keepClusterRoutes": the pods' ranges, the Services'
+  # ranges and the DNS addresses, each separated by commas. RKE2 sets all three. ServiceCIDR objects add to them.
+  clusterCIDR: ""
+  serviceCIDR: ""
+  clusterDNS: ""
+
+# Braid. If not empty, exactly these ranges stay on the primary, in place of the above and of ServiceCIDR objects.
+clusterRoutes: []
 
 # Braid. The same, for these images alone. It wins, since RKE2 sets the other for all its charts.
 imageRegistry: ""

@@ -147,6 +147,28 @@ fn cni_conf_carries_into_the_daemons_file_and_daemon_conf_wins() {
 }
 
 #[test]
+fn the_clusters_ranges_reach_multus_in_both_modes() {
+    let mut values = json!({"clusterRoutes": ["10.0.0.0/8", "fd00::/8"],
+        "global": {"clusterCIDR": "10.42.0.0/16,fd00:42::/56", "serviceCIDR": "10.43.0.0/16", "clusterDNS": "10.43.0.10"}});
+    let daemon = render(&values).daemon_config();
+    values["thickPlugin"] = json!({"enabled": false});
+    let thin = render(&values);
+    let args: Vec<_> = thin.containers().flat_map(|container| items(&container["args"])).map(text).collect();
+    for (key, flag, value) in [
+        ("clusterCIDR", "cluster-cidr", "10.42.0.0/16,fd00:42::/56"),
+        ("serviceCIDR", "service-cidr", "10.43.0.0/16"),
+        ("clusterDNS", "cluster-dns", "10.43.0.10"),
+        ("clusterRoutes", "cluster-routes", "10.0.0.0/8,fd00::/8"),
+    ] {
+        assert_eq!(daemon[key], value);
+        assert!(args.contains(&format!("--{flag}={value}").as_str()), "{args:?}");
+    }
+    assert!(
+        try_render(&json!({"clusterRoutes": ["0.0.0.0/0"]}), "").is_err_and(|error| error.contains("clusterRoutes"))
+    );
+}
+
+#[test]
 fn a_change_of_configuration_restarts_the_pods() {
     for config_map in [true, false] {
         let template = |level: &str| {

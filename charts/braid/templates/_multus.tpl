@@ -12,6 +12,20 @@
 {{- end }}
 {{- end }}
 
+{{/* The keys for keepClusterRoutes that have a value. */}}
+{{- define "multus.clusterRanges" -}}
+{{- $ranges := dict }}
+{{- range $key := list "clusterCIDR" "serviceCIDR" "clusterDNS" }}
+{{- with get ($.Values.global | default dict) $key }}
+{{- $_ := set $ranges $key . }}
+{{- end }}
+{{- end }}
+{{- with .Values.clusterRoutes }}
+{{- $_ := set $ranges "clusterRoutes" (join "," .) }}
+{{- end }}
+{{- toJson $ranges }}
+{{- end }}
+
 {{- define "multus.daemonConfig" -}}
 {{- $conf := .Values.config.cni_conf }}
 {{- $daemon := dict
@@ -47,6 +61,7 @@
 {{- with $conf.multusCniConfDir }}
 {{- $_ := set $daemon "confDir" (regexReplaceAll "^/host/" . "/") }}
 {{- end }}
+{{- $daemon = merge $daemon (include "multus.clusterRanges" . | fromJson) }}
 {{- range $key, $value := .Values.config.daemon_conf }}
 {{- /* A blank value unsets its key, but the daemon's own defaults for these lie outside the pod's mounts. */}}
 {{- if or $value (not (has $key (list "chrootDir" "socketDir" "cniConfigDir"))) }}
@@ -63,6 +78,7 @@
 {{- $conf = set (omit $conf "kubeconfig") "type" "multus-shim" }}
 {{- else }}
 {{- $_ := set $conf "kubeconfig" (include "multus.kubeconfig" .) }}
+{{- $conf = merge $conf (include "multus.clusterRanges" . | fromJson) }}
 {{- end }}
 {{- toJson $conf }}
 {{- end }}
@@ -104,6 +120,10 @@
 {{- if or $value (kindIs "bool" $value) }}
 {{- $args = append $args (printf "--%s=%v" $flag $value) }}
 {{- end }}
+{{- end }}
+{{- $flags := dict "clusterCIDR" "cluster-cidr" "serviceCIDR" "service-cidr" "clusterDNS" "cluster-dns" "clusterRoutes" "cluster-routes" }}
+{{- range $key, $value := include "multus.clusterRanges" . | fromJson }}
+{{- $args = append $args (printf "--%s=%s" (get $flags $key) $value) }}
 {{- end }}
 {{- toYaml $args }}
 {{- end }}
