@@ -3,6 +3,7 @@
 //! But for the local cluster, the benchmark plays the runtime. A time runs from the shim's start to its exit.
 
 mod beside;
+mod cluster_routes;
 mod dead_network;
 mod kubelets;
 mod memory;
@@ -25,6 +26,7 @@ pub fn run(bench: &Bench) {
         let api = &ApiServer::start();
         single_pods(bench, api);
         overhead(bench, api);
+        cluster_routes::run(bench, api);
         bursts(bench, api);
         dead_network::run(bench, api);
         beside::run(bench, api);

@@ -63,6 +63,8 @@ pub enum Target {
     WithinReference(f64),
     /// Ours is at most this, in the figure's own unit. Not for times.
     AtMost(f64),
+    /// Our time is at most this many milliseconds.
+    AtMostMillis(f64),
 }
 
 /// One line of the table.
@@ -110,6 +112,7 @@ impl Row {
                 Target::TimesBetter(times) => (format!("{times}× better"), gain.map(|gain| gain >= times)),
                 Target::WithinReference(times) => (format!("within {times}×"), excess.map(|excess| excess <= times)),
                 Target::AtMost(limit) => (format!("at most {limit}"), Some(ours <= limit)),
+                Target::AtMostMillis(limit) => (format!("at most {limit} ms"), Some(ours * 1e3 <= limit)),
             };
             format!("{aim}: {}", met.map_or("not compared", |met| if met { "met" } else { "**missed**" }))
         });
