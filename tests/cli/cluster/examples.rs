@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 6] =
-    ["dhcp", "dual-stack", "fixed-address", "macvlan-whereabouts", "sticky-statefulset", "vlan"];
+const EXAMPLES: [&str; 7] =
+    ["default-route", "dhcp", "dual-stack", "fixed-address", "macvlan-whereabouts", "sticky-statefulset", "vlan"];
 /// The fabric's own address on the link behind the nodes' eth1.
 const ROUTER: &str = "192.168.50.1";
 
@@ -51,6 +51,8 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     assert_eq!(address(&pod("dual-stack-client")), "192.168.50.50");
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 
+    keeps_its_cluster_routes(lab);
+
     // A pod may come back to its address by luck, but then the reservation is a new one.
     let kept = address(&pod("db-1"));
     let reservation =
@@ -72,8 +74,23 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     server
 }
 
+/// The Services' range comes from the ServiceCIDR object, which the chart's role must let Multus read.
+fn keeps_its_cluster_routes(lab: &Lab) {
+    let pod = lab.pod("default", "egress-web");
+    let routes = pod.wait_running().exec("ip route | grep via | cut -d' ' -f1,5");
+    assert_eq!(routes, "default net1\n10.42.0.0/16 eth0\n10.43.0.0/16 eth0\n169.254.20.10 eth0\n");
+    let node = text(&pod.object().unwrap()["status"]["hostIP"]).to_owned();
+    lab.on_fabric(&format!(
+        "for try in $(seq 60); do timeout 2 busybox wget -qO- http://{node}:30080 | grep hello && exit; sleep 1; done; false"
+    ));
+    let service = text(&lab.get(&["service", "egress-web"])["spec"]["clusterIP"]).to_owned();
+    let fetch = format!("timeout 5 wget -qO- http://{service}:8080");
+    assert_eq!(lab.wait("the Service", || pod.try_exec(&fetch).ok()), "hello\n");
+    pod.delete();
+}
+
 pub(super) fn are_explained(lab: &Lab) {
-    lab.braid("lint -A").exits(0).says("No findings in 6 networks");
+    lab.braid("lint -A").exits(0).says("No findings in 7 networks");
     let pools = lab.braid("pools").exits(0);
     eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 

@@ -43,6 +43,7 @@ fn the_examples_run_and_doctors_remedies_cure_each_fault() {
 
 fn values() -> Value {
     json!({
+        "global": {"clusterCIDR": "10.42.0.0/16"},
         "logFormat": "json",
         "config": {"cni_conf": {"logLevel": "debug"}},
         "labels": {"nodeSelector": {LABEL: "yes"}},

@@ -40,14 +40,20 @@ pub fn in_thick_mode(cluster: &Cluster) {
 
 pub fn in_thin_mode(cluster: &Cluster) {
     let values = json!({"thickPlugin": {"enabled": false}, "rke2-whereabouts": {"enabled": true},
-        "config": {"cni_conf": {"cniVersion": "0.4.0"}}});
+        "config": {"cni_conf": {"cniVersion": "0.4.0"}}, "global": {"clusterCIDR": "10.42.0.0/16"}});
     cluster.install(&values);
     cluster.on_node("node1", r#"grep -q '"type": "multus"' /etc/cni/net.d/00-multus.conf"#);
     run(
         cluster,
         "thin",
         "0.4.0",
-        &[two_nodes, static_pod, default_route, teardown::a_failed_add_is_cleaned_up_although_its_del_failed],
+        &[
+            two_nodes,
+            static_pod,
+            default_route,
+            cluster_routes,
+            teardown::a_failed_add_is_cleaned_up_although_its_del_failed,
+        ],
     );
 }
 
@@ -98,6 +104,17 @@ fn default_route(cluster: &Cluster, namespace: &str) {
     for (name, _, route) in cases {
         assert_eq!(cluster.pod(namespace, name).wait_running().exec("ip route | grep default").trim(), route, "{name}");
     }
+}
+
+/// One range comes from the chart, and one from the ServiceCIDR object.
+fn cluster_routes(cluster: &Cluster, namespace: &str) {
+    let addresses = json!([{"address": "10.1.7.1/24", "gateway": "10.1.7.254"}]);
+    let mut config = macvlan(&json!({"type": "static", "addresses": addresses, "routes": [{"dst": "0.0.0.0/0"}]}));
+    config["keepClusterRoutes"] = true.into();
+    cluster.create_network(namespace, "egress", &config);
+    let pod = cluster.create_pod(namespace, "kept", "node1", "egress");
+    let routes = pod.wait_running().exec("ip route | grep via | cut -d' ' -f1,5");
+    assert_eq!(routes, "default net1\n10.42.0.0/16 eth0\n10.43.0.0/16 eth0\n169.254.20.10 eth0\n");
 }
 
 fn drop_ins(cluster: &Cluster, namespace: &str) {
