@@ -3,6 +3,7 @@
 //! A restore of etcd loses the newest writes first. So one read, of the node's newest address, tells whether any is lost.
 //! A node makes it when it starts and whenever the API server has been away, before it issues an address.
 
+use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,6 @@ use braid_cluster::Failure;
 
 use super::audit::Depth;
 use crate::node::Node;
-use crate::store::hint::CONTROLLER_LEASE;
 use crate::store::ownership::state_of;
 use crate::{Error, lock, progress};
 
@@ -26,6 +26,8 @@ struct Checks {
     passed: Option<u64>,
     /// Whether the last check found no API server.
     is_outage: bool,
+    /// Whether the API server has forbidden a check since the outage began.
+    was_forbidden: bool,
     hold_until: Option<Instant>,
 }
 
@@ -46,7 +48,7 @@ impl Node {
     pub(super) async fn check_store(&self) -> Result<(), Error> {
         let interruptions = self.store.api.interruptions();
         let checked = async {
-            if !self.newest_is_recorded(interruptions).await? {
+            if !self.newest_is_recorded(interruptions).await.map_err(|error| self.busy_if_starting(error))? {
                 tracing::warn!("the API server has lost this node's newest address; checking them all");
                 self.audit(Depth::Pools).await?.1?;
             }
@@ -63,18 +65,34 @@ impl Node {
         }
         checks.passed = Some(interruptions);
         if std::mem::take(&mut checks.is_outage) {
-            checks.hold_until = Some(Instant::now() + HOLD);
+            (checks.hold_until, checks.was_forbidden) = (Some(Instant::now() + HOLD), false);
         }
         Ok(())
+    }
+
+    /// An API server that has just started forbids every request until it has read the roles, so the outage lasts until
+    /// then. The check needs no permission that an ADD can do without.
+    fn busy_if_starting(&self, mut error: Error) -> Error {
+        let mut checks = lock(&self.sweep.trust.0);
+        if let Error::Api(refusal) = &mut error
+            && refusal.failure == Failure::Forbidden
+            && checks.is_outage
+        {
+            if !std::mem::replace(&mut checks.was_forbidden, true) {
+                tracing::info!("{refusal}; waiting for the API server to read its roles");
+            }
+            refusal.failure = Failure::Busy;
+        }
+        error
     }
 
     async fn newest_is_recorded(&self, interruptions: u64) -> Result<bool, Error> {
         let live = self.live_records()?;
         let holdings = live.iter().flat_map(|record| record.holdings.iter().map(move |holding| (record, holding)));
         let Some((record, newest)) = holdings.max_by_key(|(_, holding)| holding.claimed) else {
-            // A node with no address still has to know when an outage has ended.
+            // A node with no address still has to know when an outage has ended, and any reservation's name will do.
             if interruptions > 0 {
-                self.controller.read(CONTROLLER_LEASE).await?;
+                self.store.reservation("", Ipv4Addr::UNSPECIFIED.into()).await?;
             }
             return Ok(true);
         };

@@ -1,0 +1,195 @@
+//! A restore of etcd from a snapshot that is older than some running pods.
+//!
+//! A restore takes back everything in the API server, so this is a suite of its own, and all its cases share one restore.
+
+#[allow(dead_code, reason = "the reclaim suite uses the rest")]
+mod scene;
+#[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
+#[path = "../whereabouts/site.rs"]
+mod site;
+
+use std::collections::BTreeMap;
+
+use braid_testkit::{ApiServer, Daemon, in_parallel, wait_until};
+use serde_json::{Value, json};
+
+use crate::scene::*;
+use crate::site::*;
+
+/// One installation, as it was at the snapshot.
+struct Installation {
+    scene: Scene,
+    /// The first three bytes of its addresses.
+    prefix: &'static str,
+    config: Value,
+    /// Has an agent, and starts no pod after the restore.
+    idle: Node,
+    /// Has an agent, and no address at the restore.
+    empty: Node,
+    without_agent: Node,
+    controller: Option<Daemon>,
+    agents: [Daemon; 2],
+    /// The pods that are deleted after the snapshot, so that the restore brings back only their records and objects.
+    deleted_later: Vec<Pod>,
+    /// Each running pod's name and address.
+    running: Vec<(String, String, Pod)>,
+}
+
+#[test]
+fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_of_deleted_pods_go() {
+    let mut installations = [("10.1.0", false), ("10.2.0", true)].map(Installation::start);
+    // A server that has just started forbids everything until it has read the roles. A snapshot that lacks a role
+    // binding stands in for that moment, which is too short to meet at will.
+    let binding = installations[0].remove_role_binding();
+    let snapshot = API.snapshot();
+    installations[0].put_back_role_binding(&binding);
+    installations.iter_mut().for_each(Installation::replace_and_add_pods);
+    let unwatched = installations.each_ref().map(|each| each.pod_without_agent("before"));
+    let unwatched_addresses = unwatched.each_ref().map(Pod::attach);
+
+    API.restore(&snapshot);
+    let newcomers = in_parallel(&installations, 2, |each| {
+        if each.controller.is_none() {
+            each.agents.iter().for_each(|agent| _ = agent.wait_for_log("waiting for the API server to read its roles"));
+            each.put_back_role_binding(&binding);
+        }
+        let pod = each.scene.pod("newcomer", &each.empty, &each.config);
+        (pod.attach(), pod)
+    });
+    for (installation, (address, pod)) in installations.iter_mut().zip(newcomers) {
+        assert!(installation.running.iter().all(|(_, live, _)| *live != address), "{address} was issued twice");
+        installation.running.push(("newcomer".to_owned(), address, pod));
+    }
+    installations.iter().for_each(Installation::wait_for_reservations);
+
+    for ((installation, pod), address) in installations.iter_mut().zip(unwatched).zip(unwatched_addresses) {
+        let next = installation.pod_without_agent("after");
+        let next_address = next.attach();
+        assert_ne!(next_address, address);
+        installation.running.extend([("before".to_owned(), address, pod), ("after".to_owned(), next_address, next)]);
+        installation.wait_for_reservations();
+        installation.wait_for_entries();
+        for (name, address, pod) in &installation.running {
+            assert_eq!(pod.interface(), (true, vec![address.clone()]), "{name}");
+            pod.call.must("CHECK");
+        }
+        // A deleted pod's own node may be the first to find its record.
+        let mut events = installation.scene.events();
+        events.retain(|event| !(event.starts_with("deleted-") && event.contains("IPAddressGarbageCollected")));
+        assert_eq!(events, [""; 0]);
+    }
+    for installation in &mut installations {
+        installation.delete_all_pods();
+    }
+}
+
+impl Installation {
+    fn start((prefix, has_controller): (&'static str, bool)) -> Self {
+        let (scene, config) = (Scene::new(), network(json!({"range": format!("{prefix}.0/24")})));
+        scene.define(&config);
+        let controller = has_controller.then(|| scene.controller());
+        if has_controller {
+            scene.wait_for_hint(&format!("{prefix}.0-24"), |hint| hint["mirrored"] == true);
+        }
+        let [idle, empty, without_agent] = ["idle", "empty", "without-agent"].map(|name| scene.node(name));
+        let token = agents_token(&scene);
+        [&idle, &empty, &without_agent].iter().for_each(|node| node.point_at(ApiServer::URL, &token));
+        let (agents, deleted_later, running) = ([idle.agent(), empty.agent()], Vec::new(), Vec::new());
+        let mut this =
+            Self { scene, prefix, config, idle, empty, without_agent, controller, agents, deleted_later, running };
+        let nodes = [&this.idle, &this.empty, &this.without_agent].into_iter().zip(1..);
+        let deleted_later = nodes.map(|(node, last)| this.start_pod(&format!("deleted-{last}"), node, last).2);
+        this.deleted_later = deleted_later.collect();
+        this.running.push(this.start_pod("old", &this.idle, 4));
+        wait_until("the pool's entries", || this.scene.entries().len() == 4);
+        this
+    }
+
+    fn role_bindings(&self) -> String {
+        format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{}/rolebindings", self.scene.namespace)
+    }
+
+    /// Takes away the agents' permissions in the namespace, and gives what puts them back.
+    fn remove_role_binding(&self) -> Value {
+        let name = format!("{}-agent", self.scene.namespace);
+        let path = format!("{}/{name}", self.role_bindings());
+        let mut binding = API.get(&path).unwrap();
+        API.must("DELETE", &path, None);
+        binding["metadata"] = json!({"name": name});
+        binding
+    }
+
+    fn put_back_role_binding(&self, binding: &Value) {
+        API.must("POST", &self.role_bindings(), Some(binding));
+        let namespace = &self.scene.namespace;
+        let review = json!({"spec": {"user": format!("system:serviceaccount:{namespace}:agent"), "resourceAttributes":
+            {"verb": "list", "group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": namespace}}});
+        wait_until("the role to take effect", || {
+            let reply = API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review));
+            reply["status"]["allowed"] == true
+        });
+    }
+
+    /// A running pod whose address ends in `last`.
+    fn start_pod(&self, name: &str, node: &Node, last: u8) -> (String, String, Pod) {
+        let (mut config, address) = (self.config.clone(), format!("{}.{last}", self.prefix));
+        (config["ipam"]["range_start"], config["ipam"]["range_end"]) = (json!(address), json!(address));
+        let pod = self.scene.pod(name, node, &config);
+        let with_prefix = pod.attach();
+        self.scene.set_status(name, &address);
+        (name.to_owned(), with_prefix, pod)
+    }
+
+    /// The idle node gets the addresses of the deleted pods, and then the lowest that the snapshot has as free.
+    fn replace_and_add_pods(&mut self) {
+        for pod in self.deleted_later.drain(..) {
+            pod.call.del();
+            pod.sandbox.destroy();
+            pod.force_delete();
+        }
+        for last in [1, 2, 3, 5, 6, 7] {
+            self.running.push(self.start_pod(&format!("new-{last}"), &self.idle, last));
+        }
+        let owner = &self.scene.reservation(&format!("{}.7", self.prefix)).unwrap()["metadata"]["annotations"];
+        assert_eq!(text(&owner["whereabouts.braid/v1"]).contains("\"mirrored\":true"), self.controller.is_some());
+    }
+
+    /// Nothing claims this node's addresses again until its next ADD, so they come from a part of the range of their own.
+    fn pod_without_agent(&self, name: &str) -> Pod {
+        let mut config = self.config.clone();
+        config["ipam"]["range_start"] = format!("{}.200", self.prefix).into();
+        self.scene.pod(name, &self.without_agent, &config)
+    }
+
+    fn wait_for_reservations(&self) {
+        let bare = |address: &str| address.trim_end_matches("/24").to_owned();
+        let expected: BTreeMap<_, _> =
+            self.running.iter().map(|(name, address, _)| (bare(address), Some(name.clone()))).collect();
+        wait_until("a reservation for each running pod, and no other", || {
+            let holders = self.scene.reserved().into_iter().map(|name| (name.clone(), self.scene.reserved_for(&name)));
+            holders.collect::<BTreeMap<_, _>>() == expected
+        });
+    }
+
+    fn wait_for_entries(&self) {
+        let key = |address: &str| format!("{}.0-24/{}", self.prefix, address.split(['.', '/']).nth(3).unwrap());
+        let expected: BTreeMap<_, _> =
+            self.running.iter().map(|(_, address, pod)| (key(address), pod.sandbox.name.clone())).collect();
+        wait_until("an entry for each running pod, and no other", || self.scene.entries() == expected);
+    }
+
+    /// What the nodes noted of their writes before the restore must not mislead a DEL.
+    fn delete_all_pods(&mut self) {
+        self.running.drain(..).for_each(|(.., pod)| pod.call.del());
+        assert_eq!(self.scene.reserved(), [""; 0]);
+        self.wait_for_entries();
+    }
+}
+
+/// A token with the chart's permissions for the agent, and the right to list nodes, which `token_of` waits for.
+fn agents_token(scene: &Scene) -> String {
+    let (name, account) = (format!("{}-nodes", scene.namespace), format!("--serviceaccount={}:agent", scene.namespace));
+    API.kubectl(&["create", "clusterrole", &name, "--verb=list", "--resource=nodes"]);
+    API.kubectl(&["create", "clusterrolebinding", &name, &format!("--clusterrole={name}"), &account]);
+    scene.token_of("agent")
+}
