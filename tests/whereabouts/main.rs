@@ -4,6 +4,7 @@ mod agent;
 mod allocation;
 mod bad_input;
 mod controller;
+mod edits;
 mod failover;
 mod faults;
 mod install;

@@ -65,14 +65,14 @@ fn a_full_range_takes_back_the_address_of_a_sandbox_that_is_gone_from_this_node(
 }
 
 /// The objects alone: no controller runs here.
-struct StatefulSet {
+pub struct StatefulSet {
     path: String,
     uid: Value,
     namespace: String,
 }
 
 impl StatefulSet {
-    fn create(site: &Site) -> Self {
+    pub fn create(site: &Site) -> Self {
         let labels = json!({"app": "db"});
         let template =
             json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "none"}]}});
@@ -85,7 +85,7 @@ impl StatefulSet {
     }
 
     /// Replaces the pod of that name, and gives the call for its sandbox on `node`.
-    fn pod(&self, name: &str, node: &Node, sandbox: &str, config: &Value) -> Cni {
+    pub fn pod(&self, name: &str, node: &Node, sandbox: &str, config: &Value) -> Cni {
         let pods = format!("/api/v1/namespaces/{}/pods", self.namespace);
         let owner =
             json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": self.uid, "controller": true});

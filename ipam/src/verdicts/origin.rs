@@ -26,8 +26,8 @@ pub struct Origin {
 /// Where the records of an [`Origin`] come from, as the networks are defined now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source<'a> {
-    /// A definition in their pod's own namespace would write them.
-    OwnNamespace,
+    /// A definition in their pod's own namespace would write them. They have this CNI name, if the records tell.
+    OwnNamespace(Option<&'a str>),
     /// Only definitions in other namespaces would. They have this CNI name, if the records tell.
     OtherNamespace(Option<&'a str>),
     /// No definition would any more.
@@ -75,7 +75,7 @@ impl Origin {
         let mut namespaces =
             definitions.iter().filter(would_write).filter_map(|each| each.name.split('/').next()).peekable();
         match namespaces.peek().is_some().then(|| namespaces.any(|namespace| namespace == self.pod_namespace)) {
-            Some(true) => Source::OwnNamespace,
+            Some(true) => Source::OwnNamespace(self.network.as_deref()),
             Some(false) => Source::OtherNamespace(self.network.as_deref()),
             None => Source::Undefined(self.network.as_deref()),
         }
@@ -86,10 +86,11 @@ impl Source<'_> {
     /// `network` is a CNI name.
     pub fn relation_to(self, network: &str) -> Relation {
         match self {
-            Self::OwnNamespace => Relation::Separate,
+            Self::OwnNamespace(Some(_)) => Relation::Separate,
             Self::OtherNamespace(Some(name)) if name != network => Relation::Separate,
             Self::Undefined(name) if name.is_none_or(|name| name == network) => Relation::Same,
-            Self::OtherNamespace(_) | Self::Undefined(_) => Relation::Unclear,
+            // Records with no name may be of a pool that the network shared with that definition until its edit.
+            Self::OwnNamespace(None) | Self::OtherNamespace(_) | Self::Undefined(_) => Relation::Unclear,
         }
     }
 }
@@ -122,6 +123,7 @@ mod tests {
             (&["a/other"], Some("other"), "a/p", Separate),
             (&["a/other"], Some("other"), "c/p", Separate),
             (&["a/other"], Some("net"), "a/p", Same),
+            (&["a/other"], None, "a/p", Unclear),
             (&["b/net"], Some("net"), "b/p", Separate),
             (&["b/net"], Some("net"), "a/p", Unclear),
             (&["b/other"], None, "a/p", Unclear),

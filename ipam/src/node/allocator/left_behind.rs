@@ -6,14 +6,18 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use braid_cluster::{NetworkStatus, Object};
+use braid_cluster::{NetworkAttachmentDefinition, NetworkStatus, Object};
+use futures::future::try_join_all;
+use kube::Api;
 
 use crate::address_set::AddressSet;
 use crate::names::{PoolId, reservation_readings};
 use crate::node::Node;
 use crate::store::ownership::Ownership;
-use crate::verdicts::{Definition, Origin, Relation};
+use crate::verdicts::{Definition, Origin, Relation, Source};
 use crate::{Error, Network, Storage};
+
+const POD_READS_AT_ONCE: usize = 16;
 
 /// Addresses of the subnet that other records hold, each with its pod.
 type Others = HashMap<Origin, Vec<(IpAddr, String)>>;
@@ -60,19 +64,46 @@ impl Node {
         let ours: Vec<_> =
             definitions.iter().filter(|each| each.network.name == network.name && each.uses(pool)).collect();
         // A network that no NetworkAttachmentDefinition defines has no identity but its keys.
-        for (origin, held) in others.into_iter().filter(|_| !ours.is_empty()) {
-            let relation = origin.defined_by(&definitions).relation_to(&network.name);
-            for (address, podref) in held.into_iter().filter(|_| relation != Relation::Separate) {
+        if ours.is_empty() {
+            return Ok(addresses);
+        }
+        let (mut unclear, mut of_neighbours) = (Vec::new(), Vec::new());
+        for (origin, held) in others {
+            let source = origin.defined_by(&definitions);
+            match source.relation_to(&network.name) {
+                Relation::Same => held.into_iter().for_each(|(address, _)| addresses.insert(address)),
+                Relation::Unclear if matches!(source, Source::OwnNamespace(_)) => of_neighbours.extend(held),
+                Relation::Unclear => unclear.extend(held),
+                Relation::Separate => {}
+            }
+        }
+        // Networks that have always been separate are spared a read of each other's pods.
+        if !of_neighbours.is_empty() && self.is_any_edited(&ours).await? {
+            unclear.extend(of_neighbours);
+        }
+        for batch in unclear.chunks(POD_READS_AT_ONCE) {
+            let pods = try_join_all(batch.iter().map(|(_, podref)| self.store.pod(podref))).await?;
+            for ((address, _), pod) in batch.iter().zip(pods) {
                 let is_on_ours = |status: &NetworkStatus| {
-                    status.addresses().contains(&address) && ours.iter().any(|each| each.name == status.name)
+                    status.addresses().contains(address) && ours.iter().any(|each| each.name == status.name)
                 };
-                if relation == Relation::Same
-                    || self.store.pod(&podref).await?.is_some_and(|pod| pod.network_status().iter().any(is_on_ours))
-                {
-                    addresses.insert(address);
+                if pod.is_some_and(|pod| pod.network_status().iter().any(is_on_ours)) {
+                    addresses.insert(*address);
                 }
             }
         }
         Ok(addresses)
+    }
+
+    async fn is_any_edited(&self, definitions: &[&Definition]) -> Result<bool, Error> {
+        let api = &self.store.api;
+        for (namespace, name) in definitions.iter().filter_map(|each| each.name.split_once('/')) {
+            let all = Api::<NetworkAttachmentDefinition>::namespaced(api.client.clone(), namespace);
+            let action = format!("read NetworkAttachmentDefinition {namespace}/{name}");
+            if api.send(action, all.get_metadata_opt(name)).await?.is_none_or(|it| it.metadata.generation != Some(1)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
