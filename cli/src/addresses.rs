@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::options::Address;
 use crate::session::Session;
 
-/// The records of one namespace. Nearly every cluster has one such.
+/// The records of one namespace. Nearly every cluster keeps them all in one.
 pub(crate) struct NamespaceRecords {
     pub(crate) namespace: String,
     pub(crate) reclaimer: Reclaimer,
@@ -41,18 +41,18 @@ pub(crate) async fn namespaces(session: &Session) -> Result<Vec<NamespaceRecords
     Ok(all)
 }
 
-/// The holders of the address that the user means, who may have named their pod's namespace.
+/// The holders of the address, within the `network_name` and the pod's namespace if the user gave them.
 pub(crate) fn holders<'a>(
     namespaces: &'a [NamespaceRecords],
     session: &Session,
     asked: &Address,
 ) -> Vec<(&'a NamespaceRecords, &'a Held)> {
-    let meant = |held: &Held| {
+    let is_asked_for = |held: &Held| {
         held.address == asked.address
             && asked.network_name.as_ref().is_none_or(|name| *name == held.network_name)
             && session.target.covers(namespace_of(held))
     };
-    all(namespaces).filter(|(_, held)| meant(held)).collect()
+    all(namespaces).filter(|(_, held)| is_asked_for(held)).collect()
 }
 
 pub(crate) fn all(namespaces: &[NamespaceRecords]) -> impl Iterator<Item = (&NamespaceRecords, &Held)> {

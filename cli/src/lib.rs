@@ -63,8 +63,9 @@ async fn run_command(Options { command, target, output }: Options) -> Result<boo
         Command::Who(address) => show(&who::run(&session.await?, &address).await?, output),
         Command::Pod { name } => show(&pod::run(&session.await?, &name).await?, output),
         Command::Doctor => show(&doctor::run(&session.await?).await?, output),
-        Command::Release { address, dry_run, force } => {
-            show(&release::run(&session.await?, &address, dry_run, force).await?, output)
+        Command::Release { address, dry_run, force, renumber } => {
+            let flags = release::Flags { dry_run, force, renumber };
+            show(&release::run(&session.await?, &address, flags).await?, output)
         }
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -81,6 +81,9 @@ pub(crate) enum Command {
         /// Free it even though its holder may be alive; two pods can then get the same address
         #[arg(long)]
         force: bool,
+        /// Leave a sticky address to its pod, and have the next pod of that name get another one and free it
+        #[arg(long, conflicts_with = "force")]
+        renumber: bool,
     },
     /// Print a shell's completion script for the command kubectl-braid
     Completion { shell: clap_complete::Shell },

@@ -42,17 +42,19 @@ pub(crate) struct Usage {
     /// The range in words, with its bounds if it has any.
     #[serde(skip)]
     pub(crate) label: String,
+    #[serde(skip)]
+    pub(crate) pool_id: PoolId,
 }
 
 pub(crate) async fn run(session: &Session) -> Result<PoolsReport> {
     let mut items = usage(&addresses::namespaces(session).await?);
-    items.retain(|usage| usage.concerns(session));
+    items.retain(|usage| usage.is_in_chosen_namespace(session));
     Ok(PoolsReport { items })
 }
 
 pub(crate) fn usage(namespaces: &[NamespaceRecords]) -> Vec<Usage> {
-    let mut all: Vec<_> = namespaces.iter().flat_map(of_ledger).collect();
-    // Every records has every definition's range, and one that is in use elsewhere is not worth a row of zeros.
+    let mut all: Vec<_> = namespaces.iter().flat_map(usage_in_namespace).collect();
+    // Each namespace of records lists every definition's range. One that is in use in another needs no row of zeros.
     let in_use: HashSet<_> = all.iter().filter(|usage| usage.used > 0).map(Usage::key).collect();
     let mut shown = HashSet::new();
     all.retain(|usage| usage.used > 0 || (!in_use.contains(&usage.key()) && shown.insert(usage.key())));
@@ -60,7 +62,7 @@ pub(crate) fn usage(namespaces: &[NamespaceRecords]) -> Vec<Usage> {
     all
 }
 
-fn of_ledger(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords) -> Vec<Usage> {
+fn usage_in_namespace(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords) -> Vec<Usage> {
     let mut entries: HashMap<&PoolId, usize> = inventory.pools.iter().map(|pool| (&**pool, 0)).collect();
     for (held, pool) in inventory.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
         *entries.entry(pool).or_default() += usize::from(held.in_pool);
@@ -78,10 +80,11 @@ fn of_ledger(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords) -
         pool: format!("{namespace}/{}", pool.name()),
         entries: entries.get(pool).copied().unwrap_or(0),
         label: label(range),
+        pool_id: pool.clone(),
     };
     let mut rows = BTreeMap::new();
     for definition in &inventory.definitions {
-        for (pool, range) in parts(definition, entries.keys().copied()) {
+        for (pool, range) in pools_and_ranges(definition, entries.keys().copied()) {
             let reserves = definition.network.storage != Storage::PoolOnly;
             let usage = row(&pool, &range, count_used(inventory, &pool, &range, reserves));
             let networks = &mut rows.entry((usage.key(), usage.used)).or_insert(usage).networks;
@@ -113,7 +116,7 @@ fn label(range: &Range) -> String {
 }
 
 /// A definition's ranges, or their slices once some node has used one.
-fn parts<'a>(definition: &Definition, pools: impl Iterator<Item = &'a PoolId>) -> Vec<(PoolId, Range)> {
+fn pools_and_ranges<'a>(definition: &Definition, pools: impl Iterator<Item = &'a PoolId>) -> Vec<(PoolId, Range)> {
     let network = &definition.network;
     let slices = pools.filter(|pool| pool.slice_of.is_some() && definition.uses(pool));
     let slices: Vec<_> =
@@ -138,7 +141,7 @@ impl Usage {
         (self.network_name.clone(), self.first, self.last, self.range, self.size)
     }
 
-    pub(crate) fn concerns(&self, session: &Session) -> bool {
+    pub(crate) fn is_in_chosen_namespace(&self, session: &Session) -> bool {
         let chosen =
             |name: &String| name.split_once('/').is_some_and(|(namespace, _)| session.target.covers(namespace));
         session.target.chosen_namespace().is_none() || self.networks.iter().any(chosen)
@@ -166,8 +169,8 @@ impl Usage {
     }
 }
 
-/// An IPv6 range can have 39 digits of them.
-fn amount(count: u128) -> Span {
+/// The size of an IPv6 range can have 39 digits.
+fn format_count(count: u128) -> Span {
     if count < 1 << 32 { plain(count) } else { plain(format_args!("{:.1e}", count as f64)) }
 }
 
@@ -181,10 +184,10 @@ impl Report for PoolsReport {
             vec![
                 plain(format_args!("{}{slice}", usage.label)),
                 cell(listed(&usage.networks, ",")),
-                amount(usage.used),
-                amount(usage.free),
+                format_count(usage.used),
+                format_count(usage.free),
                 usage.bar(),
-                amount(usage.size),
+                format_count(usage.size),
                 cell(&usage.network_name),
                 plain(&usage.pool),
                 plain(usage.entries),

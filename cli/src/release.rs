@@ -1,4 +1,4 @@
-//! `release`: freeing one address by hand.
+//! `release`: freeing one address by hand, or having a sticky one replaced.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -27,57 +27,114 @@ struct Holder {
     network_name: String,
     state: &'static str,
     why: String,
-    outcome: Fate,
+    sticky: bool,
+    outcome: ReleaseOutcome,
+    #[serde(skip)]
+    may_be_live: bool,
+    /// The command that gives a sticky address's next pod another one.
+    #[serde(skip)]
+    renumber_command: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-enum Fate {
+enum ReleaseOutcome {
     Released,
     /// It is sticky, and now waits for its StatefulSet's next pod.
     Parked,
+    /// It is sticky, and its StatefulSet's next pod will get another one and free it.
+    Renumbered,
     Refused,
     /// Somebody else wrote its records meanwhile.
     Changed,
 }
 
-pub(crate) async fn run(session: &Session, asked: &Address, dry_run: bool, force: bool) -> Result<ReleaseReport> {
+#[derive(Clone, Copy)]
+pub(crate) struct Flags {
+    pub(crate) dry_run: bool,
+    pub(crate) force: bool,
+    pub(crate) renumber: bool,
+}
+
+pub(crate) async fn run(session: &Session, asked: &Address, flags: Flags) -> Result<ReleaseReport> {
     let namespaces = addresses::namespaces(session).await?;
+    let mut found = addresses::holders(&namespaces, session, asked);
+    if flags.renumber && !found.is_empty() {
+        found.retain(|(_, held)| is_sticky(held));
+        if found.is_empty() {
+            let advice = "its pod's successor does not inherit it, so just delete the pod";
+            return Err(Error::Declined(format!("{} is not sticky: {advice}", asked.address)));
+        }
+    }
     let mut holders = Vec::new();
-    for (records, held) in choose(addresses::holders(&namespaces, session, asked), asked.address)? {
+    for (records, held) in select_holders(found, asked.address)? {
         let mut verdict = records.reclaimer.verdict(held).await?;
-        let outcome = if may_be_live(&verdict) && !force {
-            Fate::Refused
-        } else if dry_run {
-            Fate::Released
+        let outcome = if flags.renumber {
+            let is_marked = flags.dry_run || records.reclaimer.renumber(held).await?;
+            if is_marked { ReleaseOutcome::Renumbered } else { ReleaseOutcome::Changed }
+        } else if may_be_live(&verdict) && !flags.force {
+            ReleaseOutcome::Refused
+        } else if flags.dry_run {
+            ReleaseOutcome::Released
         } else {
             let guard = if verdict.may_go() { Guard::Verdict } else { Guard::Force };
             match records.reclaimer.release(&records.inventory, held, guard).await? {
-                Outcome::Freed => Fate::Released,
-                Outcome::Parked => Fate::Parked,
-                Outcome::Changed => Fate::Changed,
+                Outcome::Freed => ReleaseOutcome::Released,
+                Outcome::Parked => ReleaseOutcome::Parked,
+                Outcome::Changed => ReleaseOutcome::Changed,
                 Outcome::Kept(newer) => {
                     verdict = newer;
-                    Fate::Changed
+                    ReleaseOutcome::Changed
                 }
             }
         };
-        if outcome == Fate::Released && may_be_live(&verdict) {
-            remark(Severity::Warning, "if its holder still runs, two pods can get this address");
-        }
-        let (pod, network_name) = (held.holder.podref.clone(), held.network_name.clone());
-        holders.push(Holder {
-            pod,
-            network_name,
+        let holder = Holder {
+            pod: held.holder.podref.clone(),
+            network_name: held.network_name.clone(),
             state: addresses::state(&verdict),
             why: verdict.to_string(),
+            sticky: is_sticky(held),
             outcome,
-        });
+            may_be_live: may_be_live(&verdict),
+            renumber_command: renumber_command(session, asked),
+        };
+        holder.warn_of_force();
+        holders.push(holder);
     }
-    Ok(ReleaseReport { address: asked.address, dry_run, holders })
+    Ok(ReleaseReport { address: asked.address, dry_run: flags.dry_run, holders })
+}
+
+fn is_sticky(held: &Held) -> bool {
+    held.owner().is_some_and(|owner| owner.stateful_set.is_some())
+}
+
+fn renumber_command(session: &Session, asked: &Address) -> String {
+    let (address, scope) = (asked.address.to_string(), asked.network_name.as_ref());
+    let scope = scope.map(|name| format!("--network-name={name}"));
+    session.kubectl(&Vec::from_iter(["braid", "release", &address, "--renumber"].into_iter().chain(scope.as_deref())))
+}
+
+impl Holder {
+    fn warn_of_force(&self) {
+        let Self { pod, renumber_command, .. } = self;
+        match self.outcome {
+            _ if !self.may_be_live => {}
+            ReleaseOutcome::Released | ReleaseOutcome::Parked if self.sticky => remark(
+                Severity::Warning,
+                format_args!(
+                    "if pod {pod} still runs, its interface stays up and its node's agent claims the address again. To \
+                     give it another address, wait for that, run `{renumber_command}`, and delete the pod"
+                ),
+            ),
+            ReleaseOutcome::Released => {
+                remark(Severity::Warning, "if its holder still runs, two pods can get this address");
+            }
+            _ => {}
+        }
+    }
 }
 
 /// One address of one network. Where a stale record lies beside a running pod's, only the stale one is meant.
-fn choose<'a>(
+fn select_holders<'a>(
     mut holders: Vec<(&'a NamespaceRecords, &'a Held)>,
     address: IpAddr,
 ) -> Result<Vec<(&'a NamespaceRecords, &'a Held)>> {
@@ -100,22 +157,35 @@ fn choose<'a>(
 
 impl Report for ReleaseReport {
     fn write(&self, page: &mut Page) {
-        for Holder { pod, network_name, why, outcome, .. } in &self.holders {
+        for Holder { pod, network_name, why, sticky, outcome, may_be_live, renumber_command, .. } in &self.holders {
             let address = scoped(self.address, network_name);
             let line = match outcome {
-                Fate::Released if self.dry_run => format!("Would release {address} from pod {pod}: {why}."),
-                Fate::Released => format!("Released {address} from pod {pod}."),
-                Fate::Parked => format!(
+                ReleaseOutcome::Released if self.dry_run => format!("Would release {address} from pod {pod}: {why}."),
+                ReleaseOutcome::Released => format!("Released {address} from pod {pod}."),
+                // Freeing it next would let another pod have it beside the one that may run.
+                ReleaseOutcome::Parked if *may_be_live => {
+                    format!("Released {address} from pod {pod}. It is sticky, and is kept for a pod of that name.")
+                }
+                ReleaseOutcome::Parked => format!(
                     "Released {address} from pod {pod}. It is sticky, and is kept for the next pod of that name; \
                      release it again to free it."
                 ),
-                Fate::Refused => {
-                    let advice = "Pass --force only if you know that nothing uses it";
+                ReleaseOutcome::Renumbered => format!(
+                    "{} {address} for renumbering.{} The next pod {pod} gets another address, and frees this one.",
+                    if self.dry_run { "Would mark" } else { "Marked" },
+                    if *may_be_live { " Its pod keeps it until you delete the pod." } else { "" },
+                ),
+                ReleaseOutcome::Refused => {
+                    let mut advice = "Pass --force only if you know that nothing uses it".to_owned();
+                    if *sticky {
+                        advice +=
+                            &format!(". To give the pod another address, run `{renumber_command}`, and delete it");
+                    }
                     remark(Severity::Error, format_args!("{address} is held by pod {pod}: {why}. {advice}."));
                     continue;
                 }
-                Fate::Changed => {
-                    remark(Severity::Error, format_args!("the holder of {address} changed meanwhile; look again"));
+                ReleaseOutcome::Changed => {
+                    remark(Severity::Error, format_args!("the holder of {address} changed meanwhile; try again"));
                     continue;
                 }
             };
@@ -124,6 +194,6 @@ impl Report for ReleaseReport {
     }
 
     fn is_well(&self) -> bool {
-        self.holders.iter().all(|holder| matches!(holder.outcome, Fate::Released | Fate::Parked))
+        !self.holders.iter().any(|holder| matches!(holder.outcome, ReleaseOutcome::Refused | ReleaseOutcome::Changed))
     }
 }

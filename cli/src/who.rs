@@ -46,10 +46,10 @@ pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport>
     let (namespaces, users) = (namespaces?, users?);
 
     // Pods also get addresses from DHCP, host-local and their annotations, which only their status tells.
-    let mut reported: Vec<_> = users.iter().flat_map(|pod| by_status(pod, address)).collect();
+    let mut reported: Vec<_> = users.iter().flat_map(|pod| holders_from_status(pod, address)).collect();
     let mut holders = Vec::new();
     for (records, held) in addresses::holders(&namespaces, session, asked) {
-        let mut holder = by_record(records, held);
+        let mut holder = holder_from_records(records, held);
         let same = |other: &Holder| other.pod == holder.pod && records.inventory.pod(held).is_some();
         if let Some(status) = reported.iter().position(same).map(|at| reported.remove(at)) {
             holder.networks = status.networks;
@@ -64,7 +64,7 @@ pub(crate) async fn run(session: &Session, asked: &Address) -> Result<WhoReport>
     Ok(WhoReport { address, holders })
 }
 
-fn by_record(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords, held: &Held) -> Holder {
+fn holder_from_records(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords, held: &Held) -> Holder {
     let verdict = inventory.verdict(held);
     let definitions =
         inventory.definitions.iter().filter(|each| held.pool.as_ref().is_some_and(|pool| each.uses(pool)));
@@ -73,7 +73,7 @@ fn by_record(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords, h
         let name = braid_netconf::whereabouts::names::reservation_name(&held.network_name, held.address);
         format!("OverlappingRangeIPReservation {namespace}/{name}")
     });
-    let sequel = match verdict {
+    let next_step = match verdict {
         Verdict::NodeUnreachable { .. } | Verdict::MaybeOnUnreachableNode { .. } | Verdict::AwaitingNode { .. } => {
             "; see `kubectl braid doctor`"
         }
@@ -88,13 +88,13 @@ fn by_record(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords, h
         network_name: held.network_name.clone(),
         since: held.reservation.as_ref().map(|reservation| reservation.created),
         state: addresses::state(&verdict),
-        why: format!("{verdict}{sequel}"),
+        why: format!("{verdict}{next_step}"),
         sandbox: if held.is_parked() { String::new() } else { held.holder.id.clone() },
         records: entry.into_iter().chain(reservation).collect(),
     }
 }
 
-fn by_status(pod: &Pod, address: IpAddr) -> impl Iterator<Item = Holder> {
+fn holders_from_status(pod: &Pod, address: IpAddr) -> impl Iterator<Item = Holder> {
     pod.interfaces().iter().filter(move |entry| entry.ips.contains(&address)).map(|entry| Holder {
         pod: pod.qualified_name(),
         node: pod.node().to_owned(),

@@ -8,56 +8,68 @@ use braid_reconciler::{Duplicate, Held, Verdict};
 
 use super::view::View;
 use super::{Check, Fault};
-use crate::addresses::{self, may_be_live, namespace_of, scoped};
+use crate::addresses::{self, NamespaceRecords, may_be_live, namespace_of, scoped};
 use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
 
 /// Plugins that put the pods of all nodes on one link. A bridge may be each node's own.
-const SPANNING: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
+const CROSS_NODE_PLUGINS: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
 /// How many addresses a message spells out.
-const NAMED: usize = 5;
+const MAX_LISTED_ADDRESSES: usize = 5;
 /// Starting a pod again cures nothing while it asks for the address.
-const RESERVE: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
+const RESERVE_REMEDY: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
                        or list the address in \"exclude\", before you delete a pod:";
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut duplicates: Vec<_> = view.namespaces.iter().flat_map(|records| records.inventory.duplicates()).collect();
-    let mut disputed = HashSet::new();
-    duplicates.retain(|duplicate| disputed.insert((duplicate.network_name.clone(), duplicate.address)));
+    let mut duplicated = HashSet::new();
+    duplicates.retain(|duplicate| duplicated.insert((duplicate.network_name.clone(), duplicate.address)));
     let mut faults: Vec<_> = duplicates.iter().filter_map(|duplicate| issued_twice(view, duplicate)).collect();
     faults.extend(reported_twice(view));
-    faults.extend(unrecorded(view, &disputed));
+    faults.extend(unrecorded(view, &duplicated));
 
-    let mut stranded = BTreeMap::<_, Vec<_>>::new();
+    let mut by_unreachable_node = BTreeMap::<_, Vec<_>>::new();
     for (records, held) in addresses::all(&view.namespaces).filter(|(_, held)| view.covers(namespace_of(held))) {
         let node = records.inventory.node(held).and_then(|name| view.nodes.get_key_value(name));
-        let silence = node
+        let unreachable_since = node
             .filter(|(_, node)| node.state() != NodeState::OutOfService)
             .and_then(|(n, node)| Some((n, node.unreachable_since()?)));
-        match (records.inventory.verdict(held), silence) {
-            (verdict, Some(silence)) if may_be_live(&verdict) => {
-                stranded.entry(silence).or_default().push(held.address)
+        match (records.inventory.verdict(held), unreachable_since) {
+            (verdict, Some(unreachable_since)) if may_be_live(&verdict) => {
+                by_unreachable_node.entry(unreachable_since).or_default().push(held.address)
             }
             (verdict, _) => faults.extend(leak(view, held, &verdict)),
         }
     }
-    faults.extend(stranded.into_iter().map(|((node, since), held)| unreachable(view, node, &age(since), &held)));
+    faults.extend(
+        by_unreachable_node.into_iter().map(|((node, since), held)| unreachable(view, node, &age(since), &held)),
+    );
     faults
 }
 
 fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Duplicate) -> Option<Fault> {
-    let (keeper, subject) = (&users.first()?.pod, scoped(*address, network_name));
+    // A pod that got the address before `network_name` was edited had it first.
+    let mut users = Vec::from_iter(users);
+    users.sort_by_key(|user| {
+        let podref = format!("{}/{}", user.pod.namespace, user.pod.name);
+        !is_recorded_under_former_name(view, &podref, &user.interface, network_name, *address)
+    });
+    let (keeps_it, subject) = (&users.first()?.pod, scoped(*address, network_name));
     let pods = users.iter().map(|user| format!("{}/{} on {}", user.pod.namespace, user.pod.name, user.node));
-    let others = users.iter().map(|user| &user.pod).filter(|pod| *pod != keeper);
+    let others = users.iter().map(|user| &user.pod).filter(|pod| *pod != keeps_it);
     let is_user =
         |pod: &&Pod| users.iter().any(|user| user.pod.namespace == pod.namespace() && user.pod.name == pod.name());
-    let asked_of = view.pods.iter().filter(is_user).find_map(|pod| unreserved_on(&view.definitions, pod, *address));
-    let edit = asked_of.map(|network| view.edit_network(&network));
+    let requested_from = view
+        .pods
+        .iter()
+        .filter(is_user)
+        .find_map(|pod| network_of_unreserved_request(&view.definitions, pod, *address));
+    let edit = requested_from.map(|network| view.edit_network(&network));
     let remedy = if edit.is_some() {
-        RESERVE.to_owned()
+        RESERVE_REMEDY.to_owned()
     } else {
-        format!("Leave it to {}/{}; a pod that starts again gets another address:", keeper.namespace, keeper.name)
+        format!("Leave it to {}/{}; a pod that starts again gets another address:", keeps_it.namespace, keeps_it.name)
     };
     users.iter().any(|user| view.covers(&user.pod.namespace)).then(|| Fault {
         check: Check::Duplicate,
@@ -69,8 +81,27 @@ fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Du
     })
 }
 
+/// Whether the interface got its address before its network's `network_name` became `current`. Nodes leave such an
+/// address alone, since the pod's network-status ties it to the network.
+fn is_recorded_under_former_name(
+    view: &View<'_>,
+    podref: &str,
+    interface: &str,
+    current: &str,
+    address: IpAddr,
+) -> bool {
+    view.namespaces.iter().any(|NamespaceRecords { inventory, .. }| {
+        let other_names = view.scopes.iter().filter(|name| *name != current);
+        other_names.flat_map(|name| inventory.holders(name, address)).any(|held| {
+            // Upstream's older records name no interface.
+            let is_its_interface = held.holder.ifname.is_empty() || held.holder.ifname == interface;
+            held.holder.podref == podref && is_its_interface && inventory.pod(held).is_some()
+        })
+    })
+}
+
 /// The network that the pod asks for `address`, and that does not reserve it.
-fn unreserved_on(definitions: &Definitions, pod: &Pod, address: IpAddr) -> Option<String> {
+fn network_of_unreserved_request(definitions: &Definitions, pod: &Pod, address: IpAddr) -> Option<String> {
     pod.asked.iter().flatten().find_map(|selection| {
         let name = selection.qualified_name();
         let mut configs = definitions.get(&name)?.plugins().iter().map(|plugin| plugin.config.clone().into());
@@ -96,8 +127,12 @@ fn reported<'a>(view: &'a View<'_>) -> impl Iterator<Item = (&'a Pod, &'a Defini
 fn reported_twice(view: &View<'_>) -> Vec<Fault> {
     let mut users = BTreeMap::<_, Vec<&Pod>>::new();
     for (pod, definition, address) in reported(view).filter(|(_, each, _)| !each.uses_ipam("whereabouts")) {
-        let spans = definition.plugins().iter().any(|plugin| SPANNING.contains(&plugin.kind.as_str()));
-        users.entry((definition.qualified_name(), address, (!spans).then_some(pod.node()))).or_default().push(pod);
+        let crosses_nodes =
+            definition.plugins().iter().any(|plugin| CROSS_NODE_PLUGINS.contains(&plugin.kind.as_str()));
+        users
+            .entry((definition.qualified_name(), address, (!crosses_nodes).then_some(pod.node())))
+            .or_default()
+            .push(pod);
     }
     let fault = |((network, address, _), mut pods): ((String, IpAddr, _), Vec<&Pod>)| {
         pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
@@ -127,18 +162,23 @@ fn reported_twice(view: &View<'_>) -> Vec<Fault> {
 }
 
 /// Addresses in use that the next pod could be given.
-fn unrecorded(view: &View<'_>, disputed: &HashSet<(String, IpAddr)>) -> Vec<Fault> {
+fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fault> {
     let fault = |(pod, definition, address): (&Pod, &Definition, IpAddr)| {
         let network =
             definition.whereabouts.iter().find(|each| each.ranges.iter().any(|range| range.issues(address)))?;
         let (name, scope) = (pod.qualified_name(), &network.network_name);
         let mut holders = view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address));
-        let is_known = holders.any(|held| held.holder.podref == name) || disputed.contains(&(scope.clone(), address));
-        if is_known {
+        let is_known = holders.any(|held| held.holder.podref == name) || duplicated.contains(&(scope.clone(), address));
+        let mut interfaces = pod.interfaces().iter().filter(|entry| entry.name == definition.qualified_name());
+        if is_known
+            || interfaces.any(|entry| is_recorded_under_former_name(view, &name, &entry.interface, scope, address))
+        {
             return None;
         }
-        let edit = unreserved_on(&view.definitions, pod, address).map(|network| view.edit_network(&network));
-        let remedy = if edit.is_some() { RESERVE } else { "Start the pod again before another is given that address:" };
+        let edit =
+            network_of_unreserved_request(&view.definitions, pod, address).map(|network| view.edit_network(&network));
+        let remedy =
+            if edit.is_some() { RESERVE_REMEDY } else { "Start the pod again before another is given that address:" };
         Some(Fault {
             check: Check::Unrecorded,
             severity: Severity::Error,
@@ -184,14 +224,15 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     })
 }
 
-fn unreachable(view: &View<'_>, node: &str, silence: &str, held: &[IpAddr]) -> Fault {
-    let named = listed(held.iter().take(NAMED), ", ") + if held.len() > NAMED { ", ..." } else { "" };
+fn unreachable(view: &View<'_>, node: &str, duration: &str, held: &[IpAddr]) -> Fault {
+    let named = listed(held.iter().take(MAX_LISTED_ADDRESSES), ", ")
+        + if held.len() > MAX_LISTED_ADDRESSES { ", ..." } else { "" };
     let count = counted(held.len(), "address");
     Fault {
         check: Check::UnreachableNode,
         severity: Severity::Warning,
         subject: node.to_owned(),
-        message: format!("node {node} has been unreachable for {silence}, and its pods hold {count}: {named}"),
+        message: format!("node {node} has been unreachable for {duration}, and its pods hold {count}: {named}"),
         remedy: "They may still be in use, so bring the node back if you can. Only if it is powered off, declare it \
                  dead; the reconciler's next pass then frees them:"
             .to_owned(),
@@ -220,7 +261,7 @@ mod tests {
             let ipam = json!({"type": "whereabouts", "range": "10.0.0.0/24", "reserve_requested_ips": reserve});
             let definition =
                 Definition::new("ns".into(), "n".into(), json!({"type": "macvlan", "ipam": ipam}).to_string());
-            unreserved_on(&[("ns/n".to_owned(), definition)].into(), &pod, address.parse().unwrap())
+            network_of_unreserved_request(&[("ns/n".to_owned(), definition)].into(), &pod, address.parse().unwrap())
         };
         assert_eq!(blamed("10.0.0.7", false).as_deref(), Some("ns/n"));
         assert_eq!(blamed("10.0.0.7", true), None);

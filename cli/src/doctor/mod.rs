@@ -74,8 +74,9 @@ pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
 
 async fn examine(session: &Session) -> Result<DoctorReport> {
     let view = View::take(session).await?;
-    let checks = [addresses::check, pods::check, daemons::check, ranges::check];
+    let checks = [addresses::check, pods::check, daemons::check];
     let mut findings: Vec<_> = checks.into_iter().flat_map(|check| check(&view)).collect();
+    findings.extend(ranges::check(&view).await?);
     findings.sort_by_key(|fault| (fault.severity, fault.check));
     let examined = Examined {
         nodes: view.nodes.len(),
