@@ -58,13 +58,18 @@ fn cause_everything(node: &Node, build: Build) -> Vec<Daemon> {
 }
 
 fn cause_address_events(node: &Node, build: Build) -> Daemon {
-    // With no agent to notice, a running pod's address is given to another.
+    // With no agent to notice, a running pod's address is given to another. A node never does that to an address in its
+    // own records, so those are set aside meanwhile.
+    let records = "/var/lib/cni/whereabouts/records";
+    node.host.sh("mkdir /run/aside");
     for pod in ["loser", "winner"] {
         API.must("DELETE", RESERVATIONS, None);
         API.must("DELETE", POOLS, None);
         create_pod(pod, "pool");
         node.start_pod(pod);
+        node.host.sh(&format!("mv {records}/*.json /run/aside"));
     }
+    node.host.sh(&format!("mv /run/aside/* {records}"));
     let agent = node.start(build, Service::Whereabouts);
     ["AddressLost", "DuplicateAddress"].into_iter().for_each(wait_for_event);
     for pod in ["crashed", "ended"] {
