@@ -38,7 +38,7 @@ pub(crate) fn run(bench: &Bench) {
         print("… watch events about the hint and the controller's Lease".into(), traffic.lease_events, pods);
     }
 
-    let seconds = bench.scale(120) as u64;
+    let seconds = bench.scale(60) as u64;
     let ((), traffic) = Traffic::during(api, || std::thread::sleep(Duration::from_secs(seconds)));
     let (of_nodes, of_controller) = (&traffic.node_requests, &traffic.controller_requests);
     let minutes = seconds as f64 / 60.0;

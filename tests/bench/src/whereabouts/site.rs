@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use braid_cluster::{Credentials, Reservation};
-use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, text, wait_until};
+use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, text};
 use kube::api::PostParams;
 use serde_json::{Value, json};
 
@@ -88,15 +88,11 @@ impl<'a> Site<'a> {
     /// Starts Braid's controller, and waits until the nodes can rely on it. Upstream has none.
     pub(super) fn controller(&self, side: Side<'_>) -> Option<Daemon> {
         side.is_braid.then(|| {
-            let (mut controller, started) = (self.start_controller(side, &[]), Instant::now());
-            // Listing the largest range can take longer than the kit waits for anything.
-            while started.elapsed() < Duration::from_secs(300)
-                && controller.exited().is_none()
-                && !controller.log().contains("mirroring")
-            {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            controller.wait_for_log("mirroring IPPools");
+            let mut controller = self.start_controller(side, &[]);
+            wait_long("the promise to mirror", || {
+                assert_eq!(controller.exited(), None, "the controller has ended");
+                controller.log().contains("mirroring IPPools")
+            });
             let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
             let is_usable = |lease: &Value| {
                 serde_json::from_str::<Value>(text(&lease["metadata"]["annotations"]["whereabouts.braid/hint"]))
@@ -104,7 +100,7 @@ impl<'a> Site<'a> {
                         hint["pool"] == POOL && (hint["mirrored"] == true || self.storage != Storage::Auto)
                     })
             };
-            wait_until("the range's hint", || self.api.list(&leases).iter().any(is_usable));
+            wait_long("the range's hint", || self.api.list(&leases).iter().any(is_usable));
             controller
         })
     }
@@ -175,7 +171,7 @@ impl<'a> Site<'a> {
             self.api.must("PATCH", &format!("{}/{POOL}", self.path("ippools")), Some(&patch));
         }
         let cached = format!("{}/{}?resourceVersion=0", self.path(RESERVATIONS), address(last));
-        wait_until("the API server's cache to have the reservations", || self.api.get(&cached).is_some());
+        wait_long("the API server's cache to have the reservations", || self.api.get(&cached).is_some());
     }
 
     /// How many reservations and how many pool entries there are.
@@ -215,6 +211,15 @@ impl Drop for Site<'_> {
                 format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", self.namespace);
             self.api.must("DELETE", &networks, None);
         }
+    }
+}
+
+/// Reading the largest range can take longer than a test would wait.
+fn wait_long(what: &str, mut check: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !check() {
+        assert!(started.elapsed() < Duration::from_secs(600), "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(50));
     }
 }
 
