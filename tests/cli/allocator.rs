@@ -2,7 +2,7 @@
 //!
 //! The commands read the whole cluster, so each test has a subnet of its own and keeps them to its namespace.
 
-use braid_testkit::{items, wait_until};
+use braid_testkit::{braid, items, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::output::Output;
@@ -118,4 +118,93 @@ fn force_leaves_a_running_sticky_pod_its_address_and_renumber_gives_its_successo
         let plain = scene.pod("web", &node, &config).attach();
         run(&scene, &format!("release {plain} --renumber")).exits(1).says("is not sticky");
     }
+}
+
+/// Stands in for ADDs on nodes that leave the pool to the controller, by storing their reservations.
+///
+/// Many share a revision, which a watch that resumes would skip, so no controller may run meanwhile.
+fn store_mirrored_reservations(scene: &Scene, template: &Value, offsets: std::ops::Range<u16>) {
+    let (mut template, expected) = (template.clone(), scene.reserved().len() + offsets.len());
+    let owner = &mut template["metadata"]["annotations"]["whereabouts.braid/v1"];
+    let mut ownership: Value = serde_json::from_str(&text(owner)).unwrap();
+    ownership["mirrored"] = true.into();
+    *owner = ownership.to_string().into();
+    let reservation = |offset: u16| {
+        let ([third, last], mut object) = (offset.to_be_bytes(), template.clone());
+        let metadata = object["metadata"].as_object_mut().unwrap();
+        metadata.retain(|key, _| key != "resourceVersion" && key != "managedFields");
+        metadata["name"] = format!("10.4.{third}.{last}").into();
+        metadata["uid"] = format!("{}-{offset}", scene.namespace).into();
+        object
+    };
+    API.store(RESERVATIONS, offsets.map(reservation));
+    wait_until("the reservations", || scene.reserved().len() == expected);
+}
+
+#[test]
+fn a_large_pool_is_a_finding_only_while_it_is_not_mirrored_or_is_too_large_for_a_rollback() {
+    let (scene, mut config) = (Scene::new(), network(json!({"range": "10.4.0.0/16"})));
+    let large_pools = || findings(&run(&scene, "doctor -o json"), &["large-pool"]).join("\n");
+    let kubeconfig = kubeconfig_without_leases(&scene);
+    let large_pools_without_leases = || {
+        let mut command = API.host().command(braid("kubectl-braid"));
+        command.env("KUBECONFIG", &kubeconfig).args(["doctor", "-o", "json", "-n", &scene.namespace]);
+        findings(&Output::of(&mut command, b""), &["large-pool"]).join("\n")
+    };
+    let wait_for_finding = |words: &str| wait_for(words, || Some(large_pools()).filter(|found| found.contains(words)));
+    scene.define(&config);
+    scene.running("first", &scene.node("a"), &config);
+    let template = scene.reservation("10.4.0.1").unwrap();
+    store_mirrored_reservations(&scene, &template, 2..501);
+    let mut controller = scene.controller();
+    scene.wait_for_hint("10.4.0.0-16", |hint| hint["mirrored"] == true);
+    wait_until("the mirror", || scene.entries().len() == 500);
+    assert_eq!([large_pools(), large_pools_without_leases()], ["", ""]);
+
+    for (key, value, words) in [
+        ("storage", json!("pool"), [r#""storage" is "pool" in"#, r#"Set "storage": "auto""#]),
+        ("enable_overlapping_ranges", json!(false), [r#""enable_overlapping_ranges" is false in"#, "Remove that key"]),
+    ] {
+        let mut edited = config.clone();
+        edited["ipam"][key] = value;
+        redefine(&scene, &edited);
+        assert_mentions(&large_pools(), &[words[0], words[1], "has 500 entries", "kubectl edit net-attach-def"]);
+    }
+    redefine(&scene, &config);
+    let labels = json!({"metadata": {"labels": {"name": "whereabouts"}}});
+    API.create_pod(&scene.namespace, "upstream", "elsewhere", &json!({}));
+    API.must("PATCH", &scene.pod_path("upstream"), Some(&labels));
+    wait_for_finding("does not mirror it, because pod upstream runs upstream's Whereabouts");
+    force_delete(&scene.pod_path("upstream"));
+    controller.terminate();
+    wait_for_finding("no braid-controller mirrors it");
+
+    // Sandbox IDs as long as these bring a pool to its limit in bytes with few entries.
+    let mut long = template;
+    let owner = &mut long["metadata"]["annotations"]["whereabouts.braid/v1"];
+    let mut ownership: Value = serde_json::from_str(&text(owner)).unwrap();
+    ownership["holder"]["id"] = "a".repeat(20_000).into();
+    *owner = ownership.to_string().into();
+    [501..540, 540..580].into_iter().for_each(|offsets| store_mirrored_reservations(&scene, &long, offsets));
+    let _controller = scene.controller();
+    assert_mentions(&wait_for_finding("a rollback to upstream is not possible"), &["bring the pool below 10000"]);
+    config["ipam"]["storage"] = "per-address".into();
+    redefine(&scene, &config);
+    assert_eq!(large_pools(), "");
+}
+
+/// For a user with the permissions that the manual requires for `doctor`.
+fn kubeconfig_without_leases(scene: &Scene) -> std::path::PathBuf {
+    let (namespace, user) = (&scene.namespace, format!("--serviceaccount={}:doctor", scene.namespace));
+    let resources = "pods,nodes,events,daemonsets,statefulsets,network-attachment-definitions,ippools";
+    API.kubectl(&["create", "serviceaccount", "doctor", "-n", namespace]);
+    API.kubectl(&[
+        "create",
+        "clusterrole",
+        "doctor",
+        "--verb=get,list",
+        &format!("--resource={resources},{RESERVATIONS}"),
+    ]);
+    API.kubectl(&["create", "clusterrolebinding", "doctor", "--clusterrole=doctor", &user]);
+    API.kubeconfig_with("doctor", API.kubectl(&["create", "token", "doctor", "-n", namespace]).trim())
 }

@@ -92,7 +92,7 @@ impl Installation {
             scene.wait_for_hint(&format!("{prefix}.0-24"), |hint| hint["mirrored"] == true);
         }
         let [idle, empty, without_agent] = ["idle", "empty", "without-agent"].map(|name| scene.node(name));
-        let token = agents_token(&scene);
+        let token = scene.token_of("agent");
         [&idle, &empty, &without_agent].iter().for_each(|node| node.point_at(ApiServer::URL, &token));
         let (agents, deleted_later, running) = ([idle.agent(), empty.agent()], Vec::new(), Vec::new());
         let mut this =
@@ -184,12 +184,4 @@ impl Installation {
         assert_eq!(self.scene.reserved(), [""; 0]);
         self.wait_for_entries();
     }
-}
-
-/// A token with the chart's permissions for the agent, and the right to list nodes, which `token_of` waits for.
-fn agents_token(scene: &Scene) -> String {
-    let (name, account) = (format!("{}-nodes", scene.namespace), format!("--serviceaccount={}:agent", scene.namespace));
-    API.kubectl(&["create", "clusterrole", &name, "--verb=list", "--resource=nodes"]);
-    API.kubectl(&["create", "clusterrolebinding", &name, &format!("--clusterrole={name}"), &account]);
-    scene.token_of("agent")
 }

@@ -113,13 +113,10 @@ impl Installation {
 
     /// Runs the DELs of the site's last pods, which must leave nothing that a node wrote.
     #[track_caller]
-    fn delete_pods(&self, calls: &[Cni], definition: &Definition) {
+    fn delete_pods(&self, calls: &[Cni]) {
         calls.iter().for_each(Cni::del);
         wait_until("the entries to go", || self.site.entries().is_empty());
-        // The controller reserves the entries of a pool that no definition names. Only the reconciler undoes that.
-        if self.controller.is_none() || definition.config["ipam"]["enable_overlapping_ranges"] != false {
-            assert_eq!(self.site.reserved(), [""; 0]);
-        }
+        assert_eq!(self.site.reserved(), [""; 0]);
     }
 
     /// A sticky pod's ADD and DEL, which leave its addresses parked. Gives them.
@@ -157,7 +154,7 @@ fn adding_or_changing_network_name_issues_no_running_pods_address() {
             let wanted = json!({"ips": [format!("{prefix}.0.1/24")]});
             let refusal = definition.pod(&installation.nodes[0]).1.with("runtimeConfig", wanted).must_fail("ADD");
             assert_mentions(&refusal.msg, &[&format!("the requested address is taken: {prefix}.0.1")]);
-            installation.delete_pods(&calls, &definition);
+            installation.delete_pods(&calls);
         }
     });
 }
@@ -245,7 +242,7 @@ fn widening_or_moving_a_range_issues_no_running_pods_address() {
                 installation.wait_for_hint(&range.replace('/', "-"));
                 calls.extend(installation.start_pods(&definition, &mut in_use));
             }
-            installation.delete_pods(&calls, &definition);
+            installation.delete_pods(&calls);
         }
     });
 }

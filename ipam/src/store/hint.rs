@@ -25,6 +25,8 @@ pub const RESERVATIONS: &str = "whereabouts.braid/reservations";
 pub const HINT: &str = "whereabouts.braid/hint";
 /// How long a promise lasts.
 pub const PROMISE_LIFETIME: Duration = Duration::from_secs(25);
+/// How long a pool counts as contended after the controller has last seen that.
+pub const CONTENTION_LIFETIME: Duration = Duration::from_secs(3);
 
 /// What the controller's Lease says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -103,6 +105,10 @@ impl Hint {
 
     pub fn of(lease: &Lease) -> Option<Self> {
         serde_json::from_str(annotation(&lease.metadata, HINT)?).ok()
+    }
+
+    pub fn is_contended(&self) -> bool {
+        self.contended.is_some_and(|time| Timestamp::now().duration_since(time).unsigned_abs() < CONTENTION_LIFETIME)
     }
 
     /// The text of [`Hint::free`] for these addresses of `subnet`.

@@ -15,7 +15,8 @@ use super::Controller;
 use super::mirror::TOO_LARGE;
 use super::state::{PoolState, State};
 
-/// The shortest time between two hints of a pool. The first change after a quiet time is published at once.
+/// The shortest time between two hints of a pool. The first change after a quiet time is published at once, and so is
+/// the start of contention.
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The same, once an eighth of the addresses that the last hint offered may have gone.
 const URGENT_INTERVAL: Duration = Duration::from_millis(200);
@@ -110,6 +111,7 @@ impl Controller {
             self.state().stored_hints.insert(name, (version, text));
         }
         if let Some(state) = self.state().pools.get_mut(pool) {
+            state.is_newly_contended &= !hint.is_contended() && state.changes > changes;
             let last_write = state.published.filter(|_| !is_changed).map_or_else(Instant::now, |(at, _)| at);
             (state.changes, state.published) = (state.changes.saturating_sub(changes), Some((last_write, offered)));
         }
@@ -118,7 +120,11 @@ impl Controller {
 }
 
 fn is_due(pool: &PoolState) -> bool {
-    let interval = |offered| if pool.changes > offered / 8 { URGENT_INTERVAL } else { INTERVAL };
+    let interval = |offered| match pool.changes > offered / 8 {
+        _ if pool.is_newly_contended => Duration::ZERO,
+        true => URGENT_INTERVAL,
+        false => INTERVAL,
+    };
     pool.examined.is_some()
         && pool.changes > 0
         && pool.published.is_none_or(|(at, offered)| at.elapsed() >= interval(offered))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use braid_ipam::protocol::Holder;
 use braid_ipam::store::PoolNames;
 use braid_ipam::store::digests::DigestSet;
-use braid_ipam::store::hint::Hint;
+use braid_ipam::store::hint::{CONTENTION_LIFETIME, Hint};
 use braid_ipam::store::pools::Generation;
 use braid_ipam::verdicts::{Definition, Relation, Source};
 use braid_netconf::whereabouts::names::PoolId;
@@ -69,6 +69,8 @@ pub(super) struct PoolState {
     /// The last few nodes that claimed, each once, and when.
     claimants: Vec<(String, Instant)>,
     pub(super) contended: Option<Timestamp>,
+    /// Whether no hint has said so yet.
+    pub(super) is_newly_contended: bool,
     /// How much has happened since the hint was published.
     pub(super) changes: u128,
     /// When the hint was published, and how many free addresses it offered.
@@ -100,6 +102,7 @@ impl PoolState {
             failing_since: None,
             claimants: Vec::new(),
             contended: None,
+            is_newly_contended: false,
             changes: 0,
             published: None,
         }
@@ -110,7 +113,9 @@ impl PoolState {
         self.claimants.push((node.to_owned(), Instant::now()));
         if self.claimants.len() == CONTENDERS.0 {
             self.claimants.remove(0);
-            self.contended = Some(Timestamp::now());
+            let (now, before) = (Timestamp::now(), self.contended.replace(Timestamp::now()));
+            self.is_newly_contended |=
+                before.is_none_or(|time| now.duration_since(time).unsigned_abs() > CONTENTION_LIFETIME);
         }
     }
 

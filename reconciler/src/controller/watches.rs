@@ -24,7 +24,7 @@ use super::state::{State, Watch};
 /// Each may have a megabyte of text, and a page is in memory three times while it is read.
 const DEFINITIONS_PER_PAGE: u32 = 10;
 /// For each page etcd counts all the keys that remain, so small pages make a large listing slow.
-const RESERVATIONS_PER_PAGE: u32 = 4000;
+const RESERVATIONS_PER_PAGE: u32 = 2000;
 /// How long a pool may go unwritten before the nodes are told to write their own entries.
 const FAILURE_TOLERANCE: Duration = Duration::from_secs(10);
 

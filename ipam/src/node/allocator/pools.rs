@@ -70,6 +70,9 @@ impl Known {
             self.hint = Some(hint);
             self.listings.values_mut().for_each(|listing| listing.began = None);
         }
+        if self.hint.as_ref().is_some_and(|hint| hint.is_contended()) {
+            self.space.note_contention();
+        }
     }
 }
 

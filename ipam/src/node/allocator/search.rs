@@ -7,7 +7,6 @@ use std::net::IpAddr;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
 
 use super::Target;
@@ -28,8 +27,6 @@ const REFUSALS_PER_LISTING: usize = 12;
 const NEXT_HINT: Duration = Duration::from_millis(400);
 /// How long the rest of a burst waits to hear whether the lowest address is being fought over.
 const FIRST_CLAIM: Duration = Duration::from_secs(1);
-/// How long a pool counts as contended after the controller has last seen that.
-const CONTENDED: Duration = Duration::from_secs(3);
 /// A listing is used for at least this long, and for a hundred times as long as it took.
 const LISTING_LIFETIME: Duration = Duration::from_secs(10);
 /// In a burst a pool changes all the time, and is not read again sooner than this.
@@ -74,10 +71,6 @@ impl<'a> Search<'a> {
         let received = received.filter(|(hint, _)| status.is_alive() || hint.too_large);
         let (hint, subscription) = (received.clone().map(|(hint, _)| hint), subscription.filter(|_| status.is_alive()));
         lock(&state.known).take_in(pool, received);
-        let contended = hint.as_ref().and_then(|hint| hint.contended);
-        if contended.is_some_and(|time| Timestamp::now().duration_since(time).unsigned_abs() < CONTENDED) {
-            lock(&state.known).space.note_contention();
-        }
 
         let (left_behind, tried, picked, first_claim, refusals, is_listed) = Default::default();
         let network = network.clone();
@@ -112,14 +105,17 @@ impl<'a> Search<'a> {
             self.known().space.unpick(refused);
             self.tried.insert(refused);
             (self.refusals, self.since, self.is_listed) = (self.refusals + 1, Instant::now(), false);
-            // A lone ADD's first refusal is no sign of contention, since news takes a moment to come.
+            // A lone ADD's first refusal is no sign of contention, unless more calls or a new hint show it to be.
+            if !self.is_in_burst() && self.refusals == 1 {
+                self.wait_for_hint(NEXT_HINT / 8).await;
+            }
             if self.is_in_burst() || self.refusals > 1 {
                 self.known().space.note_contention();
             }
             if self.refusals >= REFUSALS_PER_LISTING && self.target.range.capacity() > SMALL_RANGE {
                 self.list_afresh().await?;
             } else if self.refusals.is_multiple_of(REFUSALS_PER_HINT) {
-                self.catch_up(NEXT_HINT).await?;
+                self.catch_up().await?;
             }
         } else {
             chosen.iter().for_each(|&address| self.tried.insert(address));
@@ -127,7 +123,7 @@ impl<'a> Search<'a> {
         }
         self.pick();
         if self.picked.is_none() && self.target.range.capacity() > SMALL_RANGE && !self.is_listed {
-            self.catch_up(NEXT_HINT).await?;
+            self.catch_up().await?;
             self.pick();
         }
         if self.picked.is_none() && !self.is_listed {
@@ -176,13 +172,17 @@ impl<'a> Search<'a> {
     }
 
     /// Takes in what can be learnt without a listing.
-    async fn catch_up(&mut self, timeout: Duration) -> Result<(), Error> {
+    async fn catch_up(&mut self) -> Result<(), Error> {
+        self.wait_for_hint(NEXT_HINT).await;
+        self.read_entries(self.since, false).await
+    }
+
+    async fn wait_for_hint(&mut self, timeout: Duration) {
         if let Some(subscription) = &mut self.subscription
             && subscription.has_news_within(timeout).await
         {
             lock(&self.state.known).take_in(&self.target.pool, subscription.latest());
         }
-        self.read_entries(self.since, false).await
     }
 
     async fn list_afresh(&mut self) -> Result<(), Error> {

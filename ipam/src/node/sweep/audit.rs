@@ -78,12 +78,12 @@ impl Found {
 }
 
 impl Node {
-    /// Returns the node's reservations, and how many addresses it gave up or else the first repair that failed.
-    pub(super) async fn audit(&self, depth: Depth) -> Result<(Vec<Owned>, Result<usize, Error>), Error> {
+    /// Returns how many addresses it gave up. `listed` are reservations that need not be read again.
+    pub(super) async fn audit(&self, depth: Depth, listed: &[Owned]) -> Result<usize, Error> {
         let _one_at_a_time = self.sweep.auditing.lock().await;
         // The records are read first, so that the objects cannot be older than the ADDs that are checked against them.
         let live = self.live_records()?;
-        let owned = self.list_owned(&live).await?;
+        let owned = self.read_unlisted(&live, listed.to_vec()).await?;
         let mut by_pool = HashMap::<&PoolId, Vec<(&Record, &Holding)>>::new();
         for record in &live {
             record
@@ -120,13 +120,11 @@ impl Node {
             away = away.and(round.note(outcome.map(drop)));
         }
         *lock(&self.sweep.open_conflicts) = open;
-        away.map(|()| (owned, round.finish().map(|()| given_up)))
+        away.and(round.finish()).map(|()| given_up)
     }
 
-    /// The node's reservations. The listing may be behind, so those that it lacks are read one by one.
-    async fn list_owned(&self, live: &[Record]) -> Result<Vec<Owned>, Error> {
-        let listed = self.store.owned(ownership::NODE, &ownership::digest(&self.name), true).await?;
-        let mut owned: Vec<Owned> = listed.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+    /// Adds the reservations of the records' addresses that `owned` lacks.
+    async fn read_unlisted(&self, live: &[Record], mut owned: Vec<Owned>) -> Result<Vec<Owned>, Error> {
         let mut reads = Vec::new();
         for record in live.iter().filter(|record| !record.is_pool_only()) {
             for Holding { pool, address, .. } in &record.holdings {
@@ -137,7 +135,7 @@ impl Node {
         }
         for (address, found) in try_join_all(reads).await? {
             let owner = found.and_then(|found| Ownership::of(&found.metadata));
-            owned.extend(owner.filter(|owner| owner.node == self.name).map(|owner| (address, owner)));
+            owned.extend(owner.map(|owner| (address, owner)));
         }
         Ok(owned)
     }

@@ -33,6 +33,7 @@ use self::garbage::Cause;
 use super::Node;
 use super::record::Record;
 use crate::names::pod_name;
+use crate::store::ownership;
 use crate::{Error, Network, Storage, lock};
 
 /// How often the sandboxes are looked at, besides whenever one goes.
@@ -98,7 +99,7 @@ impl State {
 
     fn audit_period(&self) -> Duration {
         let by_size = Duration::from_secs(self.audit_seconds.load(Ordering::Relaxed));
-        if lock(&self.open_conflicts).is_empty() { by_size.clamp(AUDIT_PERIODS.0, AUDIT_PERIODS.1) } else { PERIOD }
+        by_size.clamp(AUDIT_PERIODS.0, AUDIT_PERIODS.1)
     }
 }
 
@@ -126,9 +127,11 @@ impl Node {
         freed.is_ok_and(|count| count > 0) || self.records.count() < before
     }
 
-    /// Returns how many addresses this node has let go.
+    /// Lists the node's reservations for both, and returns how many addresses it has let go.
     async fn audit_and_collect(&self, depth: Depth, lock_timeout: Duration) -> Result<usize, Error> {
-        let (owned, given_up) = self.audit(depth).await?;
+        let listed = self.store.owned(ownership::NODE, &ownership::digest(&self.name), true).await?;
+        let owned: Vec<_> = listed.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+        let given_up = self.audit(depth, &owned).await;
         Ok(self.collect_garbage(&owned, lock_timeout).await? + given_up?)
     }
 
@@ -161,17 +164,18 @@ impl Node {
                 }
                 let has_pool_only = || self.live_records().is_ok_and(|live| live.iter().any(Record::is_pool_only));
                 let is_full = interruptions != Some(now.1)
+                    || !lock(&self.sweep.open_conflicts).is_empty()
                     || is_due(read_pools, AUDIT_PERIODS.1)
                     || (is_due(read_pools, POOL_ONLY_PERIOD) && has_pool_only());
                 let mut outcome = Ok(());
                 if is_full {
+                    // All nodes start, or find the API server again, at once. Reads by name cost it less than listings.
                     outcome = self.upgrade_records().await.and(self.adopt().await);
+                    outcome = self.audit(Depth::Pools, &[]).await.and(outcome);
                 }
-                // A node with no addresses has nothing to lose by waiting, and its start stays light.
-                if (is_full && !self.live_records()?.is_empty()) || is_due(audited, self.sweep.audit_period()) {
+                if is_due(audited, self.sweep.audit_period()) {
                     (checked, audited) = (now.0, now.0);
-                    let depth = if is_full { Depth::Pools } else { Depth::Reservations };
-                    outcome = self.audit_and_collect(depth, Duration::ZERO).await.and(outcome);
+                    outcome = self.audit_and_collect(Depth::Reservations, Duration::ZERO).await.and(outcome);
                     self.pace_audits().await?;
                 }
                 if is_full && !outcome.as_ref().is_err_and(Error::is_transient) {

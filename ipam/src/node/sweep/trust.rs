@@ -50,7 +50,7 @@ impl Node {
         let checked = async {
             if !self.newest_is_recorded(interruptions).await.map_err(|error| self.busy_if_starting(error))? {
                 tracing::warn!("the API server has lost this node's newest address; checking them all");
-                self.audit(Depth::Pools).await?.1?;
+                self.audit(Depth::Pools, &[]).await?;
             }
             Ok::<_, Error>(())
         };
