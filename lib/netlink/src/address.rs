@@ -1,13 +1,13 @@
 //! The addresses of links.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage::{DelAddress, GetAddress, NewAddress};
-use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::address::{AddressHeaderFlags, AddressMessage, AddressScope};
 use nix::errno::Errno;
-use nix::libc::{IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_TENTATIVE, IFA_LOCAL, RT_SCOPE_UNIVERSE};
+use nix::libc::{IFA_ADDRESS, IFA_F_DADFAILED, IFA_F_SECONDARY, IFA_F_TENTATIVE, IFA_LOCAL, RT_SCOPE_UNIVERSE};
 use rtnetlink::AddressMessageBuilder;
 
 use crate::error::ignore_errors;
@@ -24,6 +24,8 @@ pub struct Address {
     pub net: IpNet,
     /// Neither link-local nor host-local.
     pub global: bool,
+    /// In IPv4, not the link's first in its subnet. In IPv6, a temporary address.
+    pub secondary: bool,
     /// Duplicate address detection has not finished.
     pub tentative: bool,
     /// Duplicate address detection found another holder.
@@ -51,6 +53,15 @@ impl Netlink {
     pub fn add_address(&self, link: &Link, net: IpNet) -> Result<()> {
         let operation = format!("adding address {net} to link {:?}", link.name);
         self.change(&operation, &NewAddress(message(link, net)), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Adds a single address of link scope, which is usable at once. Fails with `EEXIST` if the link has it.
+    pub fn add_link_local_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        let mut request = message(link, address.into());
+        request.header.scope = AddressScope::Link;
+        request.header.flags.set(AddressHeaderFlags::Nodad, address.is_ipv6());
+        let operation = format!("adding address {address} to link {:?}", link.name);
+        self.change(&operation, &NewAddress(request), NLM_F_CREATE | NLM_F_EXCL)
     }
 
     /// Succeeds if the address or the link is already gone.
@@ -87,6 +98,7 @@ impl Address {
             link: u32::from_ne_bytes(index),
             net: IpNet::new(attribute::ip(ip)?, prefix_len).ok()?,
             global: scope == RT_SCOPE_UNIVERSE,
+            secondary: u32::from(flags) & IFA_F_SECONDARY != 0,
             tentative: u32::from(flags) & IFA_F_TENTATIVE != 0,
             duplicate: u32::from(flags) & IFA_F_DADFAILED != 0,
         })

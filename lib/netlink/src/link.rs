@@ -11,8 +11,8 @@ use netlink_packet_route::link::{
 };
 use nix::errno::Errno;
 use nix::libc::{
-    IF_OPER_UP, IFLA_ADDRESS, IFLA_BROADCAST, IFLA_IFALIAS, IFLA_IFNAME, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO,
-    IFLA_MASTER, IFLA_MTU, IFLA_OPERSTATE, IFLA_TXQLEN, IFNAMSIZ,
+    IF_OPER_UP, IFLA_ADDRESS, IFLA_BROADCAST, IFLA_GROUP, IFLA_IFALIAS, IFLA_IFNAME, IFLA_LINK, IFLA_LINK_NETNSID,
+    IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_OPERSTATE, IFLA_TXQLEN, IFNAMSIZ,
 };
 use rtnetlink::{LinkMessageBuilder, LinkUnspec};
 
@@ -24,6 +24,10 @@ const RTM_NEWLINKPROP: u16 = 108;
 const IFLA_PROP_LIST: u16 = 52;
 const IFLA_ALT_IFNAME: u16 = 53;
 const ALTIFNAMSIZ: usize = 128;
+
+/// The group ("brai" in ASCII) of the links on a node that Braid made for pods to share. Unlike an alias or an alternative
+/// name, a group is set by the request that creates the link, so a killed process cannot leave one unmarked.
+pub const SHARED_LINK_GROUP: u32 = 0x6272_6169;
 
 /// A link as it was when it was read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +45,7 @@ pub struct Link {
     pub mtu: u32,
     pub tx_queue_len: u32,
     pub alias: String,
+    pub group: u32,
     /// Administratively up.
     pub up: bool,
     /// Operationally up: the kernel has seen the carrier and passes traffic.
@@ -66,6 +71,7 @@ pub struct NewLink<'a> {
     pub mtu: Option<u32>,
     pub mac: Option<Mac>,
     pub tx_queue_len: Option<u32>,
+    pub group: Option<u32>,
     /// Where the link is born, if not in the socket's namespace.
     pub namespace: Option<&'a Namespace>,
 }
@@ -81,6 +87,9 @@ pub enum Setting<'a> {
     TxQueueLen(u32),
     Promiscuous(bool),
     AllMulticast(bool),
+    /// Whether the link asks and answers by ARP and neighbour discovery.
+    Arp(bool),
+    Multicast(bool),
     Controller(Option<&'a Link>),
     Namespace(&'a Namespace),
 }
@@ -210,6 +219,7 @@ impl Link {
             mtu: word(IFLA_MTU).unwrap_or_default(),
             tx_queue_len: word(IFLA_TXQLEN).unwrap_or_default(),
             alias: field(IFLA_IFALIAS).map(attribute::text).unwrap_or_default(),
+            group: word(IFLA_GROUP).unwrap_or_default(),
             up: header.flags.contains(LinkFlags::Up),
             operational: field(IFLA_OPERSTATE) == Some(&[IF_OPER_UP as u8]),
             running: header.flags.contains(LinkFlags::Running),
@@ -227,6 +237,9 @@ impl NewLink<'_> {
         let mut request = LinkUnspec::new_with_name(self.name);
         if let Some(parent) = self.parent {
             request = request.link(parent);
+        }
+        if let Some(group) = self.group {
+            request = request.link_group(group);
         }
         let settings = [
             self.mtu.map(Setting::Mtu),
@@ -253,6 +266,8 @@ impl Setting<'_> {
             Self::TxQueueLen(length) => request.txqueuelen(length),
             Self::Promiscuous(on) => request.promiscuous(on),
             Self::AllMulticast(on) => request.allmulticast(on),
+            Self::Arp(on) => request.arp(on),
+            Self::Multicast(on) => request.multicast(on),
             Self::Controller(controller) => request.controller(controller.map_or(0, |link| link.index)),
             Self::Namespace(namespace) => request.setns_by_fd(namespace.as_fd().as_raw_fd()),
         }
@@ -269,6 +284,8 @@ impl Setting<'_> {
             Self::TxQueueLen(length) => format!("txqueuelen {length}"),
             Self::Promiscuous(on) => format!("promisc {}", switch(on)),
             Self::AllMulticast(on) => format!("allmulticast {}", switch(on)),
+            Self::Arp(on) => format!("arp {}", switch(on)),
+            Self::Multicast(on) => format!("multicast {}", switch(on)),
             Self::Controller(Some(controller)) => format!("master {:?}", controller.name),
             Self::Controller(None) => "nomaster".to_owned(),
             Self::Namespace(_) => "into another namespace".to_owned(),

@@ -1,0 +1,63 @@
+//! Permanent entries in the ARP and IPv6 neighbour tables.
+//!
+//! They outlast a loss of carrier. The kernel drops a link's entries when it is set down or a link-layer address of it
+//! is set, which includes [`Netlink::notify_neighbours`].
+
+use std::net::IpAddr;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use nix::errno::Errno;
+use nix::libc::{NDA_DST, NDA_LLADDR, NUD_PERMANENT, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH};
+
+use crate::error::ignore_errors;
+use crate::route::family;
+use crate::{Link, Mac, Netlink, Result, attribute};
+
+const HEADER_LEN: usize = 12;
+
+impl Netlink {
+    /// Adds a permanent entry, in place of any that the link has for the address.
+    pub fn set_neighbour(&self, link: &Link, address: IpAddr, mac: &Mac) -> Result<()> {
+        let operation = format!("setting neighbour {address} of link {:?} to {mac}", link.name);
+        let request = [
+            header(address, link.index, NUD_PERMANENT),
+            destination(address),
+            attribute::encode(NDA_LLADDR, mac.as_bytes()),
+        ];
+        self.socket().request(&operation, RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_REPLACE, &request.concat()).map(drop)
+    }
+
+    /// Succeeds if the entry or the link is already gone.
+    pub fn delete_neighbour(&self, link: &Link, address: IpAddr) -> Result<()> {
+        let operation = format!("deleting neighbour {address} of link {:?}", link.name);
+        let request = [header(address, link.index, 0), destination(address)].concat();
+        let deleted = self.socket().request(&operation, RTM_DELNEIGH, 0, &request).map(drop);
+        ignore_errors(deleted, &[Errno::ENOENT, Errno::ENODEV])
+    }
+
+    /// The MAC address in the link's permanent entry for `address`, if it has one.
+    pub fn permanent_neighbour(&self, link: &Link, address: IpAddr) -> Result<Option<Mac>> {
+        // Kernels before 5.0 cannot be asked for one entry.
+        let answers = self.socket().dump("listing neighbours", RTM_GETNEIGH, &header(address, 0, 0))?;
+        Ok(answers.iter().find_map(|payload| {
+            let (&[_, _, _, _, index @ .., state_0, state_1, _, _], attributes) =
+                payload.split_first_chunk::<HEADER_LEN>()?;
+            let is_wanted = u32::from_ne_bytes(index) == link.index
+                && u16::from_ne_bytes([state_0, state_1]) == NUD_PERMANENT
+                && attribute::find(attributes, &[NDA_DST]).and_then(attribute::ip) == Some(address);
+            attribute::find(attributes, &[NDA_LLADDR]).filter(|_| is_wanted).map(|mac| mac.to_vec().into())
+        }))
+    }
+}
+
+/// A `struct ndmsg`.
+fn header(address: IpAddr, link: u32, state: u16) -> Vec<u8> {
+    [&[family(address).into(), 0, 0, 0][..], &link.to_ne_bytes(), &state.to_ne_bytes(), &[0, 0]].concat()
+}
+
+fn destination(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(ip) => attribute::encode(NDA_DST, &ip.octets()),
+        IpAddr::V6(ip) => attribute::encode(NDA_DST, &ip.octets()),
+    }
+}
