@@ -1,6 +1,5 @@
 # A pod on VLAN 100 of eth1. The node's kernel needs the 8021q module.
-# A link carries each VLAN once, so this serves one pod a node. For more, make eth1.100 on the nodes, and use
-# macvlan with that as its master.
+# A link carries each VLAN once, so this serves one pod a node. For more, see macvlan-vlan.yaml.
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:

@@ -90,7 +90,10 @@ fn pods_outlive_a_killed_helm_mixed_versions_and_an_uninstall_and_the_cleanup_le
     kept.delete();
     workload::wait_until_held(&cluster, 0);
 
+    // A stand-in for the link that `nodeAccess` leaves when a pod's DEL never comes.
+    cluster.on_node("node1", "ip link add link eth1 name braid-left group 0x62726169 type macvlan");
     upgrade(&cluster, &chart, &values(&["whereabouts"], &json!({"nodeCleanup": true})));
+    assert!(!cluster.on_node("node1", "ip -brief link").contains("braid-left"));
     cluster.helm(&["uninstall", RELEASE]);
     wait_for_no_system_pods(&cluster);
     for node in NODES {

@@ -8,8 +8,17 @@ use serde_json::{Value, json};
 
 use crate::announcements::{Neighbour, dual_stack, link_raising_ipam, switch};
 use crate::differential::Case;
+use crate::node_access::{
+    node_access_follows_a_pods_link_into_a_vrf, node_access_reaches_local_and_remote_ipvlans,
+    node_access_works_in_each_ipvlan_mode_or_names_the_strict_filter,
+};
 use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, merged, pool, reservations, static_ipam};
 use crate::snapshot::Snapshot;
+use crate::vlan_parents::{
+    a_vlan_parent_and_its_node_access_are_made_again_after_the_master,
+    the_nodes_own_vlan_parent_is_used_and_kept_and_a_failed_add_leaves_none,
+    twenty_first_pods_share_one_vlan_parent_that_goes_with_the_last,
+};
 
 const IN_GUEST: &str = "BRAID_IN_GUEST";
 /// Keeps the scenarios whose names hold its value.
@@ -37,6 +46,12 @@ fn the_scenarios_pass_on_a_kernel_that_has_every_kind_of_link() {
         each_kind_of_link_announces_its_addresses,
         a_vrf_announces_its_member_again_and_leaving_is_silent,
         a_bond_announces_nothing_as_it_goes,
+        node_access_reaches_local_and_remote_ipvlans,
+        node_access_works_in_each_ipvlan_mode_or_names_the_strict_filter,
+        node_access_follows_a_pods_link_into_a_vrf,
+        twenty_first_pods_share_one_vlan_parent_that_goes_with_the_last,
+        a_vlan_parent_and_its_node_access_are_made_again_after_the_master,
+        the_nodes_own_vlan_parent_is_used_and_kept_and_a_failed_add_leaves_none,
         the_go_plugins_agree,
     ];
     let filter = std::env::var(FILTER).unwrap_or_default();

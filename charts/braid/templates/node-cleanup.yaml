@@ -12,7 +12,9 @@
       initContainers:
         - name: cleanup
           {{- include "multus.image" . | nindent 10 }}
-          {{- include "braid.installer" . | nindent 10 }}
+          securityContext: {{- include "braid.rootContext" (list "DAC_OVERRIDE" "NET_ADMIN") | nindent 12 }}
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
           command: [/node-cleanup]
           args:
             {{- range $confDirs }}

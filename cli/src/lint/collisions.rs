@@ -78,7 +78,7 @@ fn segment(plugin: &PluginConfig) -> Option<Segment> {
     let text =
         |key| json::get(&plugin.config, key).map(|value| value.as_str().map_or(value.to_string(), str::to_owned));
     let (link, vlan) = match plugin.kind.as_str() {
-        "macvlan" | "ipvlan" => (text("master").unwrap_or_default(), None),
+        "macvlan" | "ipvlan" => (text("master").unwrap_or_default(), text("vlanId").filter(|id| id != "0")),
         "vlan" => (text("master")?, text("vlanId")),
         "bridge" => (text("bridge").unwrap_or_else(|| "cni0".to_owned()), text("vlan").filter(|id| id != "0")),
         _ => return None,

@@ -19,7 +19,7 @@ fn configs() -> Vec<Value> {
         json!({"type": "firewall", "backend": "iptables", "iptablesAdminChainName": "ADMIN", "ingressPolicy": "same-bridge"}),
         json!({"type": "host-device", "device": "eth1", "runtimeConfig": {"deviceID": "0000:01:00.1"}}),
         json!({"ipam": {"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0", "gw": "10.0.0.1"}]}}),
-        json!({"type": "ipvlan", "master": "eth1", "mode": "l3s", "mtu": 1500}),
+        json!({"type": "ipvlan", "master": "eth1", "mode": "l3s", "mtu": 1500, "vlanId": 5, "nodeAccess": true}),
         json!({"type": "loopback"}),
         json!({"type": "macvlan", "master": "eth1", "mode": "vepa", "mac": mac, "runtimeConfig": {"mac": mac}}),
         json!({"type": "portmap", "markMasqBit": 13, "conditionsV4": ["-s", "10.0.0.0/8"], "runtimeConfig":

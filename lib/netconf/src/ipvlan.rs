@@ -4,7 +4,7 @@ use braid_cni::Result;
 use serde::Deserialize;
 
 use crate::config::{Config, choice};
-use crate::master::Master;
+use crate::master::{Master, SharedLinks};
 
 const MODES: [(&str, Mode); 3] = [("l2", Mode::L2), ("l3", Mode::L3), ("l3s", Mode::L3S)];
 
@@ -15,6 +15,8 @@ pub struct Ipvlan {
     mode: String,
     pub mtu: u32,
     pub link_in_container: bool,
+    vlan_id: u16,
+    node_access: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,10 +30,15 @@ impl Ipvlan {
     pub fn mode(&self) -> Result<Mode> {
         choice("mode", &self.mode, &MODES)
     }
+
+    pub fn shared_links(&self) -> SharedLinks {
+        SharedLinks::new(self.vlan_id, self.node_access)
+    }
 }
 
 impl Config for Ipvlan {
     fn validate(&self) -> Result<()> {
-        self.mode().map(drop)
+        self.mode()?;
+        self.shared_links().validate(self.link_in_container)
     }
 }

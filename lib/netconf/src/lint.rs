@@ -5,6 +5,7 @@ use braid_cni::runtime::{Network, PluginConfig};
 use braid_cni::{Finding, closest, quote};
 use serde_json::Value;
 
+use crate::master::SharedLinks;
 use crate::reference::{self, reference_plugin_names};
 use crate::{dhcp, whereabouts};
 
@@ -52,6 +53,10 @@ pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
         if ipam_kind.is_empty() && ipam.keys().any(|key| !key.eq_ignore_ascii_case("type")) {
             findings.push(Finding::warning("\"ipam\" has no \"type\", so the interface gets no address"));
         }
+    }
+    // An ipvlan may take its addresses from the plugin before it.
+    if plugin.kind == "macvlan" && ipam_kind.is_empty() && json::get(&config, "nodeAccess") == Some(&true.into()) {
+        findings.push(SharedLinks::no_address().into());
     }
     if ipam_kind == WHEREABOUTS {
         json::set(&mut config, "ipam", without_host_local_keys(ipam, &mut findings));
@@ -121,6 +126,16 @@ mod tests {
         let with_ipam = |ipam| json!({"type": "macvlan", "ipam": ipam});
         for (config, expected) in [
             (json!({"type": "macvlan", "mastr": "eth1"}), "key \"mastr\" is ignored; did you mean \"master\"?"),
+            (json!({"type": "ipvlan", "node_access": true}), "did you mean \"nodeAccess\"?"),
+            (json!({"type": "macvlan", "nodeAccess": true}), "set ipam.type, or remove nodeAccess"),
+            (
+                json!({"type": "macvlan", "nodeAccess": true, "mode": "vepa", "ipam": {"type": "dhcp"}}),
+                "nodeAccess needs mode \"bridge\", not \"vepa\"; change either key",
+            ),
+            (json!({"type": "ipvlan", "nodeAccess": true, "linkInContainer": true}), "either it or linkInContainer"),
+            (json!({"type": "macvlan", "vlanId": 7, "linkInContainer": true}), "either it or linkInContainer"),
+            (json!({"type": "macvlan", "vlanId": 5000}), "vlanId 5000 is outside 1 to 4094"),
+            (json!({"type": "ipvlan", "vlanId": 4095}), "vlanId 4095 is outside 1 to 4094"),
             (json!({"type": "mcvlan"}), "type \"mcvlan\" is not a known plugin; did you mean \"macvlan\"?"),
             (json!({"type": "Bridge"}), "did you mean \"bridge\"?"),
             (json!({"type": "macvlan", "ipma": {}}), "did you mean \"ipam\"?"),

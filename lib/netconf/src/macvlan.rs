@@ -1,10 +1,10 @@
 //! The config of `macvlan`.
 
-use braid_cni::{Mac, Result};
+use braid_cni::{Error, Mac, Result, quote};
 use serde::Deserialize;
 
 use crate::config::{Config, MacRequest, choice};
-use crate::master::Master;
+use crate::master::{Master, SharedLinks};
 
 const MODES: [(&str, Mode); 4] =
     [("bridge", Mode::Bridge), ("private", Mode::Private), ("vepa", Mode::Vepa), ("passthru", Mode::Passthrough)];
@@ -19,6 +19,8 @@ pub struct Macvlan {
     pub mac: Option<Mac>,
     pub bcqueuelen: u32,
     pub link_in_container: bool,
+    vlan_id: u16,
+    node_access: bool,
     pub runtime_config: MacRequest,
 }
 
@@ -34,10 +36,18 @@ impl Macvlan {
     pub fn mode(&self) -> Result<Mode> {
         choice("mode", &self.mode, &MODES)
     }
+
+    pub fn shared_links(&self) -> SharedLinks {
+        SharedLinks::new(self.vlan_id, self.node_access)
+    }
 }
 
 impl Config for Macvlan {
     fn validate(&self) -> Result<()> {
-        self.mode().map(drop)
+        if self.mode()? != Mode::Bridge && self.node_access {
+            let mode = quote(&self.mode);
+            return Err(Error::config(format!("nodeAccess needs mode \"bridge\", not {mode}; change either key")));
+        }
+        self.shared_links().validate(self.link_in_container)
     }
 }

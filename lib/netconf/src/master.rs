@@ -1,4 +1,4 @@
-//! The `master` key, which names a parent link.
+//! The `master` key, which names a parent link, and the keys that add links of the node's own to it.
 
 use braid_cni::{Error, Result, ip, quote};
 use ipnet::IpNet;
@@ -53,6 +53,37 @@ impl Candidate {
         match self {
             Self::Name(name) => quote(name),
             Self::Subnet(subnet) => subnet.to_string(),
+        }
+    }
+}
+
+/// What `macvlan` and `ipvlan` ask for on the node, beside the pod's own link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SharedLinks {
+    /// `vlanId`: the parent is this VLAN of the master.
+    pub vlan_id: Option<u16>,
+    /// `nodeAccess`: the node gets a child of the parent too.
+    pub node_access: bool,
+}
+
+impl SharedLinks {
+    /// The error for `nodeAccess` on a link that gets no address.
+    pub fn no_address() -> Error {
+        Error::config("nodeAccess needs the pod to have an address; set ipam.type, or remove nodeAccess")
+    }
+
+    pub(crate) fn new(vlan_id: u16, node_access: bool) -> Self {
+        Self { vlan_id: Some(vlan_id).filter(|id| *id != 0), node_access }
+    }
+
+    pub(crate) fn validate(self, link_in_container: bool) -> Result<()> {
+        let needs_node =
+            |key| Err(Error::config(format!("{key} needs a master on the node; remove either it or linkInContainer")));
+        match self.vlan_id {
+            Some(id @ 4095..) => Err(Error::config(format!("vlanId {id} is outside 1 to 4094"))),
+            Some(_) if link_in_container => needs_node("vlanId"),
+            _ if self.node_access && link_in_container => needs_node("nodeAccess"),
+            _ => Ok(()),
         }
     }
 }

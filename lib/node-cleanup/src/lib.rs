@@ -1,4 +1,4 @@
-//! `node-cleanup`: takes Braid's configuration, credentials and executables off a node.
+//! `node-cleanup`: takes Braid's configuration, credentials, executables and shared links off a node.
 //!
 //! The records under /var/lib/cni stay. They hold no credential, and whichever stack is installed next needs them to
 //! tear down the pods that are still running.
@@ -10,12 +10,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use braid_host::file::{self, FileError};
+use braid_netlink::{Netlink, SHARED_LINK_GROUP};
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::plan::Step;
 
-/// Takes Braid's configuration, credentials and executables off a node, and leaves its primary CNI working.
+/// Takes Braid's configuration, credentials, executables and shared links off a node, and leaves its primary CNI working.
 #[derive(Parser)]
 struct Flags {
     /// A folder of CNI configurations; may be repeated
@@ -38,7 +39,9 @@ pub fn run() -> ExitCode {
     let outcome = if flags.idle {
         idle().map_err(|error| format!("cannot wait for a signal: {error}"))
     } else {
-        clean(&flags).map_err(|error| error.to_string())
+        clean(&flags)
+            .map_err(|error| error.to_string())
+            .and_then(|()| delete_links(&flags).map_err(|error| error.to_string()))
     };
     outcome.map_or_else(
         |error| {
@@ -69,6 +72,18 @@ fn clean(flags: &Flags) -> Result<(), FileError> {
                 let _ = path.parent().map(std::fs::remove_dir);
             }
             Step::Keep(_) => {}
+        }
+    }
+    Ok(())
+}
+
+/// The links of `vlanId` and `nodeAccess`, which no DEL will come for now. Their routes and children go with them.
+fn delete_links(flags: &Flags) -> braid_netlink::Result<()> {
+    let node = Netlink::open()?;
+    for link in node.links()?.iter().filter(|link| link.group == SHARED_LINK_GROUP) {
+        println!("delete link {}", link.name);
+        if !flags.dry_run {
+            node.delete_link(link)?;
         }
     }
     Ok(())

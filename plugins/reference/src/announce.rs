@@ -8,6 +8,7 @@ use std::time::Duration;
 use braid_cni::Result;
 use braid_netlink::Link;
 
+use crate::interface::node_access;
 use crate::pod::Pod;
 use crate::{sysctl, wait};
 
@@ -44,5 +45,6 @@ pub(crate) fn send(pod: &Pod, link: &Link, await_carrier: bool) -> Result<()> {
     if let Err(error) = pod.netlink.notify_neighbours(link) {
         crate::print_to_stderr(format_args!("warning: {error}"));
     }
-    Ok(())
+    // The node's link for `nodeAccess` does not listen, and announcing has emptied the pod's neighbour table.
+    node_access::set_neighbours(pod)
 }

@@ -36,6 +36,24 @@ pub(crate) struct Owner {
     /// The firewalld zone that holds the addresses, if one does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) zone: Option<String>,
+    /// The names of the node's links that the attachment shares with others, parents first.
+    #[serde(rename = "sharedLinks", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) shared_links: Vec<String>,
+    #[serde(rename = "nodeAccess", skip_serializing_if = "Option::is_none")]
+    pub(crate) node_access: Option<NodeAccess>,
+}
+
+/// How the node and a pod with `nodeAccess` reach each other. Part of the stored format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct NodeAccess {
+    /// The name of the pod's parent link.
+    pub(crate) parent: String,
+    /// The name of the node's own child of that parent.
+    pub(crate) link: String,
+    /// The node's address for each of the pod's, in the same order.
+    #[serde(rename = "nodeAddresses")]
+    pub(crate) node_addresses: Vec<IpAddr>,
 }
 
 impl Owner {

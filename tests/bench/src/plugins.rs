@@ -75,6 +75,31 @@ pub fn run(bench: &Bench) {
         let peaks = (ours[count].peak(), peer.as_ref().map(|peer| peer[count].peak()));
         Row::new(format!("Peak memory of an ADD of {}", work.name), peaks).target(Target::AtMost(5.0)).print();
     }
+    keys_of_macvlan(bench.braid(), count);
+}
+
+/// What each of Braid's own keys adds to an ADD. Upstream has neither.
+fn keys_of_macvlan(braid: Side<'_>, count: usize) {
+    for (key, value) in [("nodeAccess", json!(true)), ("vlanId", json!(7))] {
+        let work = format!("ADD of macvlan with `{key}`");
+        if key == "vlanId" && node().try_sh("ip link add link eth1 name tagged type vlan id 7").is_err() {
+            println!("| {work} | not measured: this kernel has no 802.1Q | | | | |");
+            continue;
+        }
+        let [with, without] = [node(), node()].map(|host| {
+            host.sh("ip address flush dev br0; ip address add 10.1.0.1/16 dev eth1");
+            host.sandboxes("pod", count)
+        });
+        let call = |pod, n| {
+            let config = json!({"type": "macvlan", "master": "eth1", "ipam": fixed(n)});
+            Cni::new(pod, &config).with("cniVersion", "1.0.0").with("name", "net").path(&[braid.dir])
+        };
+        let pair =
+            |n: usize| (call(&with[n], n).with(key, value.clone()).timed("ADD").1, call(&without[n], n).timed("ADD").1);
+        let (with, without): (Vec<_>, Vec<_>) = (0..count).map(pair).unzip();
+        let row = Row::new(work, (Figure::median(with), None)).reference("without the key", Figure::median(without));
+        row.target(Target::AddsAtMost(Duration::from_millis(3))).print();
+    }
 }
 
 struct Call {

@@ -61,6 +61,8 @@ pub enum Target {
     TimesBetter(f64),
     /// Ours is at most this many times the row's reference.
     WithinReference(f64),
+    /// Ours is at most this much longer than the row's reference.
+    AddsAtMost(Duration),
     /// Ours is at most this, in the figure's own unit. Not for times.
     AtMost(f64),
     /// Our time is at most this many milliseconds.
@@ -111,6 +113,10 @@ impl Row {
             let (aim, met) = match target {
                 Target::TimesBetter(times) => (format!("{times}× better"), gain.map(|gain| gain >= times)),
                 Target::WithinReference(times) => (format!("within {times}×"), excess.map(|excess| excess <= times)),
+                Target::AddsAtMost(limit) => (
+                    format!("adds at most {}", Figure::from(limit)),
+                    self.reference.map(|(_, figure)| ours - figure.value() <= limit.as_secs_f64()),
+                ),
                 Target::AtMost(limit) => (format!("at most {limit}"), Some(ours <= limit)),
                 Target::AtMostMillis(limit) => (format!("at most {limit} ms"), Some(ours * 1e3 <= limit)),
             };

@@ -1,12 +1,21 @@
 //! Each manifest in examples/ does what its comment says, and the plugin explains the result.
 
-use braid_testkit::{BUSYBOX, FabricProcess, items, project, text, tool};
+use braid_testkit::{BUSYBOX, FabricProcess, RELEASE, items, project, text, tool};
 use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 7] =
-    ["default-route", "dhcp", "dual-stack", "fixed-address", "macvlan-whereabouts", "sticky-statefulset", "vlan"];
+const EXAMPLES: [&str; 9] = [
+    "default-route",
+    "dhcp",
+    "dual-stack",
+    "fixed-address",
+    "macvlan-vlan",
+    "macvlan-whereabouts",
+    "node-access",
+    "sticky-statefulset",
+    "vlan",
+];
 /// The fabric's own address on the link behind the nodes' eth1.
 const ROUTER: &str = "192.168.50.1";
 
@@ -27,7 +36,8 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     let has_vlan = lab.try_on_node("node1", "ip link add link eth1 probe type vlan id 9; ip link del probe").is_ok();
     if has_vlan {
         lab.on_fabric(
-            "ip link add link br-secondary v100 up type vlan id 100; ip address add 192.168.100.1/24 dev v100",
+            "ip link add link br-secondary v100 up type vlan id 100; ip address add 192.168.100.1/24 dev v100
+            ip link add link br-secondary v200 up type vlan id 200; ip address add 192.168.200.1/24 dev v200",
         );
     }
     let manifests = EXAMPLES.map(|name| std::fs::read_to_string(folder.join(format!("{name}.yaml"))).unwrap());
@@ -63,6 +73,7 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
 
     if has_vlan {
         pod("vlan-client").wait_running().ping("net1", "192.168.100.1");
+        pod("vlan200-client").wait_running().ping("net1", "192.168.200.1");
     } else {
         pod("vlan-client").wait_for_event("FailedCreatePodSandBox");
         lab.braid("pod vlan-client")
@@ -70,7 +81,10 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
             .says("default/vlan100 yes Waiting")
             .says("(network default/vlan100, interface net1)");
         pod("vlan-client").delete();
+        pod("vlan200-client").wait_for_event("8021q");
+        pod("vlan200-client").delete();
     }
+    node_access_outlasts_the_daemon_and_goes_with_the_pod(lab);
     server
 }
 
@@ -89,8 +103,23 @@ fn keeps_its_cluster_routes(lab: &Lab) {
     pod.delete();
 }
 
+fn node_access_outlasts_the_daemon_and_goes_with_the_pod(lab: &Lab) {
+    let pod = lab.pod("default", "volume-server");
+    let ping = format!("ping -c 1 -W 5 {}", address(&pod));
+    let node = pod.object().unwrap()["spec"]["nodeName"].take();
+    let node = text(&node);
+    lab.on_node(node, &ping);
+    lab.daemon_pod(RELEASE, node).delete();
+    lab.wait_for_rollout();
+    lab.on_node(node, &ping);
+    let has_child = || lab.on_node(node, "ip -brief link show type macvlan").contains("braid-");
+    assert!(has_child());
+    pod.delete();
+    lab.wait("the node's child to go", || (!has_child()).then_some(()));
+}
+
 pub(super) fn are_explained(lab: &Lab) {
-    lab.braid("lint -A").exits(0).says("No findings in 7 networks");
+    lab.braid("lint -A").exits(0).says("No findings in 9 networks");
     let pools = lab.braid("pools").exits(0);
     eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 

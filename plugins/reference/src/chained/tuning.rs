@@ -9,6 +9,7 @@ use braid_netlink::{Link, Setting};
 use serde::{Deserialize, Serialize};
 
 use super::ChainedPlugin;
+use crate::interface::node_access;
 use crate::pod::{Pod, expect};
 use crate::{announce, sysctl};
 
@@ -79,6 +80,9 @@ impl ChainedPlugin for Tuning {
         undo.push(|| restore(call, |_, _| Ok(())));
         // The MAC address comes last, because it is announced, and any of the others may fail the ADD.
         settings(&wanted).iter().rev().try_for_each(|setting| pod.netlink.set(&link, &[*setting]))?;
+        if wanted.mac.is_some() {
+            node_access::set_neighbours(&pod)?;
+        }
 
         let listed = result.interfaces.iter_mut().filter(|i| i.name == call.ifname && !i.sandbox.is_empty());
         for interface in listed {

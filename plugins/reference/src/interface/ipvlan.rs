@@ -6,7 +6,7 @@ use braid_netconf::ipvlan::{Ipvlan, Mode};
 use braid_netconf::master::Master;
 use braid_netlink::{IpVlanMode, Link, LinkKind, NewLink};
 
-use super::{Driver, master};
+use super::{Driver, addressing, master, node_access, shared_links};
 use crate::pod::{Pod, expect};
 
 impl Driver for Ipvlan {
@@ -15,7 +15,8 @@ impl Driver for Ipvlan {
     fn create(&self, pod: &Pod, _undo: &mut Undo) -> Result<Vec<Interface>> {
         let kind = LinkKind::Ipvlan { mode: kernel_mode(self)? };
         let child = NewLink { kind, mtu: nonzero(self.mtu), ..NewLink::default() };
-        master::create_child(&choose_master(self, pod.call)?, pod, self.link_in_container, child).map(|()| Vec::new())
+        master::create_child(&choose_master(self, pod.call)?, pod, self.link_in_container, self.shared_links(), child)
+            .map(|()| Vec::new())
     }
 
     fn without_ipam(&self, call: &Call) -> Result<CniResult> {
@@ -23,9 +24,23 @@ impl Driver for Ipvlan {
         inherited.ok_or_else(|| Error::config("ipam.type is missing and no earlier plugin gave ipvlan an address"))
     }
 
-    fn verify(&self, _pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
+    fn connect(&self, pod: &Pod, link: &Link, result: &mut CniResult) -> Result<()> {
+        addressing::apply(pod, link, result)?;
+        if self.shared_links().node_access { node_access::add_routes(pod, link, &result.ips) } else { Ok(()) }
+    }
+
+    fn verify(&self, pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
+        shared_links::verify(pod, link, self.shared_links())?;
         let LinkKind::Ipvlan { mode } = link.kind else { return Ok(()) };
         expect(link, "the mode", format!("{mode:?}"), format!("{:?}", kernel_mode(self)?))
+    }
+
+    fn clean_node(call: &Call) -> Result<()> {
+        shared_links::del(call)
+    }
+
+    fn gc(call: &Call) -> Result<()> {
+        shared_links::gc(call)
     }
 }
 

@@ -1,11 +1,11 @@
 //! `macvlan`: a link with its own MAC address on a parent's segment.
 
-use braid_cni::{CniResult, Interface, Result, Undo};
+use braid_cni::{Call, CniResult, Interface, Result, Undo};
 use braid_netconf::config::{choose_mac, nonzero};
 use braid_netconf::macvlan::{Macvlan, Mode};
 use braid_netlink::{Link, LinkKind, MacVlanMode, NewLink};
 
-use super::{Driver, master};
+use super::{Driver, addressing, master, node_access, shared_links};
 use crate::pod::{Pod, expect};
 
 impl Driver for Macvlan {
@@ -18,12 +18,26 @@ impl Driver for Macvlan {
             mac: choose_mac(pod.call, &self.mac, &[&self.runtime_config.mac])?,
             ..NewLink::default()
         };
-        master::create_child(&self.master, pod, self.link_in_container, child).map(|()| Vec::new())
+        master::create_child(&self.master, pod, self.link_in_container, self.shared_links(), child).map(|()| Vec::new())
     }
 
-    fn verify(&self, _pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
+    fn connect(&self, pod: &Pod, link: &Link, result: &mut CniResult) -> Result<()> {
+        addressing::apply(pod, link, result)?;
+        if self.shared_links().node_access { node_access::add_routes(pod, link, &result.ips) } else { Ok(()) }
+    }
+
+    fn verify(&self, pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
+        shared_links::verify(pod, link, self.shared_links())?;
         let LinkKind::Macvlan { mode, .. } = link.kind else { return Ok(()) };
         expect(link, "the mode", format!("{mode:?}"), format!("{:?}", kernel_mode(self)?))
+    }
+
+    fn clean_node(call: &Call) -> Result<()> {
+        shared_links::del(call)
+    }
+
+    fn gc(call: &Call) -> Result<()> {
+        shared_links::gc(call)
     }
 }
 

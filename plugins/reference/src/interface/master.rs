@@ -1,22 +1,29 @@
 //! Finding the parent link that `master` names, and creating a child of it in the pod.
 
 use braid_cni::{Error, Result, quote};
-use braid_netconf::master::{Candidate, Master};
+use braid_netconf::master::{Candidate, Master, SharedLinks};
 use braid_netlink::{Address, Link, MAIN_TABLE, Netlink, NewLink, Setting};
 use ipnet::IpNet;
 use nix::errno::Errno;
 
-use super::veth;
+use super::{shared_links, veth};
 use crate::pod::Pod;
 
 /// Creates `child` in the pod, under `CNI_IFNAME`. With `in_pod` the master is sought there too.
-pub(super) fn create_child(master: &Master, pod: &Pod, in_pod: bool, child: NewLink) -> Result<()> {
+pub(super) fn create_child(
+    master: &Master,
+    pod: &Pod,
+    in_pod: bool,
+    shared: SharedLinks,
+    child: NewLink,
+) -> Result<()> {
     let (netlink, place) = if in_pod { (&pod.netlink, "in the pod") } else { (&pod.host, "on this node") };
     let master = resolve(master, netlink, place)?;
     if let Some(mtu) = child.mtu.filter(|mtu| *mtu > master.mtu) {
         let (limit, name) = (master.mtu, quote(&master.name));
         return Err(Error::config(format!("mtu {mtu} is larger than the {limit} of master {name}; lower it")));
     }
+    let master = shared_links::acquire(pod, master, shared, &child.kind)?;
     let name = pod.call.ifname.as_str();
     let namespace = (!in_pod).then_some(&pod.namespace);
     let child = NewLink { name, parent: Some(master.index), namespace, ..child };

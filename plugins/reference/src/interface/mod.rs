@@ -9,12 +9,15 @@ mod ipvlan;
 mod loopback;
 mod macvlan;
 mod master;
+pub(crate) mod node_access;
 mod node_link;
 mod ptp;
 mod routes;
+mod shared_links;
 mod tap;
 mod veth;
 mod vlan;
+mod vlan_parent;
 
 use std::cell::Cell;
 use std::marker::PhantomData;

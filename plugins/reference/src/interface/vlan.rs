@@ -2,6 +2,7 @@
 
 use braid_cni::{CniResult, Interface, Result, Undo};
 use braid_netconf::config::nonzero;
+use braid_netconf::master::SharedLinks;
 use braid_netconf::vlan::Vlan;
 use braid_netlink::{Link, LinkKind, NewLink};
 
@@ -14,7 +15,8 @@ impl Driver for Vlan {
 
     fn create(&self, pod: &Pod, _undo: &mut Undo) -> Result<Vec<Interface>> {
         let child = NewLink { kind: LinkKind::Vlan { id: self.vlan_id }, mtu: nonzero(self.mtu), ..NewLink::default() };
-        master::create_child(&self.master, pod, self.link_in_container, child).map(|()| Vec::new())
+        master::create_child(&self.master, pod, self.link_in_container, SharedLinks::default(), child)
+            .map(|()| Vec::new())
     }
 
     fn verify(&self, _pod: &Pod, link: &Link, _result: &CniResult) -> Result<()> {
