@@ -40,6 +40,10 @@ cniplugins:
   # Plugins not to install on the nodes, separated by commas.
   skipcnis: flannel
 
+repair:
+  # Give pods their interfaces again when a deleted parent link returns. Only thick mode does.
+  enabled: true
+
 dynamicNetworksController:
   # Add and remove the interfaces of running pods when their annotation changes. Needs thick mode.
   enabled: false

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use braid_multus::Selection;
+use braid_multus::{INTERFACE_BROKEN, Selection};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ pub(crate) struct PodReport {
     name: String,
     node: String,
     phase: String,
-    /// Why its annotation cannot be honoured at all.
+    /// Why its annotation cannot be honoured at all, or else why its interfaces are broken.
     problem: Option<String>,
     networks: Vec<Row>,
     /// What lint found when the pod started.
@@ -51,6 +51,8 @@ enum State {
     Attached,
     Waiting,
     Missing,
+    /// Its interface went with its parent link, and is not repaired yet.
+    Broken,
     /// The network leaves no trace in network-status.
     Unreported,
     Ended,
@@ -62,6 +64,8 @@ pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
     let mut failures = optional(session.list(Some(pod.namespace()), &warnings, Failure::of).await);
     // Events outlive their pod, and a StatefulSet's next pod has the same name.
     failures.retain(|failure| failure.pod_uid.is_empty() || pod.has_uid(&failure.pod_uid));
+    // The annotation says for how long that holds.
+    failures.retain(|failure| failure.reason != INTERFACE_BROKEN);
     failures.sort_by_key(|failure| failure.time);
     let (mut warnings, mut failures): (Vec<_>, Vec<_>) = failures.into_iter().partition(|f| f.reason == SUSPECT_CONFIG);
 
@@ -73,8 +77,10 @@ pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
         definitions.extend(optional(networks::load(session, Some(namespace)).await));
     }
     let on_host = (pod.is_host_network() && pod.asks_for_networks()).then(|| crate::lint::HOST_NETWORK.to_owned());
+    let broken =
+        Some(listed(pod.broken_interfaces().values(), "; ")).filter(|causes| !causes.is_empty() && pod.has_sandbox());
     Ok(PodReport {
-        problem: pod.asked.as_ref().err().map(ToString::to_string).or(on_host),
+        problem: pod.asked.as_ref().err().map(ToString::to_string).or(on_host).or(broken),
         networks: pod.attachments().iter().map(|each| row(&pod, each, &definitions)).collect(),
         warning: warnings.pop().map(|warning| warning.cause),
         last_failure: failures.pop(),
@@ -110,6 +116,7 @@ fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions) -> Row
     let network = attachment.asked.map_or(got.name, Selection::qualified_name);
     let state = match attachment.got {
         _ if pod.has_ended() => State::Ended,
+        Some(_) if pod.broken_interfaces().contains_key(&got.interface) => State::Broken,
         Some(_) => State::Attached,
         None if pod.lacks(attachment, definitions) => State::Missing,
         None if pod.has_sandbox() => State::Unreported,
@@ -160,7 +167,8 @@ impl Report for PodReport {
     }
 
     fn is_well(&self) -> bool {
-        self.problem.is_none() && !self.networks.iter().any(|row| matches!(row.state, State::Missing | State::Waiting))
+        self.problem.is_none()
+            && !self.networks.iter().any(|row| matches!(row.state, State::Missing | State::Broken | State::Waiting))
     }
 }
 
@@ -174,7 +182,7 @@ impl Row {
         let style = match self.state {
             State::Attached => GOOD,
             State::Waiting => WARY,
-            State::Missing => BAD,
+            State::Missing | State::Broken => BAD,
             State::Unreported | State::Ended => PLAIN,
         };
         vec![

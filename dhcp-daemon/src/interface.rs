@@ -19,12 +19,23 @@ use nix::libc::RTPROT_KERNEL;
 pub(crate) struct Interface {
     pub(crate) sandbox: SandboxIdentity,
     pub(crate) index: u32,
+    /// For a link that the kernel deletes along with one of the node's. Older records lack it.
+    pub(crate) parent: Option<Parent>,
+}
+
+/// Once the parent is deleted, Multus makes the pod's link again under the same name, and the lease passes to that.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Parent {
+    pub(crate) index: u32,
+    pub(crate) child_name: String,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum InterfaceError {
     #[error("the interface no longer exists")]
     Gone,
+    #[error("the interface went with its parent link, and is not repaired yet")]
+    AwaitingRepair,
     #[error("{0}; the DHCP daemon must see the host's network namespaces (mount them with HostToContainer)")]
     NamespacesNotMounted(FileError),
     #[error("the pod's network namespace may still exist, but is not seen at {}; recreate the pod", .0.display())]
@@ -65,12 +76,15 @@ impl Interface {
         let namespace = Namespace::open(host.locate(sandbox.netns()))?;
         let netlink = namespace.netlink()?;
         let link = netlink.find_link(name)?.ok_or_else(|| InterfaceError::NoSuchLink(name.to_owned()))?;
-        Ok((Self { sandbox, index: link.index }, OpenInterface { namespace, netlink, link }))
+        let opened = OpenInterface { namespace, netlink, link };
+        Ok((Self { sandbox, index: opened.link.index, parent: opened.parent()? }, opened))
     }
 
-    /// Adds to an earlier release's description what it takes to prove, later, that the sandbox is gone.
+    /// Adds to an earlier release's description what it takes to prove, later, that the sandbox or the parent is gone.
     pub(crate) fn upgrade(&mut self, host: &HostRoot) -> bool {
-        self.sandbox.upgraded(host).map(|sandbox| self.sandbox = sandbox).is_some()
+        let sandbox = self.sandbox.upgraded(host).map(|sandbox| self.sandbox = sandbox);
+        let parent = self.parent.is_none().then(|| self.open(host).ok()?.parent().ok()?).flatten();
+        parent.map(|parent| self.parent = Some(parent)).or(sandbox).is_some()
     }
 
     /// The link that leads to the network, given the one that has an attachment's name. KubeVirt's bridge binding
@@ -93,12 +107,28 @@ impl Interface {
         };
         let namespace = Namespace::open(path)?;
         let netlink = namespace.netlink()?;
-        let link = netlink.link_by_index(self.index)?.ok_or(InterfaceError::Gone)?;
+        let link = netlink.link_by_index(self.index)?.map_or_else(|| self.successor(&netlink), Ok)?;
         Ok(OpenInterface { namespace, netlink, link })
+    }
+
+    /// The link that a repair has made. It is sought anew each time, since a repair that is cut short starts over.
+    fn successor(&self, pod: &Netlink) -> Result<Link, InterfaceError> {
+        let parent = self.parent.as_ref().ok_or(InterfaceError::Gone)?;
+        if Netlink::open()?.link_by_index(parent.index)?.is_some() {
+            return Err(InterfaceError::Gone);
+        }
+        match pod.find_link(&parent.child_name)? {
+            Some(link) if link.up && pod.parent_on_node(&link)?.is_some() => Ok(link),
+            _ => Err(InterfaceError::AwaitingRepair),
+        }
     }
 }
 
 impl OpenInterface {
+    fn parent(&self) -> Result<Option<Parent>, InterfaceError> {
+        Ok(self.netlink.parent_on_node(&self.link)?.map(|index| Parent { index, child_name: self.link.name.clone() }))
+    }
+
     pub(crate) fn set_up(&self) -> Result<(), InterfaceError> {
         Ok(if self.link.up { Ok(()) } else { self.netlink.set_up(&self.link) }?)
     }
@@ -135,7 +165,8 @@ impl OpenInterface {
         };
         ignore_exists(self.netlink.add_address(&self.link, address.into()))?;
         for route in routes {
-            if let Err(error) = ignore_exists(self.netlink.add_route(route)) {
+            if let Err(error) = ignore_exists(self.netlink.add_route(&Route { link: self.link.index, ..route.clone() }))
+            {
                 tracing::warn!("a route is not restored: {error}");
             }
         }

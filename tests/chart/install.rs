@@ -31,6 +31,7 @@ fn every_value(thick: bool) -> Value {
         "manifests": {"configMap": thick},
         "config": {"cni_conf": every_key()},
         "logFormat": "json",
+        "repair": {"enabled": false},
         "dhcpDaemonSet": {"extraArgs": ["-broadcast"]},
         "whereabouts": {
             "reconciler": {"unreachableNodeTimeout": "30m"},

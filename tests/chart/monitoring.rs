@@ -34,10 +34,11 @@ const BACKGROUND: [(&str, &str); 6] = [
 ];
 
 /// For each alert: a series, its values each minute when all is well, and its values in trouble.
-const CASES: [(&str, &str, &str, &str); 13] = [
+const CASES: [(&str, &str, &str, &str); 14] = [
     ("BraidDaemonDown", r#"up{braid_component="multus"}"#, "1x80 0x3", "0x90"),
     ("BraidCallsFailing", r#"braid_dhcp_call_duration_seconds_count{outcome="failure"}"#, "0x75 1x15", "0+1x90"),
     ("BraidPodMissingNetworks", "braid_multus_bypassed_pods", "0x90", "1x90"),
+    ("BraidNetworkBroken", "braid_multus_broken_interfaces", "0x60 3x20 0 3x1", "0x80 3x10"),
     ("BraidNodeHeld", r#"kube_node_status_condition{node="a",condition="Ready",status="true"}"#, "0x90", "1x90"),
     ("BraidPoolNearlyFull", r#"braid_whereabouts_pool_used{pool="a"}"#, "89x90", "90x90"),
     ("BraidAddressLost", "braid_whereabouts_lost_addresses_total", "0 1x90", "0x70 1x20"),

@@ -387,3 +387,13 @@ fn the_controller_is_placed_like_the_reconciler_and_writes_only_in_its_own_names
         assert!(items(&rule["verbs"]).all(|verb| ["get", "list", "watch"].contains(&text(verb))), "{rule}");
     }
 }
+
+#[test]
+fn repair_is_on_unless_it_is_turned_off() {
+    let is_off =
+        |values: Value| render(&values).find("DaemonSet", "rke2-multus").unwrap().to_string().contains("--no-repair");
+    assert!(is_off(json!({"repair": {"enabled": false}})));
+    for values in [json!({}), json!({"repair": null}), json!({"repair": {"enabled": null}})] {
+        assert!(!is_off(values));
+    }
+}

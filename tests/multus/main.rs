@@ -13,6 +13,7 @@ mod node;
 mod outage;
 mod pod_text;
 mod primaries;
+mod repair;
 mod runtime;
 mod stand_in;
 mod sweep;

@@ -84,7 +84,8 @@ fn our_files_have_all_that_upstream_needs_to_delete_the_pod() {
     let keys = |entry: Value| entry.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
     assert_eq!(
         keys(read(&format!("results/lan-{}-data", node.id_of("p")))),
-        keys(upstream_file(&format!("results/wb-{SANDBOX}-net1")))
+        // Go ignores a key that it does not know.
+        [keys(upstream_file(&format!("results/wb-{SANDBOX}-net1"))), vec!["braid".into()]].concat()
     );
 }
 

@@ -12,6 +12,7 @@ use crate::node_access::{
     node_access_follows_a_pods_link_into_a_vrf, node_access_reaches_local_and_remote_ipvlans,
     node_access_works_in_each_ipvlan_mode_or_names_the_strict_filter,
 };
+use crate::repair::multus_repairs_an_ipvlan_with_vlan_id_and_node_access_and_a_vlan_in_a_vrf;
 use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, merged, pool, reservations, static_ipam};
 use crate::snapshot::Snapshot;
 use crate::vlan_parents::{
@@ -52,6 +53,7 @@ fn the_scenarios_pass_on_a_kernel_that_has_every_kind_of_link() {
         twenty_first_pods_share_one_vlan_parent_that_goes_with_the_last,
         a_vlan_parent_and_its_node_access_are_made_again_after_the_master,
         the_nodes_own_vlan_parent_is_used_and_kept_and_a_failed_add_leaves_none,
+        multus_repairs_an_ipvlan_with_vlan_id_and_node_access_and_a_vlan_in_a_vrf,
         the_go_plugins_agree,
     ];
     let filter = std::env::var(FILTER).unwrap_or_default();
@@ -69,6 +71,7 @@ fn boot() {
     let mut guest = Command::new(project().join("tests/lab/vm.sh"));
     guest.args(["ip", "bridge", "unshare", "nsenter", "setpriv", "mount", "ping", "find"].map(tool)).arg(&own);
     guest.arg(braid("bridge").canonicalize().unwrap()).args(plugins.map(|name| go.join(name)));
+    guest.arg(braid("multus-daemon").canonicalize().unwrap());
     guest.args(["--", "env", &format!("{IN_GUEST}=1"), &format!("BRAID_GO_PLUGINS={}", go.display())]);
     guest.args(std::env::var(FILTER).map(|filter| format!("{FILTER}={filter}")));
     let console = braid_testkit::try_run(guest.arg(&own).args(["guest::", "--nocapture"]), "");

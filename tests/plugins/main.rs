@@ -15,6 +15,7 @@ mod node_access;
 mod odd_nodes;
 mod portmap;
 mod probes;
+mod repair;
 mod rig;
 mod routes;
 mod snapshot;

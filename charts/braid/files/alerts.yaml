@@ -25,6 +25,13 @@ groups:
         annotations:
           summary: "Pods on {{ $labels.node }} run without the networks that they asked for."
           description: "`kubectl braid doctor` names them. Delete them, so that they start again with Multus."
+      - alert: BraidNetworkBroken
+        expr: braid_multus_broken_interfaces > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods on {{ $labels.node }} have lost interfaces along with a parent link."
+          description: "`kubectl braid doctor` names the pods and the link. Make that link again, and set it up."
       - alert: BraidNodeHeld
         # From kube-state-metrics: nothing of Braid runs on such a node.
         expr: |

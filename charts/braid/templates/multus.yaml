@@ -60,6 +60,10 @@ data: {{- toYaml $files | nindent 2 }}
             {{- if .Values.dynamicNetworksController.enabled }}
             - --hot-plug
             {{- end }}
+            {{- /* `helm upgrade --reuse-values` from a release without this value leaves it unset. */}}
+            {{- if eq (toString (.Values.repair).enabled) "false" }}
+            - --no-repair
+            {{- end }}
           securityContext:
             privileged: true
             runAsUser: 0

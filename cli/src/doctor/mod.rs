@@ -1,6 +1,7 @@
 //! `doctor`: what is wrong with the cluster's extra networks, and the remedy for each fault.
 
 mod addresses;
+mod broken;
 mod daemons;
 mod pods;
 mod ranges;
@@ -40,6 +41,7 @@ enum Check {
     Duplicate,
     Unrecorded,
     MissingNetwork,
+    BrokenNetwork,
     NoDaemon,
     UnreachableNode,
     Leak,
@@ -74,7 +76,7 @@ pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
 
 async fn examine(session: &Session) -> Result<DoctorReport> {
     let view = View::take(session).await?;
-    let checks = [addresses::check, pods::check, daemons::check];
+    let checks = [addresses::check, pods::check, broken::check, daemons::check];
     let mut findings: Vec<_> = checks.into_iter().flat_map(|check| check(&view)).collect();
     findings.extend(ranges::check(&view).await?);
     findings.sort_by_key(|fault| (fault.severity, fault.check));
@@ -93,6 +95,7 @@ impl From<Check> for &str {
             Check::Duplicate => "duplicate",
             Check::Unrecorded => "unrecorded",
             Check::MissingNetwork => "missing-network",
+            Check::BrokenNetwork => "broken-network",
             Check::NoDaemon => "no-daemon",
             Check::UnreachableNode => "unreachable-node",
             Check::Leak => "leak",

@@ -33,7 +33,9 @@ pub(super) struct View<'a> {
 impl<'a> View<'a> {
     pub(super) async fn take(session: &'a Session) -> Result<Self> {
         let keep_pod = |pod: braid_cluster::Pod| {
-            Some(Pod::from(pod)).filter(|pod| pod.asks_for_networks() || pod.interfaces().len() > 1)
+            Some(Pod::from(pod)).filter(|pod| {
+                pod.asks_for_networks() || pod.interfaces().len() > 1 || pod.broken_interfaces_annotation().is_some()
+            })
         };
         let keep_node = |node: Node| {
             let is_linux = node.label("kubernetes.io/os").is_none_or(|system| system == "linux");

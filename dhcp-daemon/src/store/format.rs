@@ -60,6 +60,15 @@ struct AttachmentKey {
 struct Interface {
     sandbox: SandboxIdentity,
     index: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    parent: Option<Parent>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Parent {
+    index: u32,
+    child_name: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,10 +143,22 @@ macro_rules! convert {
 
 convert!(Owner, store::Owner, key, pod, pod_uid, interface, profile, mac, parent);
 convert!(AttachmentKey, store::AttachmentKey, container_id, network, ifname);
-convert!(Interface, interface::Interface, sandbox, index);
+convert!(Parent, interface::Parent, index, child_name);
 convert!(ClientProfile, request::ClientProfile, client_id, options, outlives_sandbox);
 convert!(IpSettings, reply::IpSettings, address, gateway, routes, nameservers, domain, search);
 convert!(Lease, machine::Lease, server, via, renew_at, rebind_at, expires_at);
+
+impl From<interface::Interface> for Interface {
+    fn from(interface::Interface { sandbox, index, parent }: interface::Interface) -> Self {
+        Self { sandbox, index, parent: parent.map(Into::into) }
+    }
+}
+
+impl From<Interface> for interface::Interface {
+    fn from(Interface { sandbox, index, parent }: Interface) -> Self {
+        Self { sandbox, index, parent: parent.map(Into::into) }
+    }
+}
 
 impl From<store::Record> for Record {
     fn from(store::Record { owner, ip_settings, state, removed_routes }: store::Record) -> Self {
@@ -203,6 +224,7 @@ mod tests {
     fn the_keys_and_states_that_the_fixture_lacks_keep_their_spelling() {
         let mut file: Value = serde_json::from_str(include_str!("lease-v1.json")).unwrap();
         (file["holder"]["mac"], file["holder"]["parent"]) = (json!([2, 0, 0, 0, 0, 1]), json!(4));
+        file["holder"]["interface"]["parent"] = json!({"index": 4, "childName": "net1"});
         let sandbox = &mut file["holder"]["interface"]["sandbox"];
         (sandbox["bootSource"], sandbox["cookie"]) = (json!("kernel"), json!(9));
         sandbox["nsid"] = json!({"id": 7, "host": {"cookie": 1}});

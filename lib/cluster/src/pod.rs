@@ -1,5 +1,6 @@
 //! A pod, trimmed while it is deserialized to what concerns its networks.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
@@ -9,6 +10,10 @@ use serde::Deserialize;
 
 use crate::NetworkStatus;
 use crate::view::{Condition, core_resource};
+
+/// The pod annotation in which Multus lists the interfaces that went with their parent link and are not repaired yet:
+/// a JSON object of each one's name and the cause.
+pub const BROKEN_INTERFACES: &str = "multus.braid/broken-interfaces";
 
 /// A pod. Its containers, labels, managed fields and other people's annotations, which its author can make costly to
 /// parse and keep, are skipped unread.
@@ -117,6 +122,16 @@ impl Pod {
         self.annotations.network_status.as_deref()
     }
 
+    /// The text of [`BROKEN_INTERFACES`].
+    pub fn broken_interfaces_annotation(&self) -> Option<&str> {
+        self.annotations.broken_interfaces.as_deref()
+    }
+
+    /// The cause for each broken interface, by its name. Empty if the annotation is missing or unreadable.
+    pub fn broken_interfaces(&self) -> BTreeMap<String, String> {
+        self.broken_interfaces_annotation().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
     /// Its interfaces, parsed anew on each call. Empty if the annotation is missing, unreadable or past its limits.
     pub fn network_status(&self) -> Vec<NetworkStatus> {
         let text = self.network_status_annotation().or(self.annotations.old_network_status.as_deref());
@@ -157,6 +172,8 @@ struct Annotations {
     network_status: Option<String>,
     #[serde(rename = "k8s.v1.cni.cncf.io/networks-status")]
     old_network_status: Option<String>,
+    #[serde(rename = "multus.braid/broken-interfaces")]
+    broken_interfaces: Option<String>,
     #[serde(rename = "kubernetes.io/config.source")]
     source: Option<String>,
     #[serde(rename = "kubernetes.io/config.mirror")]

@@ -118,6 +118,18 @@ impl Netlink {
         self.get_link(&format!("looking up link number {index}"), LinkUnspec::new_with_index(index))
     }
 
+    /// For a macvlan, ipvlan or VLAN in a pod: the index of the node's link that it stands on, directly or through
+    /// others of these kinds. The kernel deletes it along with that link.
+    pub fn parent_on_node(&self, link: &Link) -> Result<Option<u32>> {
+        let is_child = matches!(link.kind, LinkKind::Macvlan { .. } | LinkKind::Ipvlan { .. } | LinkKind::Vlan { .. });
+        match link.parent.filter(|_| is_child) {
+            Some(index) if !link.parent_is_foreign => {
+                self.link_by_index(index)?.map_or(Ok(None), |parent| self.parent_on_node(&parent))
+            }
+            on_node => Ok(on_node),
+        }
+    }
+
     pub fn links(&self) -> Result<Vec<Link>> {
         let operation = "listing links";
         let answers = self.dump(operation, &GetLink(without_statistics(LinkMessageBuilder::<LinkUnspec>::new())))?;
@@ -204,7 +216,7 @@ fn without_statistics(request: LinkMessageBuilder<LinkUnspec>) -> LinkMessage {
 }
 
 impl Link {
-    fn parse(operation: &str, payload: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(operation: &str, payload: &[u8]) -> Result<Self> {
         let header = LinkHeader::parse(payload).map_err(|e| Error::unreadable(operation, e))?;
         let field = |kind| attribute::find(payload.get(HEADER_LEN..)?, &[kind]);
         let word = |kind| attribute::array(field(kind)?, 0).map(u32::from_ne_bytes);

@@ -165,6 +165,18 @@ impl Api {
         })
     }
 
+    /// Sets or removes one of a pod's annotations, with one short try. A pod that is gone needs neither.
+    pub(crate) fn annotate(&self, id: &PodId, key: &str, value: Option<&str>) -> Result<()> {
+        let pods = kube::Api::<Pod>::namespaced(self.client.clone()?, &id.namespace);
+        let patch = Patch::Merge(json!({"metadata": {"uid": id.uid, "annotations": {key: value}}}));
+        let (action, params) = (format!("write the annotation {key} of pod {id}"), PatchParams::default());
+        match self.request_with_retries(&action, Importance::Optional, || pods.patch_status(&id.name, &params, &patch))
+        {
+            Err(error) if error.failure != Failure::NotFound => Err(cni_error(error)),
+            _ => Ok(()),
+        }
+    }
+
     /// Queues an event. No call waits for its events, or fails for want of them.
     pub(crate) fn event(&self, pod: &PodId, kind: EventKind, reason: &'static str, message: String) {
         let PodId { namespace, name, uid } = pod.clone();

@@ -8,6 +8,7 @@ mod dead_network;
 mod kubelets;
 mod memory;
 mod node;
+mod repair;
 mod stack;
 
 use std::ops::Range;
@@ -30,6 +31,7 @@ pub fn run(bench: &Bench) {
         bursts(bench, api);
         dead_network::run(bench, api);
         beside::run(bench, api);
+        repair::run(bench, api);
         // Last, since every later daemon would watch them too.
         many_networks(bench, api);
     }

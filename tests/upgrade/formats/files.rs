@@ -49,6 +49,33 @@ fn the_last_releases_daemons_carry_on_from_this_builds_files() {
     carry_on(&node, LastRelease);
 }
 
+#[test]
+fn the_last_releases_pods_are_repaired_after_their_parent_link_returns() {
+    versions();
+    let node = Node::new(LastRelease);
+    state::create_state(&node, LastRelease);
+    node.install_plugins(Current);
+    let (server, _daemons) = (node.dhcp_server(&[]), Service::ALL.map(|service| node.start(Current, service)));
+    // Their files do not name a parent until the daemon has seen the interfaces.
+    let unseen = "grep -L parentIndex /var/lib/cni/multus/results/* || true";
+    wait_until("the daemon to record the parents", || node.host.sh(unseen).is_empty());
+    let web = node.sandbox("web");
+    let interfaces = || {
+        ["eth0", "net1", "net2", "net3", "net4"]
+            .map(|link| (web.ip(&format!("link show {link}"))[0]["address"].take(), web.addresses(link)))
+    };
+    let before = interfaces();
+
+    node.host.sh("ip link delete eth1
+        ip link add eth1 type veth peer name lan0 netns lan
+        ip -netns lan address add 192.0.2.1/24 dev lan0; ip -netns lan link set lan0 up; ip link set eth1 up");
+    node.wait_for_metric(Service::Multus, "braid_multus_repaired_interfaces_total 8");
+    assert_eq!(interfaces(), before);
+    let acks = server.log().matches("DHCPACK").count();
+    wait_until("a renewal", || server.log().matches("DHCPACK").count() > acks);
+    assert!(!server.log().contains("DHCPDISCOVER"), "the lease should be renewed, not sought again");
+}
+
 fn carry_on(node: &Node, build: Build) {
     let (server, _daemons) = (node.dhcp_server(&[]), Service::ALL.map(|service| node.start(build, service)));
     let leased = node.sandbox("web").addresses("net4").remove(0);

@@ -290,6 +290,13 @@ impl StateMachine {
         request
     }
 
+    /// Makes the next message due now, if one is unanswered: those before it could not be sent.
+    pub(crate) fn retransmit_now(&mut self, now: Duration) {
+        if self.expects_reply() {
+            self.next_send = now;
+        }
+    }
+
     /// The RELEASE for whatever a server may be holding for this client.
     pub(crate) fn release(&mut self) -> Option<Request> {
         let xid = self.random.u32(..);

@@ -4,12 +4,13 @@ use std::ops::ControlFlow::{self, Continue};
 
 use braid_cni::Error;
 
-use super::{LeaseTask, SYNC_INTERVAL, Stage};
+use super::{LeaseTask, REPAIR_POLL_INTERVAL, SYNC_INTERVAL, Stage};
 use crate::client::machine::LeaseState;
 use crate::client::request::{Kind, Request};
 use crate::daemon::conflict::{self, Claim};
 use crate::interface::{InterfaceError, OpenInterface, run_blocking};
 use crate::packet_socket::{self, PacketSocket, Sender};
+use crate::store::Record;
 use crate::sys;
 
 impl LeaseTask {
@@ -86,7 +87,10 @@ impl LeaseTask {
                 store.put(&record).unwrap_or_else(|error| tracing::error!("{error}"));
             }
             // Nothing can take an address from a guest.
-            Ok((record.state != LeaseState::Lost || opened.is_bridged()?, record))
+            let in_use = record.state != LeaseState::Lost || opened.is_bridged()?;
+            // A repaired interface is on another parent than at ADD.
+            record.owner.parent = record.owner.parent.and(opened.link.parent);
+            Ok((in_use, record))
         });
         match synced.await? {
             Ok((in_use, record)) => {
@@ -94,9 +98,19 @@ impl LeaseTask {
                 self.leases.set_claim(&record.owner.key, claim);
                 let restored = was_removed && record.removed_routes.is_none();
                 self.stage = Stage::Leased(record);
+                if std::mem::take(&mut self.awaiting_repair) {
+                    tracing::info!("the interface is back");
+                    self.machine.retransmit_now(sys::now());
+                }
                 // Another host may have had the address meanwhile.
                 if restored {
                     self.announce().await?;
+                }
+            }
+            Err(InterfaceError::AwaitingRepair) => {
+                if let Stage::Leased(Record { state: LeaseState::Lost, owner, ip_settings, .. }) = &self.stage {
+                    let claim = Claim { in_use: false, ..Claim::new(owner, ip_settings.address.addr()) };
+                    self.leases.set_claim(&owner.key, claim);
                 }
             }
             Err(error) => tracing::warn!("cannot look after the interface: {error}"),
@@ -111,7 +125,14 @@ impl LeaseTask {
     ) -> ControlFlow<(), Result<T, InterfaceError>> {
         let (host, interface) = (self.settings().host.clone(), self.owner().interface.clone());
         match run_blocking(move || work(&interface.open(&host)?)).await {
-            Err(InterfaceError::Gone) => {
+            Err(InterfaceError::AwaitingRepair) if self.address().is_some() => {
+                if !std::mem::replace(&mut self.awaiting_repair, true) {
+                    tracing::warn!("the interface went with its parent link; its lease is kept for the repair");
+                }
+                self.next_sync = sys::now() + REPAIR_POLL_INTERVAL;
+                Continue(Err(InterfaceError::AwaitingRepair))
+            }
+            Err(InterfaceError::Gone | InterfaceError::AwaitingRepair) => {
                 tracing::info!("the interface is gone with no DEL, so its lease is left to expire");
                 self.settings().store.remove(&self.owner().key).unwrap_or_else(|error| tracing::warn!("{error}"));
                 self.fail(Error::from(InterfaceError::Gone).within(self.error_context()))

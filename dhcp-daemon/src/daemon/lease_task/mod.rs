@@ -18,7 +18,7 @@ use super::leases::{Leases, Settings};
 use super::metrics::{LeaseGauges, StateLabel};
 use crate::client::machine::{Ack, Action, Failure, Lease, LeaseState, StateMachine, Timing};
 use crate::client::reply::{IpSettings, Reply};
-use crate::interface::Interface;
+use crate::interface::{Interface, InterfaceError};
 use crate::packet_socket::PacketSocket;
 use crate::store::{Owner, Record};
 use crate::sys;
@@ -26,6 +26,8 @@ use crate::sys;
 /// How often a quiet lease checks whether its interface still exists. Timers stand still while a node is suspended,
 /// so this is also how late a lease can be after that.
 const SYNC_INTERVAL: Duration = Duration::from_secs(120);
+/// The same, while the interface waits to be repaired.
+const REPAIR_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A task whose interface is gone ends without answering.
 pub(super) enum Command {
@@ -60,6 +62,8 @@ pub(super) struct LeaseTask {
     gauges: LeaseGauges,
     /// The pod has been told of trouble, and not yet of its end.
     warned: bool,
+    /// The interface went with its parent link, and no sync has seen its successor yet.
+    awaiting_repair: bool,
 }
 
 impl LeaseTask {
@@ -78,7 +82,17 @@ impl LeaseTask {
         );
         let (stage, gauges) = (Stage::Acquiring(owner, vec![add]), leases.settings.metrics.gauges());
         let next_sync = now + SYNC_INTERVAL;
-        Self { leases, stage, machine, socket: Some(socket), last_sent: now, next_sync, gauges, warned: false }
+        Self {
+            leases,
+            stage,
+            machine,
+            socket: Some(socket),
+            last_sent: now,
+            next_sync,
+            gauges,
+            warned: false,
+            awaiting_repair: false,
+        }
     }
 
     pub(super) fn resuming(leases: Arc<Leases>, record: Record) -> Self {
@@ -92,7 +106,17 @@ impl LeaseTask {
         );
         let warned = record.state == LeaseState::Lost;
         let (stage, gauges) = (Stage::Leased(record), leases.settings.metrics.gauges());
-        Self { leases, stage, machine, socket: None, last_sent: now, next_sync: now, gauges, warned }
+        Self {
+            leases,
+            stage,
+            machine,
+            socket: None,
+            last_sent: now,
+            next_sync: now,
+            gauges,
+            warned,
+            awaiting_repair: false,
+        }
     }
 
     pub(super) fn owner(&self) -> &Owner {
@@ -222,13 +246,17 @@ impl LeaseTask {
 
     async fn check(&mut self) -> ControlFlow<(), Result<IpSettings>> {
         let Ok(IpSettings { address, .. }) = self.ip_settings() else { return Continue(self.ip_settings()) };
-        Continue(match self.with_interface(move |opened| opened.has(address)).await? {
-            Ok(true) => self.ip_settings(),
-            Ok(false) => {
-                Err(Error::other(format!("the leased address {address} is missing")).within(self.error_context()))
-            }
-            Err(error) => Err(error.into()),
-        })
+        // A repair asks whether the lease is still held before it puts the address on the link's successor.
+        let original = self.owner().interface.index;
+        Continue(
+            match self.with_interface(move |opened| Ok(opened.link.index != original || opened.has(address)?)).await? {
+                Ok(true) | Err(InterfaceError::AwaitingRepair) => self.ip_settings(),
+                Ok(false) => {
+                    Err(Error::other(format!("the leased address {address} is missing")).within(self.error_context()))
+                }
+                Err(error) => Err(error.into()),
+            },
+        )
     }
 
     async fn perform(&mut self, actions: Vec<Action>) -> ControlFlow<()> {

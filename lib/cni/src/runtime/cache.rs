@@ -42,6 +42,9 @@ struct Stored {
     #[serde(skip_serializing_if = "Object::is_empty")]
     capability_args: Object,
     result: Value,
+    /// What the runtime wants to know for exactly as long as the entry exists. libcni ignores it.
+    #[serde(rename = "braid", skip_serializing_if = "Value::is_null")]
+    extension: Value,
 }
 
 impl Cache {
@@ -52,6 +55,7 @@ impl Cache {
 
     /// Records a result. It is not synced: after a power cut the sandbox is gone, and DEL works without the entry.
     pub fn put(&self, network: &Network, attachment: &Attachment, result: &CniResult) -> Result<()> {
+        let path = self.path(&network.name, attachment)?;
         let stored = Stored {
             kind: KIND.to_owned(),
             container_id: attachment.container_id.clone(),
@@ -62,9 +66,31 @@ impl Cache {
             cni_args: attachment.args.clone(),
             capability_args: attachment.capability_args.clone(),
             result: result.to_json(network.version.max(oldest_version_for(result)))?,
+            extension: Self::extension_in(&path),
         };
-        let text = serde_json::to_vec(&stored).map_err(Error::other)?;
-        Ok(file::write_atomic(&self.path(&network.name, attachment)?, &text, 0o600)?)
+        write(&path, &stored)
+    }
+
+    /// Keeps a value of the runtime's own in an entry, if that exists. `null` removes it, and [`Self::put`] leaves it.
+    pub fn set_extension(&self, network: &str, attachment: &Attachment, extension: Value) -> Result<()> {
+        let path = self.path(network, attachment)?;
+        let outdated = read_stored(&path).filter(|stored| stored.extension != extension);
+        outdated.map_or(Ok(()), |stored| write(&path, &Stored { extension, ..stored }))
+    }
+
+    /// What [`Self::set_extension`] has kept, or `null`.
+    pub fn extension(&self, network: &str, attachment: &Attachment) -> Value {
+        self.path(network, attachment).map(|path| Self::extension_in(&path)).unwrap_or_default()
+    }
+
+    /// The same for one of [`Self::files`].
+    pub fn extension_in(file: &Path) -> Value {
+        read_stored(file).unwrap_or_default().extension
+    }
+
+    /// The file of each entry. A change replaces the file.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        Ok(file::list(&self.dir)?)
     }
 
     /// The entry of an attachment. A damaged one counts as absent, since it must not block a DEL.
@@ -102,12 +128,17 @@ pub(super) fn oldest_version_for(result: &CniResult) -> Version {
     if result.ips.is_empty() { Version::V0_3_0 } else { Version::V0_1_0 }
 }
 
-fn read(path: &Path) -> Option<Cached> {
+fn write(path: &Path, stored: &Stored) -> Result<()> {
+    Ok(file::write_atomic(path, &serde_json::to_vec(stored).map_err(Error::other)?, 0o600)?)
+}
+
+fn read_stored(path: &Path) -> Option<Stored> {
     let text = file::read(path, json::MAX_INPUT).ok()??;
-    let stored: Stored = json::decode(&json::parse(&text, "the cache").ok()?).ok()?;
-    if stored.kind != KIND {
-        return None;
-    }
+    json::decode::<Stored>(&json::parse(&text, "the cache").ok()?).ok().filter(|stored| stored.kind == KIND)
+}
+
+fn read(path: &Path) -> Option<Cached> {
+    let stored = read_stored(path)?;
     let network = Network::new(json::parse(&BASE64.decode(stored.config).ok()?, "the cache").ok()?).ok()?;
     let result = CniResult::from_json(&stored.result, network.version, "result").ok()?;
     let Stored { container_id, netns, if_name: ifname, cni_args: args, capability_args, .. } = stored;

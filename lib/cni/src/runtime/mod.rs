@@ -132,6 +132,20 @@ impl Runtime {
         network.plugins.iter().try_for_each(ask)
     }
 
+    /// Runs ADD, DEL or CHECK on one plugin with `result` as its `prevResult`, and leaves the cache alone. Only ADD
+    /// gives a result.
+    pub fn run_plugin(
+        &self,
+        verb: Verb,
+        network: &Network,
+        plugin: &PluginConfig,
+        attachment: &Attachment,
+        result: Option<&CniResult>,
+    ) -> Result<Option<CniResult>> {
+        let stdout = self.invoke(verb, network, plugin, attachment, previous(network, result)?)?;
+        (verb == Verb::Add).then(|| exec::parse_result(&plugin.kind, &stdout, network.version)).transpose()
+    }
+
     fn invoke(
         &self,
         verb: Verb,

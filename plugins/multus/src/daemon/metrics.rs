@@ -14,6 +14,8 @@ pub(super) struct Metrics {
     pub(super) ready: Gauge,
     pub(super) bypassed: Gauge,
     pub(super) gone_sandboxes: Gauge,
+    pub(super) broken_interfaces: Gauge,
+    pub(super) repaired_interfaces: Counter,
 }
 
 impl Metrics {
@@ -27,6 +29,10 @@ impl Metrics {
         let ready = gauge("ready", "1 if new pods on this node go through Multus and can get their networks");
         let bypassed = gauge("bypassed_pods", "Pods that asked for networks and were started without Multus");
         let gone_sandboxes = gauge("gone_sandboxes", "Sandboxes that are gone and whose networks are not yet removed");
+        let broken_interfaces = gauge("broken_interfaces", "Pods' interfaces that went with their parent link");
+        let repaired_interfaces = Counter::default();
+        let help = "Interfaces that were made again after their parent link returned";
+        registry.register("braid_multus_repaired_interfaces", help, repaired_interfaces.clone());
         let requests = Family::default();
         registry.register("multus_server_request", "Requests on the daemon's socket", requests.clone());
         Self {
@@ -36,6 +42,8 @@ impl Metrics {
             ready,
             bypassed,
             gone_sandboxes,
+            broken_interfaces,
+            repaired_interfaces,
         }
     }
 

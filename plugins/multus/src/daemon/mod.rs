@@ -5,6 +5,7 @@ mod limiter;
 mod metrics;
 mod pod_reconciler;
 mod queue;
+mod repair;
 mod sandboxes;
 mod server;
 mod service_ranges;
@@ -52,6 +53,9 @@ struct Flags {
     /// Add and remove a running pod's interfaces when its annotation is edited
     #[arg(long)]
     hot_plug: bool,
+    /// Only report the interfaces that went with their parent link, and do not make them again when it returns
+    #[arg(long)]
+    no_repair: bool,
     /// How to write a log line
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     log_format: log::Format,
@@ -103,12 +107,12 @@ fn start(flags: &Flags) -> Result<(), StartError> {
         tracing::warn!("{finding} (in {})", flags.config.display());
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run(config, host, flags.hot_plug));
+    let outcome = runtime.block_on(run(config, host, flags));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), StartError> {
+async fn run(config: Config, host: HostRoot, flags: &Flags) -> Result<(), StartError> {
     let termination = braid_service::termination()?;
     let settings = config.settings(&Value::Null)?;
     let node = match std::env::var("MULTUS_NODE_NAME") {
@@ -142,7 +146,8 @@ async fn run(config: Config, host: HostRoot, hot_plug: bool) -> Result<(), Start
         }
         Err(error) => tracing::error!("{error}; set \"metricsPort\" to a free port"),
     }
-    start_background_work(&daemon, client, &node, hot_plug)?;
+    start_background_work(&daemon, client, &node, flags.hot_plug)?;
+    repair::start(&daemon, !flags.no_repair)?;
 
     tokio::select! {
         () = server::serve(&daemon, listener) => {}

@@ -83,7 +83,8 @@ impl Engine<'_> {
         let attachment = delegate.attachment_for_add().map_err(untouched)?;
         device::copy_info(self.host, delegate).map_err(untouched)?;
         let mut succeeded = 0;
-        self.runtime.add_counting(&delegate.network, &attachment, &mut succeeded).map_err(|error| {
+        let added = self.runtime.add_counting(&delegate.network, &attachment, &mut succeeded);
+        added.inspect(|_| self.record_parent(netlink, delegate, None)).map_err(|error| {
             let leftover = self.undo_partial(delegate, succeeded, &error).map(Box::new);
             AttachError { error: delegate.add_context(error), leftover }
         })

@@ -8,6 +8,7 @@ use crate::deadline::Deadline;
 use crate::delegate::{self, Delegate, Origin};
 use crate::device;
 use crate::fallback::FallbackConfig;
+use crate::parent;
 use crate::pod::PodId;
 use crate::record::Record;
 use crate::selection::Request;
@@ -66,6 +67,8 @@ impl Engine<'_> {
     }
 
     fn detach_by(&self, deadline: Deadline, delegate: &Delegate) -> Result<()> {
+        // First, since even a DEL that fails may release the addresses that a repair would put back.
+        parent::set(&self.runtime.cache, delegate, None).unwrap_or_else(|error| tracing::warn!("{error}"));
         let removed = self.runtime_until(deadline).del(&delegate.network, &delegate.attachment);
         removed.and_then(|()| device::remove_info(self.host, delegate)).map_err(|error| delegate.add_context(error))?;
         tracing::info!(network = delegate.name, interface = delegate.ifname(), "removed");
@@ -96,7 +99,7 @@ impl Engine<'_> {
         leftover
     }
 
-    fn runtime_until(&self, deadline: Deadline) -> Runtime {
+    pub(super) fn runtime_until(&self, deadline: Deadline) -> Runtime {
         let mut runtime = self.runtime.clone();
         runtime.executor.deadline = Some(deadline.instant());
         runtime

@@ -6,6 +6,7 @@ mod cluster_routes;
 mod del;
 mod external;
 mod hot_plug;
+pub(crate) mod repair;
 pub(crate) mod sweep;
 
 use std::path::Path;
