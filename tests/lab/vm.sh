@@ -47,4 +47,4 @@ stty sane # waits for the console to drain
 reboot -f
 INIT
 quote "$@" >"$WORK/root/job"
-boot_guest 900 -m 768
+boot_guest 1800 -m 768

@@ -218,13 +218,16 @@ fn a_pool_that_another_network_writes_without_reservations_is_not_mirrored_until
     pool_only["ipam"]["enable_overlapping_ranges"] = false.into();
     API.create_network(&site.namespace, "alone", &pool_only);
     assert_mentions(&text(&scene.wait_until_mirrored(false)["condition"]), &["/alone", "enable_overlapping_ranges"]);
-    assert_eq!([add(&node.pod("a", &pool_only)), add(&node.pod("b", config))], ["10.0.0.1/24", "10.0.0.2/24"]);
+    let without = node.pod("a", &pool_only);
+    assert_eq!([add(&without), add(&node.pod("b", config))], ["10.0.0.1/24", "10.0.0.2/24"]);
     assert_eq!(site.reserved(), [scene.name("10.0.0.2")]);
 
     let nads = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", site.namespace);
     API.must("DELETE", &format!("{nads}/alone"), None);
     scene.wait_until_mirrored(true);
     assert_eq!(site.reserved().len(), 2);
+    without.del();
+    assert_eq!(site.reserved(), [scene.name("10.0.0.2")]);
 }
 
 /// Long names bring the pool to etcd's limit with few entries.
@@ -263,8 +266,9 @@ fn a_hint_goes_with_the_last_thing_that_names_its_pool_and_slices_start_with_the
     last.del();
     let nads = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", site.namespace);
     API.must("DELETE", &format!("{nads}/net"), None);
+    scene.wait_for_entries(&[]);
+    API.must("DELETE", &site.path("ippools"), None);
     wait_until("the hint to go", || !json!(API.list(&site.leases())).to_string().contains(pool));
-    assert_eq!(site.entries().len(), 0);
 
     let name = format!("{}-sliced", site.namespace);
     API.create_network(

@@ -357,3 +357,23 @@ fn pools_with_gauges(node: &Node, port: u16) -> BTreeSet<String> {
     let gauges = metrics.lines().filter(|line| line.starts_with("braid_whereabouts_pool_"));
     gauges.filter_map(|line| Some(line.split_once("pool=\"")?.1.split('"').next()?.to_owned())).collect()
 }
+
+#[test]
+fn turning_reservations_on_with_a_network_name_or_off_issues_no_running_pods_address() {
+    with_and_without_controller(|installation| {
+        for (before, edit) in [
+            (false, json!({"enable_overlapping_ranges": true, "network_name": "reserving"})),
+            (true, json!({"enable_overlapping_ranges": false})),
+        ] {
+            let (prefix, mut in_use) = (unused_prefix(), BTreeSet::new());
+            let mut definition =
+                installation.define(json!({"range": format!("{prefix}.0.0/24"), "enable_overlapping_ranges": before}));
+            installation.wait_for_hint(&format!("{prefix}.0.0-24"));
+            let mut calls = installation.start_pods(&definition, &mut in_use);
+            definition.edit(edit);
+            installation.wait_for_hint(&format!("{}{prefix}.0.0-24", if before { "" } else { "reserving-" }));
+            calls.extend(installation.start_pods(&definition, &mut in_use));
+            installation.delete_pods(&calls);
+        }
+    });
+}

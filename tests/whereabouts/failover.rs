@@ -90,3 +90,31 @@ fn the_reconciler_removes_a_stale_copy_and_counts_it_for_nobody() {
     assert_mentions(&pass.log(), &["0 held, 0 released"]);
     assert_eq!(site.entries().len(), 0);
 }
+
+#[test]
+fn a_successor_removes_the_copies_in_a_pool_that_nothing_names_any_more() {
+    let scene @ Mirrored { site, config, .. } = &Mirrored::new("10.0.0.0/24");
+    let (pod, mut controller) = (site.node("n").pod("p", config), site.controller());
+    pod.add();
+    scene.wait_for_entries(&["p"]);
+    assert!(controller.terminate().success());
+    API.must("DELETE", &site.path(RESERVATIONS), None);
+    API.must(
+        "DELETE",
+        &format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", site.namespace),
+        None,
+    );
+    let _successor = site.controller();
+    scene.wait_for_entries(&[]);
+}
+
+#[test]
+fn a_network_with_no_reservations_that_joins_a_pool_just_after_its_death_shares_no_address() {
+    let Mirrored { site, config, .. } = &Mirrored::new("10.0.0.0/24");
+    let (one, two, mut controller, mut pool_only) =
+        (site.node("one"), site.node("two"), site.controller(), config.clone());
+    pool_only["ipam"]["enable_overlapping_ranges"] = false.into();
+    controller.kill();
+    let calls = [one.pod("before", config), two.pod("without", &pool_only), one.pod("after", config)];
+    assert_eq!(calls.each_ref().map(add), ["10.0.0.1/24", "10.0.0.2/24", "10.0.0.3/24"]);
+}

@@ -15,6 +15,7 @@ use crate::{Error, Storage, Store};
 
 /// How long a call waits for a watch's first listing before it does without.
 const FIRST_LISTING: Duration = Duration::from_secs(2);
+const HINT_POLL: Duration = Duration::from_millis(500);
 
 /// The mode in which to claim an address. Without a hint that says otherwise, `auto` writes both objects.
 pub(super) fn mode(storage: Storage, status: &ControllerStatus, hint: Option<&Hint>) -> Mode {
@@ -73,6 +74,26 @@ impl Controller {
 
     pub(super) async fn read_hint(&self, pool: &PoolId) -> Result<Option<Hint>, Error> {
         Ok(self.read(&Hint::lease_name(pool)).await?.as_ref().and_then(Hint::of))
+    }
+
+    /// For a network that writes entries with no reservations, which other nodes do not see in a mirrored pool. Waits
+    /// until the controller has reacted to the network, or its promise has run out, and says whether the pool may have
+    /// mirrored reservations.
+    pub(super) async fn wait_until_unmirrored(&self, pool: &PoolId) -> Result<bool, Error> {
+        let first = self.status().await?;
+        let (mut status, mut was_mirrored) = (first.clone(), false);
+        while status != ControllerStatus::default() {
+            let Some(hint) = self.read_hint(pool).await? else { break };
+            was_mirrored |= hint.mirrored || hint.held > 0;
+            // A controller that renews its promise and leaves the hint alone does not know the network.
+            if !hint.mirrored || !status.is_mirroring() || status.promised != first.promised {
+                break;
+            }
+            crate::progress::waiting_for(format_args!("the controller to stop mirroring IPPool {}", hint.pool));
+            tokio::time::sleep(HINT_POLL).await;
+            status = status_of(self.read(CONTROLLER_LEASE).await?.as_ref());
+        }
+        Ok(was_mirrored)
     }
 
     pub(super) fn subscribe(&self, pool: &PoolId) -> Subscription {

@@ -13,6 +13,7 @@ use super::record::{LOCK_TIMEOUT, Record};
 use super::retries::Retries;
 use crate::names::reservation_readings;
 use crate::protocol::{Mode, Released};
+use crate::store::hint::ControllerStatus;
 use crate::store::ownership::{self, Ownership};
 use crate::{Error, Storage, lock};
 
@@ -63,6 +64,9 @@ impl Node {
             let disposal = self.store.disposal(&owner).await?;
             let outcome = self.store.release(&owner, holding.address, holding.receipt().as_ref(), disposal).await?;
             released.extend((outcome != Released::NotHeld).then_some((holding, outcome)));
+            if mode == Mode::PoolOnly && self.controller.status().await? != ControllerStatus::default() {
+                self.remove_bare_reservation(&owner, holding.address).await?;
+            }
             if mode == Mode::Mirrored {
                 lock(&self.released_copies).push((Timestamp::now(), owner, holding.address));
             }
@@ -72,6 +76,15 @@ impl Node {
             self.pools.note_release(&holding.pool, holding.address, released.contains(&(holding, Released::Freed)));
         }
         Ok(released.iter().map(|(holding, _)| holding.address).collect())
+    }
+
+    /// The controller gives an entry one when its network is edited to use reservations.
+    async fn remove_bare_reservation(&self, owner: &Ownership, address: IpAddr) -> Result<(), Error> {
+        let found = self.store.reservation(&owner.pool.network_name, address).await?.map(ownership::state_of);
+        if let Some(bare) = found.filter(|found| found.pod_uid.is_none() && found.holder.is(&owner.holder)) {
+            self.store.collect(owner, address, false, Some(bare.version)).await?;
+        }
+        Ok(())
     }
 
     /// Finishes the releases that were queued, up to the first failure.

@@ -23,6 +23,8 @@ pub const REASON: &str = "whereabouts.braid/reason";
 pub const RESERVATIONS: &str = "whereabouts.braid/reservations";
 /// The label of a hint's Lease, and its annotation with the [`Hint`] as JSON.
 pub const HINT: &str = "whereabouts.braid/hint";
+/// How the name of such a Lease begins.
+pub const HINT_PREFIX: &str = "braid-hint-";
 /// How long a promise lasts.
 pub const PROMISE_LIFETIME: Duration = Duration::from_secs(25);
 /// How long a pool counts as contended after the controller has last seen that.
@@ -100,7 +102,7 @@ pub struct Hint {
 impl Hint {
     /// The name of the pool's Lease.
     pub fn lease_name(pool: &PoolId) -> String {
-        format!("braid-hint-{}", digest(&pool.name()))
+        format!("{HINT_PREFIX}{}", digest(&pool.name()))
     }
 
     pub fn of(lease: &Lease) -> Option<Self> {

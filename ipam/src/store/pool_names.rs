@@ -24,6 +24,14 @@ impl PoolNames {
         }
     }
 
+    /// Each pool's name, with a subnet that it can stand for.
+    pub fn all(&self) -> impl Iterator<Item = (String, IpNet)> {
+        let name = |(subnet, prefix): &(IpNet, String)| {
+            PoolId { network_name: prefix.clone(), slice_of: None, subnet: *subnet }.name()
+        };
+        self.0.keys().map(move |key| (name(key), key.0))
+    }
+
     pub fn generation(&self, pool: &PoolId) -> Option<&Generation> {
         self.0.get(&(pool.subnet, pool.prefix()))
     }

@@ -38,6 +38,8 @@ impl Controller {
                 self.note_failure(error);
             }
             failing = published.is_err();
+            let since = self.state().hints_failing_since.unwrap_or_else(Instant::now);
+            self.state().hints_failing_since = failing.then_some(since);
             // This also bounds the work of a burst of events.
             tokio::time::sleep(if failing { INTERVAL } else { URGENT_INTERVAL / 10 }).await;
             let is_waiting = self.state().pools.values().any(|pool| pool.changes > 0);
@@ -157,7 +159,7 @@ impl State {
             complete,
             contended: state.contended,
             inheritable: examined.inheritable.clone(),
-            separate_networks: state.separate_networks.clone(),
+            separate_networks: self.separate_networks(pool),
         };
         Some((hint, free.count(first, last), state.changes))
     }

@@ -93,7 +93,10 @@ impl Controller {
                     tracing::warn!("IPPool {} {cause}, so nodes write it themselves", pool.name());
                 }
                 // The pools that overlap it depend on it too.
-                all.pools.iter_mut().filter(|(other, _)| other.touches(pool)).for_each(|(_, other)| other.changes += 1);
+                all.pools
+                    .iter_mut()
+                    .filter(|(other, _)| other.shares_addresses(pool))
+                    .for_each(|(_, other)| other.changes += 1);
                 self.hints_due.notify_one();
             }
             Ok(None) => state.schedule_mirror(),
@@ -164,7 +167,8 @@ impl Controller {
             // The entries are then likely that network's from before an edit, and its DEL would leave a reservation.
             let is_beside_pool_only =
                 state.pools.iter().any(|(other, it)| it.pool_only.is_some() && other.touches(pool));
-            let may_repair = !has_upstream && !is_beside_pool_only;
+            let may_repair =
+                !has_upstream && !is_beside_pool_only && state.pools.get(pool).is_some_and(|it| it.is_in_use);
             let Some(known) = state.pools.get_mut(pool) else { return Ok(None) };
             let found = uncovered.iter().map(|(address, holder, _)| (*address, holder.clone())).collect();
             let earlier = std::mem::replace(&mut known.uncovered, found);
@@ -172,8 +176,11 @@ impl Controller {
                 return Ok(None);
             }
             // Nothing else would bring the pool up again if a repair is not possible yet.
-            let pause = if earlier == known.uncovered { REST.1 } else { Duration::ZERO };
-            known.schedule_mirror_after(pause);
+            if earlier != known.uncovered {
+                known.schedule_mirror_after(Duration::ZERO);
+            } else if known.is_in_use {
+                known.schedule_mirror_after(REST.1);
+            }
             if earlier.is_empty() {
                 // What was said of the pool stands for one more round.
                 return Ok(known.examined.as_ref().map_or(Some(UNCOVERED.to_owned()), |said| said.obstacle.clone()));

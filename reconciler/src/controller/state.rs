@@ -9,7 +9,7 @@ use braid_ipam::store::PoolNames;
 use braid_ipam::store::digests::DigestSet;
 use braid_ipam::store::hint::{CONTENTION_LIFETIME, Hint};
 use braid_ipam::store::pools::Generation;
-use braid_ipam::verdicts::{Definition, Relation, Source};
+use braid_ipam::verdicts::{Definition, Relation, Source, identify_pool};
 use braid_netconf::whereabouts::names::PoolId;
 use braid_netconf::whereabouts::{Range, Storage};
 use jiff::Timestamp;
@@ -36,9 +36,10 @@ pub(super) struct State {
     pub(super) current: HashSet<Watch>,
     /// Whether each pool has been examined, and its hint published, since the watches were last interrupted.
     pub(super) has_caught_up: bool,
+    pub(super) hints_failing_since: Option<Instant>,
     /// Whether `pools` must be worked out again.
     pub(super) needs_update: bool,
-    /// Every pool that a definition or a reservation names, or that overlaps one of those.
+    /// Every pool that exists, or that a definition or a reservation names.
     pub(super) pools: HashMap<PoolId, PoolState>,
 }
 
@@ -55,6 +56,9 @@ pub(super) struct PoolState {
     pub(super) lease_name: String,
     /// The definitions' ranges, or the whole subnet if there are none.
     pub(super) ranges: Vec<Range>,
+    /// Whether a definition or a reservation names it, or a pool that overlaps it. If not, it may be the pool of a
+    /// network that uses no reservations and has no definition.
+    pub(super) is_in_use: bool,
     /// A definition that writes the pool's entries with no reservations.
     pub(super) pool_only: Option<String>,
     pub(super) separate_networks: Option<Vec<String>>,
@@ -92,6 +96,7 @@ impl PoolState {
         Self {
             lease_name: Hint::lease_name(pool),
             ranges: Vec::new(),
+            is_in_use: false,
             pool_only: None,
             separate_networks: None,
             examined: None,
@@ -160,10 +165,14 @@ impl State {
         }
         let overlapping: Vec<_> = used_by.keys().flat_map(|pool| self.stored_pools.overlapping(pool)).collect();
         overlapping.into_iter().for_each(|pool| _ = used_by.entry(pool).or_default());
-        // A pool that has lost its last reservation still has that one's copy to lose.
-        let has_work =
-            |state: &PoolState| state.is_being_mirrored || (state.mirror_due.is_some() && state.uncovered.is_empty());
-        self.pools.retain(|pool, state| used_by.contains_key(pool) || has_work(state));
+        // Any other pool may have copies to lose, or entries that a network has left behind.
+        let in_use: HashSet<_> = used_by.keys().map(PoolId::name).collect();
+        let unused: HashMap<_, _> = self.stored_pools.all().filter(|(name, _)| !in_use.contains(name)).collect();
+        for pool in unused.iter().filter_map(|(name, subnet)| identify_pool(&self.definitions, name, *subnet)) {
+            let slicers = sliced.iter().copied().filter(|each| each.uses(&pool)).collect();
+            used_by.entry(pool).or_insert(slicers);
+        }
+        self.pools.retain(|pool, _| used_by.contains_key(pool));
 
         // Nearly always there is one `network_name`, or no subnet is shared, and no definition has to be searched.
         let mut sources = HashMap::new();
@@ -181,8 +190,9 @@ impl State {
             let pool_only = definitions.iter().find(|each| each.network.storage == Storage::PoolOnly);
             let (ranges, pool_only) = (ranges_of(&pool, &definitions), pool_only.map(|each| each.name.clone()));
 
+            let is_in_use = !definitions.is_empty() || in_use.contains(&pool.name());
             let state = self.pools.entry(pool).or_insert_with_key(PoolState::new);
-            if state.pool_only != pool_only {
+            if std::mem::replace(&mut state.is_in_use, is_in_use) != is_in_use || state.pool_only != pool_only {
                 state.schedule_mirror();
             }
             (state.ranges, state.pool_only, state.separate_networks) = (ranges, pool_only, separate_networks);
@@ -190,9 +200,20 @@ impl State {
         }
     }
 
+    /// [`Hint::separate_networks`]. Entries with no reservations under another `network_name` clear no network.
+    pub(super) fn separate_networks(&self, pool: &PoolId) -> Option<Vec<String>> {
+        let has_bare_entries = |known: &PoolState| known.examined.as_ref().is_none_or(|it| it.obstacle.is_some());
+        let mut others = self.pools.iter().filter(|(other, _)| other.shares_addresses(pool) && !other.touches(pool));
+        if others.any(|(_, known)| has_bare_entries(known)) {
+            Some(Vec::new())
+        } else {
+            self.pools.get(pool)?.separate_networks.clone()
+        }
+    }
+
     /// Why nodes must write the pool themselves, if they must. `None` until it and its neighbours have been examined.
     pub(super) fn obstacle(&self, pool: &PoolId) -> Option<Option<String>> {
-        let mut found = None;
+        let mut found = (!self.pools.get(pool)?.is_in_use).then(|| "no network is known to use it".to_owned());
         for (other, state) in self.pools.iter().filter(|(other, _)| other.touches(pool)) {
             let pool_only = |name| format!("network {name} has \"enable_overlapping_ranges\": false");
             let obstacle =

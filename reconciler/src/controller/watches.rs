@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use braid_cluster::{Change, IpPool, NetworkAttachmentDefinition, Reservation};
-use braid_ipam::store::hint::HINT;
+use braid_ipam::store::hint::{HINT, HINT_PREFIX};
 use braid_ipam::store::pools::generation_of;
 use braid_ipam::verdicts::Definition;
 use braid_netconf::whereabouts::names::pool_readings;
@@ -69,6 +69,8 @@ impl Controller {
         let failing = state.pools.iter().filter(|(_, pool)| pool.failing_since.is_some_and(is_failing));
         let failing =
             failing.map(|(pool, _)| format!("IPPool {} cannot be written; see the controller's log", pool.name()));
+        let hints = state.hints_failing_since.filter(|since| is_failing(*since));
+        let failing = failing.chain(hints.map(|_| "hints cannot be written; see the controller's log".to_owned()));
         match flag.or_else(|| state.upstream.sign()).or(failing.min()) {
             Some(reason) => Promise::Withheld(reason),
             None if state.has_caught_up => Promise::Made,
@@ -166,7 +168,7 @@ fn note_pool(state: &mut State, stored: PartialObjectMeta<IpPool>, exists: bool)
 
 fn note_lease(state: &mut State, lease: Lease, exists: bool) {
     let name = lease.name_any();
-    if !lease.labels().contains_key(HINT) {
+    if !name.starts_with(HINT_PREFIX) {
         let just_changed = state.current.contains(&Watch::Leases);
         return if exists {
             state.upstream.note_lease(&lease, just_changed)

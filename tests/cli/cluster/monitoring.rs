@@ -37,7 +37,10 @@ fn metrics(lab: &Lab) {
     let scrape = |(_, port)| {
         lab.on_fabric(&format!("curl -fsS http://10.10.0.11:{port}/metrics http://10.10.0.12:{port}/metrics"))
     };
-    let served = DAEMONS.map(scrape).concat();
+    // The controller is on one of the two.
+    let controller =
+        lab.on_fabric("curl -fs http://10.10.0.11:9634/metrics || curl -fsS http://10.10.0.12:9634/metrics");
+    let served = DAEMONS.map(scrape).concat() + &controller;
     let family = |line: &str| {
         let (name, kind) = line.strip_prefix("# TYPE ")?.split_once(' ')?;
         Some(

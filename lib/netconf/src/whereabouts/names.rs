@@ -28,8 +28,12 @@ impl PoolId {
 
     /// Whether both are of one network and share addresses.
     pub fn touches(&self, other: &Self) -> bool {
-        (self.subnet.contains(&other.subnet) || other.subnet.contains(&self.subnet))
-            && self.network_name == other.network_name
+        self.shares_addresses(other) && self.network_name == other.network_name
+    }
+
+    /// Whether their subnets overlap, whichever networks they are of.
+    pub fn shares_addresses(&self, other: &Self) -> bool {
+        self.subnet.contains(&other.subnet) || other.subnet.contains(&self.subnet)
     }
 
     /// What stands before the subnet in the name.
