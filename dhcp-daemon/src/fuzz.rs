@@ -19,7 +19,7 @@ const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
 fn config() -> Value {
     json!({"cniVersion": "1.0.0", "name": "lan", "ipam": {"type": "dhcp", "priority": 5, "suppress": ["gateway"],
-        "sendHostname": true, "clientID": "pod-name", "useDNS": true,
+        "sendHostname": true, "clientID": "pod-name", "useDNS": true, "detectConflicts": true,
         "request": [{"option": "routers", "skipDefault": true}, {"option": "121"}],
         "provide": [{"option": "user-class", "value": "a"}, {"option": "60", "fromArg": "K8S_POD_NAME"},
             {"option": "53", "value": "a"}, {"option": "255", "value": "a"}]}})

@@ -10,6 +10,7 @@ use braid_host::file::FileError;
 use braid_host::root::HostRoot;
 use braid_host::sandbox::{Liveness, SandboxIdentity};
 use braid_netlink::{Link, LinkKind, MAIN_TABLE, Namespace, Netlink, Route};
+use braid_probe::LinkProbe;
 use ipnet::{IpNet, Ipv4Net};
 use nix::errno::Errno;
 use nix::libc::RTPROT_KERNEL;
@@ -48,6 +49,8 @@ pub(crate) enum InterfaceError {
     Socket(#[from] std::io::Error),
     #[error(transparent)]
     Netlink(#[from] braid_netlink::Error),
+    #[error(transparent)]
+    Probe(#[from] braid_probe::Error),
     #[error(transparent)]
     File(#[from] FileError),
 }
@@ -143,6 +146,12 @@ impl OpenInterface {
         Ok(self.netlink.link_by_index(controller)?.is_some_and(|link| matches!(link.kind, LinkKind::Bridge { .. })))
     }
 
+    /// A probe for `address`, unless a guest behind the link is using it in any case.
+    pub(crate) fn probe(&self, address: IpNet) -> Result<Option<LinkProbe>, InterfaceError> {
+        let open = || LinkProbe::open(&self.namespace, &self.netlink, &self.link, &[address]);
+        Ok((!self.is_bridged()?).then(open).transpose()?)
+    }
+
     /// The routes that the kernel drops along with the address and would not bring back with it. They are read, not
     /// derived from the lease, because Multus and chained plugins edit them.
     pub(crate) fn routes(&self) -> Result<Vec<Route>, InterfaceError> {
@@ -171,6 +180,32 @@ impl OpenInterface {
             }
         }
         Ok(())
+    }
+}
+
+/// Holds packet sockets. Closing one waits out an RCU grace period, some tens of milliseconds, which nobody should share.
+pub(crate) struct DropInBackground<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> DropInBackground<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    /// `None` only while being dropped.
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.0.as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self) -> Option<&mut T> {
+        self.0.as_mut()
+    }
+}
+
+impl<T: Send + 'static> Drop for DropInBackground<T> {
+    fn drop(&mut self) {
+        if let (Some(value), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn_blocking(move || drop(value));
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use braid_host::root::HostRoot;
 use braid_netlink::LinkKind;
+use braid_probe::frame::{BROADCAST_MAC, arp_reply_sender, arp_request};
 use ipnet::Ipv4Net;
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
@@ -14,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 use crate::client::Mac;
 use crate::client::frame::{self, Checksum};
 use crate::client::request::{ClientProfile, Kind, Request};
-use crate::interface::{InterfaceError, OpenInterface, run_blocking};
+use crate::interface::{DropInBackground, InterfaceError, OpenInterface, run_blocking};
 use crate::store::Owner;
 use crate::sys;
 
@@ -99,8 +100,7 @@ impl Sender {
 }
 
 pub(crate) struct PacketSocket {
-    /// `None` only while being dropped.
-    socket: Option<AsyncFd<Socket>>,
+    socket: DropInBackground<AsyncFd<Socket>>,
     pub(crate) sender: Sender,
 }
 
@@ -111,8 +111,8 @@ impl PacketSocket {
         let socket = opened.namespace.run(|| Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None))??;
         socket.attach_filter(&filter(sender.mac))?;
         sys::report_checksums(&socket)?;
-        socket.bind(&sys::link_address(opened.link.index))?;
-        Ok(Self { socket: Some(sys::watch(socket)?), sender })
+        braid_probe::sys::bind_to_link(&socket, opened.link.index)?;
+        Ok(Self { socket: DropInBackground::new(sys::watch(socket)?), sender })
     }
 
     pub(crate) async fn send(&self, request: Request, profile: &ClientProfile) -> io::Result<()> {
@@ -133,7 +133,7 @@ impl PacketSocket {
     pub(crate) async fn resolve(&self, neighbour: Ipv4Addr) -> Option<Mac> {
         for wait in ARP_WAITS {
             self.send_arp(neighbour).ok()?;
-            let answer = self.next(|frame, _| frame::arp_reply_sender(frame, neighbour));
+            let answer = self.next(|frame, _| arp_reply_sender(frame, neighbour));
             if let Ok(Ok(mac)) = tokio::time::timeout(wait, answer).await {
                 return Some(mac);
             }
@@ -150,12 +150,12 @@ impl PacketSocket {
 
     /// A router forwards only what is addressed to it. If ARP fails, a server on the link still hears a broadcast.
     async fn recipient(&self, kind: Kind) -> Mac {
-        let Some(neighbour) = kind.next_hop() else { return frame::BROADCAST_MAC };
-        self.resolve(neighbour).await.unwrap_or(frame::BROADCAST_MAC)
+        let Some(neighbour) = kind.next_hop() else { return BROADCAST_MAC };
+        self.resolve(neighbour).await.unwrap_or(BROADCAST_MAC)
     }
 
     fn send_arp(&self, neighbour: Ipv4Addr) -> io::Result<()> {
-        self.socket()?.get_ref().send(&frame::arp_request(self.sender.mac, self.sender.address, neighbour)).map(drop)
+        self.socket()?.get_ref().send(&arp_request(self.sender.mac, self.sender.address, neighbour)).map(drop)
     }
 
     async fn next<T>(&self, pick: impl Fn(&[u8], Checksum) -> Option<T>) -> io::Result<T> {
@@ -170,17 +170,7 @@ impl PacketSocket {
     }
 
     fn socket(&self) -> io::Result<&AsyncFd<Socket>> {
-        self.socket.as_ref().ok_or_else(|| io::ErrorKind::NotConnected.into())
-    }
-}
-
-impl Drop for PacketSocket {
-    /// Closing a packet socket waits out an RCU grace period, some tens of milliseconds, which nobody should share.
-    fn drop(&mut self) {
-        if let (Some(socket), Ok(runtime)) = (self.socket.take(), tokio::runtime::Handle::try_current()) {
-            let socket = socket.into_inner();
-            runtime.spawn_blocking(move || drop(socket));
-        }
+        self.socket.get().ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 }
 
@@ -197,11 +187,11 @@ pub(crate) async fn release_lease(
     let open = move |opened| Ok((PacketSocket::open(&opened, Sender::for_link(&opened, address, false)?)?, opened));
     let opening = run_blocking(move || interface.open(&host).and_then(open));
     let (socket, opened) = opening.await?;
-    let release = release.filter(|_| !owner.profile.outlives_sandbox);
+    let release = release.filter(|release| !(release.is_release() && owner.profile.outlives_sandbox));
     // ARP comes first: on ipvlan its reply needs the address to be there.
     let recipient = match release {
         Some(release) => socket.recipient(release.kind).await,
-        None => frame::BROADCAST_MAC,
+        None => BROADCAST_MAC,
     };
     run_blocking(move || address.map_or(Ok(()), |address| opened.remove_address(address))).await?;
     let Some(release) = release else { return Ok(false) };

@@ -66,6 +66,10 @@ impl Plugin for Dhcp {
                     format!("ipam.{key} needs Braid's DHCP daemon, and the one at {socket} is not; upgrade it");
                 return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
             }
+            if let Some(key) = config.key_unknown_to_first_release().filter(|_| !daemon.is_current) {
+                let message = format!("the DHCP daemon at {} does not know ipam.{key}; upgrade it", socket.display());
+                return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
+            }
             Ok(result::adjust_routes(&config, call_daemon(daemon, socket, Verb::Add, call).await??))
         })
     }

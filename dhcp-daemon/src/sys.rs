@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::libc;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::time::{ClockId, clock_gettime};
-use socket2::{SockAddr, SockAddrStorage, Socket};
+use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -20,18 +20,6 @@ use crate::client::frame::Checksum;
 pub(crate) fn now() -> Duration {
     // This clock has existed since Linux 2.6.39, and reading it has no other way to fail.
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(Duration::ZERO, Duration::from)
-}
-
-/// The address that binds a packet socket to every frame of one link.
-pub(crate) fn link_address(index: u32) -> SockAddr {
-    let mut storage = SockAddrStorage::zeroed();
-    // SAFETY: `sockaddr_ll` is a socket address type, and all zeroes are a valid value of it.
-    let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };
-    address.sll_family = libc::AF_PACKET as u16;
-    address.sll_protocol = (libc::ETH_P_ALL as u16).to_be();
-    address.sll_ifindex = index.cast_signed();
-    // SAFETY: the family and the length are those of the `sockaddr_ll` just written.
-    unsafe { SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as libc::socklen_t) }
 }
 
 /// Has a packet socket tell [`receive_frame`] the state of each frame's checksum.

@@ -59,6 +59,18 @@ fn a_pod_is_told_once_that_its_lease_is_expiring_and_then_how_that_ended() {
     assert!(message("DHCPLeaseLost", "Warning").starts_with(&format!("{lease} was refused by the DHCP server")));
     assert!(!daemon.log().contains(ApiServer::TOKEN));
 
+    // An event reaches a pod that has no lease yet.
+    let uid = api.create_pod("default", "new", "node1", &json!({}))["metadata"]["uid"].clone();
+    let squatter = crate::probes::squatter(&lan, "192.0.2.60/24");
+    let (new, call) = lan.wired_pod("new", json!({"detectConflicts": true}));
+    refuser.process.terminate();
+    let reservation = format!("--dhcp-host={},192.0.2.60", crate::lan::mac(&new));
+    let mut refuser = Server::dnsmasq(&lan.far, LONG_LEASE, &[&reservation, &format!("--dhcp-host={mac},ignore")]);
+    call.args(&format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME=new;K8S_POD_UID={}", uid.as_str().unwrap())).add();
+    let declined = wait_for("the event", || events("DHCPAddressDeclined").pop());
+    assert_eq!(declined["involvedObject"]["uid"], uid);
+    assert!(declined["message"].as_str().unwrap().contains(&crate::lan::mac(&squatter)), "{declined}");
+
     // With the API server gone, the lease goes on and only its event is lost.
     api.stop();
     refuser.process.terminate();

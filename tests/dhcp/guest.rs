@@ -33,6 +33,7 @@ fn ipvlans_that_share_a_mac_acquire_renew_and_release_leases_of_their_own() {
         call.del();
         server.wait_for_release(leased);
     }
+    crate::probes::probe_from_ipvlan_and_vlan();
     println!("{PASSED}");
 }
 

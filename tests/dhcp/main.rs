@@ -11,6 +11,7 @@ mod limits;
 mod neighbours;
 mod options;
 mod packets;
+mod probes;
 mod routing;
 mod server;
 mod stand_in;

@@ -1,7 +1,5 @@
-//! Ethernet frames for DHCP and ARP. The client builds its own, so that it depends on none of the pod's routes,
+//! Ethernet frames for DHCP. The client builds its own, so that it depends on none of the pod's routes,
 //! firewall rules or ports.
-
-use std::net::Ipv4Addr;
 
 use dhcproto::v4::{CLIENT_PORT, SERVER_PORT};
 use etherparse::err::packet::BuildVecWriteError;
@@ -9,11 +7,6 @@ use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 
 use super::Mac;
 use super::request::Kind;
-
-pub(crate) const BROADCAST_MAC: Mac = [0xff; 6];
-
-/// The EtherType, then ARP's header for IPv4 over Ethernet, up to the low byte of the operation.
-const ARP: [u8; 9] = [0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0];
 
 pub(crate) fn dhcp(from: Mac, to: Mac, kind: Kind, payload: &[u8]) -> Result<Vec<u8>, BuildVecWriteError> {
     let builder = PacketBuilder::ethernet2(from, to)
@@ -43,19 +36,6 @@ pub(crate) fn dhcp_payload(frame: &[u8], checksum: Checksum) -> Option<&[u8]> {
         || udp.to_header().calc_checksum_ipv4(&header, udp.payload()) == Ok(udp.checksum());
     let intact = intact && header.calc_header_checksum() == header.header_checksum;
     (intact && udp.destination_port() == CLIENT_PORT).then(|| udp.payload())
-}
-
-/// An ARP request. Whoever hears it may note that `address` is at `mac`, unless `address` is 0.0.0.0, which makes it
-/// a probe. With `address` as the `neighbour` it is an announcement (RFC 5227).
-pub(crate) fn arp_request(mac: Mac, address: Ipv4Addr, neighbour: Ipv4Addr) -> Vec<u8> {
-    [&BROADCAST_MAC[..], &mac, &ARP, &[1], &mac, &address.octets(), &[0; 6], &neighbour.octets()].concat()
-}
-
-/// The MAC of `neighbour`, if `frame` is its ARP reply.
-pub(crate) fn arp_reply_sender(frame: &[u8], neighbour: Ipv4Addr) -> Option<Mac> {
-    let sender = frame.get(12..)?.strip_prefix(&ARP)?.strip_prefix(&[2])?;
-    let (mac, rest) = sender.split_first_chunk()?;
-    rest.starts_with(&neighbour.octets()).then_some(*mac)
 }
 
 #[cfg(test)]
@@ -93,14 +73,5 @@ mod tests {
         assert_eq!(accepted(&frame), [true, true]);
         frame[22] ^= 1; // the TTL, which only the IP header's checksum covers
         assert_eq!(accepted(&frame), [false, false]);
-    }
-
-    #[test]
-    fn only_the_neighbours_own_arp_reply_gives_its_mac() {
-        let (neighbour, other) = ([192, 0, 2, 1].into(), [192, 0, 2, 9].into());
-        let mut frame = arp_request(MAC, neighbour, other);
-        assert_eq!((frame.len(), arp_reply_sender(&frame, neighbour)), (42, None));
-        frame[21] = 2;
-        assert_eq!((arp_reply_sender(&frame, neighbour), arp_reply_sender(&frame, other)), (Some(MAC), None));
     }
 }

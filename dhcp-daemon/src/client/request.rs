@@ -104,6 +104,16 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    pub(crate) fn is_release(&self) -> bool {
+        matches!(self.kind, Kind::Release { .. })
+    }
+
+    /// The DECLINE to send in place of this RELEASE.
+    pub(crate) fn into_decline(self) -> Self {
+        let Kind::Release { address, server, .. } = self.kind else { return self };
+        Self { kind: Kind::Decline { address, server }, ..self }
+    }
+
     /// The UDP payload. `broadcast` asks for broadcast replies while the client has no address.
     pub(crate) fn encode(&self, profile: &ClientProfile, mac: Mac, broadcast: bool) -> Result<Vec<u8>, EncodeError> {
         let source = self.kind.source();

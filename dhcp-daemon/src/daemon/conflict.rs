@@ -55,17 +55,17 @@ pub(super) async fn refresh_current_owner(leases: &Leases, requester: &Owner, ad
     }
 }
 
-/// Records that `requester` uses `address` from now on, unless another attachment does.
-pub(super) async fn claim(
+/// The other attachment that uses `address`. If there is none, the caller must set its claim before it awaits anything.
+pub(super) async fn find(
     leases: &Leases,
     requester: &Owner,
     address: Ipv4Addr,
     socket: Option<&PacketSocket>,
-) -> Result<(), Conflict> {
+) -> Option<Conflict> {
     let own = leases.claims_on(address).into_iter().find(|(key, _)| *key == requester.key).map(|(_, claim)| claim);
     // A guest keeps its address through the loss of its lease.
     if own.as_ref().is_some_and(|claim| claim.in_use) {
-        return Ok(());
+        return None;
     }
     let (mut examined, mut answers_arp) = (vec![requester.key.clone()], None);
     // The list is read again after every wait, so that nothing comes between the last reading and the claim.
@@ -88,9 +88,8 @@ pub(super) async fn claim(
             }
         }
         if leases.ask(&other, Command::Probe).await.is_some() {
-            return Err(if same_client { Conflict::SameClient(other) } else { Conflict::OtherClient(other) });
+            return Some(if same_client { Conflict::SameClient(other) } else { Conflict::OtherClient(other) });
         }
     }
-    leases.set_claim(&requester.key, Claim::new(requester, address));
-    Ok(())
+    None
 }

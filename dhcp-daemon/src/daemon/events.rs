@@ -1,43 +1,54 @@
 //! Tells a pod's owner what is happening to its lease. No lease ever waits for the API server.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use braid_cluster::{Credentials, EventKind, Events, PodRef};
+use braid_cni::Mac;
 use tokio::sync::Notify;
 
 use crate::client::machine::{LeaseState, LossReason};
-use crate::store::{AttachmentKey, Record};
+use crate::store::{AttachmentKey, Owner};
 use crate::sys;
 
 /// Room for every lease of a full node, since they all share their server's outage.
 const QUEUE: usize = 1024;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(super) enum LeaseEvent {
     Expiring,
     Lost(LossReason),
-    /// Only after one of the others.
+    StillLost,
+    /// Only after one of those.
     Renewed,
+    /// This host answered the probe, so the pod gets another address.
+    Declined(Mac),
+    /// This host has the address of a pod that can get no other.
+    Conflict(Mac),
+    /// This host answers every probe.
+    Proxy(Mac),
 }
 
 impl LeaseEvent {
-    fn reason(self) -> &'static str {
+    fn reason(&self) -> &'static str {
         match self {
             Self::Expiring => "DHCPLeaseExpiring",
-            Self::Lost(_) => "DHCPLeaseLost",
+            Self::Lost(_) | Self::StillLost => "DHCPLeaseLost",
             Self::Renewed => "DHCPLeaseRenewed",
+            Self::Declined(_) => "DHCPAddressDeclined",
+            Self::Conflict(_) => "DHCPAddressConflict",
+            Self::Proxy(_) => "DHCPProbeInconclusive",
         }
     }
 
-    fn message(self, record: &Record) -> String {
-        let key = &record.owner.key;
-        let lease =
-            format!("the lease of {} on {} (network {})", record.ip_settings.address.addr(), key.ifname, key.network);
+    fn message(&self, key: &AttachmentKey, address: IpAddr, state: Option<LeaseState>) -> String {
+        let place = format!("{address} on {} (network {})", key.ifname, key.network);
+        let lease = format!("the lease of {place}");
         let lost = "the address is off the interface until it is granted again; recreate the pod to get another";
-        match (self, record.state) {
-            (Self::Expiring, LeaseState::Held(held)) => format!(
+        match (self, state) {
+            (Self::Expiring, Some(LeaseState::Held(held))) => format!(
                 "{lease} ends in {}s and no DHCP server answers; check server {}",
                 held.seconds_left(sys::now()),
                 held.server
@@ -47,7 +58,18 @@ impl LeaseEvent {
             }
             (Self::Lost(LossReason::Expired), _) => format!("{lease} expired: {lost}"),
             (Self::Lost(LossReason::Refused), _) => format!("{lease} was refused by the DHCP server: {lost}"),
+            (Self::StillLost, _) => format!("{lease} is still lost: {lost}"),
             (Self::Renewed, _) => format!("{lease} is granted again"),
+            (Self::Declined(host), _) => format!("{place} is declined, because {host} has it; asking for another"),
+            (Self::Conflict(host), Some(LeaseState::Lost)) => {
+                format!("{place} stays off the interface while {host} has it; recreate the pod to get another")
+            }
+            (Self::Conflict(host), _) => {
+                format!("{place} is also used by {host}, which answered late; recreate the pod to get another")
+            }
+            (Self::Proxy(host), _) => {
+                format!("{place} is used although {host} answers for it, since that host answers for every address")
+            }
         }
     }
 }
@@ -105,17 +127,17 @@ impl EventRecorder {
         Self(Some(queue))
     }
 
-    pub(super) fn record(&self, event: LeaseEvent, record: &Record) {
-        let message = event.message(record);
+    pub(super) fn record(&self, event: LeaseEvent, owner: &Owner, address: IpAddr, state: Option<LeaseState>) {
+        let (reason, message) = (event.reason(), event.message(&owner.key, address, state));
         match event {
-            LeaseEvent::Expiring => tracing::warn!("{message}"),
-            LeaseEvent::Lost(_) => tracing::error!("{message}"),
+            LeaseEvent::Lost(_) | LeaseEvent::StillLost => tracing::error!("{message}"),
             LeaseEvent::Renewed => tracing::info!("{message}"),
+            _ => tracing::warn!("{message}"),
         }
-        let Some((queue, (namespace, name))) = self.0.as_ref().zip(record.owner.pod.split_once('/')) else { return };
-        let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: record.owner.pod_uid.clone() };
-        if !queue.push(Pending { lease: record.owner.key.clone(), pod, event, message }) {
-            tracing::warn!("event {} is dropped: the API server is not keeping up", event.reason());
+        let Some((queue, (namespace, name))) = self.0.as_ref().zip(owner.pod.split_once('/')) else { return };
+        let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: owner.pod_uid.clone() };
+        if !queue.push(Pending { lease: owner.key.clone(), pod, event, message }) {
+            tracing::warn!("event {reason} is dropped: the API server is not keeping up");
         }
     }
 }

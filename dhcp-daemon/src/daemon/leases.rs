@@ -13,6 +13,7 @@ use tracing::{Instrument, Span};
 
 use super::adopt::ResultCaches;
 use super::conflict::Claim;
+use super::declines::DeclineLimit;
 use super::events::EventRecorder;
 use super::lease_task::{Command, LeaseTask};
 use super::metrics::Metrics;
@@ -39,6 +40,7 @@ struct Entry {
 
 pub(super) struct Leases {
     pub(super) settings: Settings,
+    pub(super) declines: DeclineLimit,
     entries: Mutex<HashMap<AttachmentKey, Entry>>,
 }
 
@@ -58,7 +60,7 @@ pub(super) fn span(key: &AttachmentKey, pod: &str) -> Span {
 
 impl Leases {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
-        Arc::new(Self { settings, entries: Mutex::default() })
+        Arc::new(Self { settings, declines: DeclineLimit::default(), entries: Mutex::default() })
     }
 
     pub(super) fn count(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod conflict;
+mod declines;
 mod events;
 mod lease_task;
 mod leases;

@@ -85,13 +85,14 @@ async fn add(call: Call, key: AttachmentKey, timeout: Option<Duration>, leases: 
     drop(call);
     let Settings { host, broadcast, timing, .. } = &leases.settings;
     let (host, broadcast) = (host.clone(), *broadcast);
+    let detect_conflicts = config.detect_conflicts;
     let prepared = run_blocking(move || {
         let (interface, opened) = Interface::find(&host, &netns, &ifname)?;
         opened.set_up()?;
         let socket = PacketSocket::open(&opened, Sender::for_link(&opened, None, broadcast)?)?;
         let owner = Owner::new(key, &args, interface, profile, Some(socket.sender.mac));
         let parent = opened.link.parent.filter(|_| opened.link.parent_is_foreign);
-        Ok::<_, InterfaceError>((Owner { parent, ..owner }, socket))
+        Ok::<_, InterfaceError>((Owner { parent, detect_conflicts, ..owner }, socket))
     });
     let (owner, socket) = prepared.await?;
     let timeout = timeout.map_or(timing.acquisition_timeout, |timeout| timeout.min(timing.acquisition_timeout));

@@ -19,6 +19,8 @@ use gob::{Decoder, Encoder, Value};
 const CONNECT: &str = "CONNECT /_goRPC_ HTTP/1.0";
 const CONNECTED: &str = "HTTP/1.0 200 Connected to Go RPC";
 const BRAID_HEADER: &str = "Braid-Protocol: 1";
+/// The daemon knows the keys that came after Braid's first release, whose plugin needs the other header as it is.
+const REVISION_HEADER: &str = "Braid-Revision: 2";
 const MAX_HEAD: usize = 4096;
 const FULL_BACKLOG_PAUSE: Duration = Duration::from_millis(20);
 
@@ -94,6 +96,8 @@ pub(crate) struct Client {
     connection: Connection,
     /// Whether the daemon is Braid's, and so knows CHECK, GC and the keys that Braid adds.
     pub(crate) is_braid: bool,
+    /// Whether it also knows the keys that came after the first release.
+    pub(crate) is_current: bool,
 }
 
 impl Client {
@@ -111,7 +115,8 @@ impl Client {
         if head.first().is_none_or(|status| status != CONNECTED) {
             return Err(RpcError::WrongProtocol);
         }
-        Ok(Self { connection, is_braid: head.iter().any(|line| line == BRAID_HEADER) })
+        let has = |header| head.iter().any(|line| line == header);
+        Ok(Self { connection, is_braid: has(BRAID_HEADER), is_current: has(REVISION_HEADER) })
     }
 
     /// Has the daemon do `verb`, and Braid's give up an ADD after `timeout`. DEL and GC give an empty result.
@@ -152,7 +157,7 @@ impl Request {
             connection.stream.write_all(b"HTTP/1.0 405 Method Not Allowed\n\n").await?;
             return Err(RpcError::WrongProtocol);
         }
-        connection.stream.write_all(format!("{CONNECTED}\n{BRAID_HEADER}\n\n").as_bytes()).await?;
+        connection.stream.write_all(format!("{CONNECTED}\n{BRAID_HEADER}\n{REVISION_HEADER}\n\n").as_bytes()).await?;
         let header = connection.value().await?;
         let arguments = connection.value().await?;
         let method = header.field("ServiceMethod").text();

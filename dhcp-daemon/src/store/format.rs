@@ -46,6 +46,8 @@ struct Owner {
     mac: Option<[u8; 6]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     parent: Option<u32>,
+    #[serde(default, rename = "detectConflicts", skip_serializing_if = "std::ops::Not::not")]
+    detect_conflicts: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -141,7 +143,7 @@ macro_rules! convert {
     };
 }
 
-convert!(Owner, store::Owner, key, pod, pod_uid, interface, profile, mac, parent);
+convert!(Owner, store::Owner, key, pod, pod_uid, interface, profile, mac, parent, detect_conflicts);
 convert!(AttachmentKey, store::AttachmentKey, container_id, network, ifname);
 convert!(Parent, interface::Parent, index, child_name);
 convert!(ClientProfile, request::ClientProfile, client_id, options, outlives_sandbox);
@@ -224,6 +226,7 @@ mod tests {
     fn the_keys_and_states_that_the_fixture_lacks_keep_their_spelling() {
         let mut file: Value = serde_json::from_str(include_str!("lease-v1.json")).unwrap();
         (file["holder"]["mac"], file["holder"]["parent"]) = (json!([2, 0, 0, 0, 0, 1]), json!(4));
+        file["holder"]["detectConflicts"] = true.into();
         file["holder"]["interface"]["parent"] = json!({"index": 4, "childName": "net1"});
         let sandbox = &mut file["holder"]["interface"]["sandbox"];
         (sandbox["bootSource"], sandbox["cookie"]) = (json!("kernel"), json!(9));

@@ -66,6 +66,8 @@ pub(crate) struct Owner {
     pub(crate) mac: Option<Mac>,
     /// The index of the node's link that the interface was on at ADD. Older and adopted records lack it.
     pub(crate) parent: Option<u32>,
+    /// Whether an address is probed before it goes on the interface.
+    pub(crate) detect_conflicts: bool,
 }
 
 impl Owner {
@@ -77,7 +79,7 @@ impl Owner {
         mac: Option<Mac>,
     ) -> Self {
         let pod_uid = args.get("K8S_POD_UID").unwrap_or_default().to_owned();
-        Self { key, pod: pod_name(args), pod_uid, interface, profile, mac, parent: None }
+        Self { key, pod: pod_name(args), pod_uid, interface, profile, mac, parent: None, detect_conflicts: false }
     }
 }
 

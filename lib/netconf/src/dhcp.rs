@@ -33,6 +33,7 @@ struct Keys {
     client_id: ClientIdSource,
     #[serde(rename = "useDNS")]
     use_dns: bool,
+    detect_conflicts: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -78,6 +79,8 @@ pub struct Config {
     pub send_hostname: bool,
     pub client_id: ClientIdSource,
     pub use_dns: bool,
+    /// Whether to probe for an IPv4 address before it is used.
+    pub detect_conflicts: bool,
 }
 
 /// An element of `provide`.
@@ -134,6 +137,7 @@ impl Config {
             send_hostname: keys.send_hostname,
             client_id: keys.client_id,
             use_dns: keys.use_dns,
+            detect_conflicts: keys.detect_conflicts,
         })
     }
 
@@ -146,6 +150,11 @@ impl Config {
             ("provide[].type", self.provided.iter().any(|option| option.id_type.is_some())),
         ];
         keys.into_iter().find_map(|(key, used)| used.then_some(key))
+    }
+
+    /// A key in use that upstream's daemon would ignore, and so would Braid's first.
+    pub fn key_unknown_to_first_release(&self) -> Option<&'static str> {
+        self.detect_conflicts.then_some("detectConflicts")
     }
 
     /// Upstream's daemon ignores the keys that shape a client id, and a server would refuse its leases under another.
@@ -218,6 +227,8 @@ mod tests {
             (json!({"clientID": "pod"}), Severity::Error, "ipam.clientID"),
             (json!({"priority": -1}), Severity::Error, "ipam.priority"),
             (json!({"supress": ["gateway"]}), Severity::Warning, "suppress"),
+            (json!({"detectConflicts": "yes"}), Severity::Error, "ipam.detectConflicts"),
+            (json!({"detect_conflicts": true}), Severity::Warning, "did you mean \"detectConflicts\"?"),
             (json!({"routes": []}), Severity::Warning, "ipam.routes"),
             (Value::Null, Severity::Error, "no \"ipam\""),
         ];

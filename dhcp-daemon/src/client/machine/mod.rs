@@ -8,6 +8,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use braid_cni::Mac;
 use dhcproto::v4::OptionCode;
 use ipnet::Ipv4Net;
 
@@ -102,6 +103,8 @@ pub(crate) enum Failure {
     BadLeaseTime { server: Ipv4Addr, address: Ipv4Addr },
     #[error("DHCP server {server} granted {address}, which another pod on this node has")]
     InUse { server: Ipv4Addr, address: Ipv4Addr },
+    #[error("DHCP server {server} granted {address}, which {host} has")]
+    Answered { server: Ipv4Addr, address: Ipv4Addr, host: Mac },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -269,11 +272,12 @@ impl StateMachine {
         ip_settings.map_or(Action::Extended(lease), |ip_settings| Action::Acquired(ip_settings, lease))
     }
 
-    /// Tells the server that the address is in use, and starts over. The RFC suggests a pause of 10 s, against loops.
+    /// Tells the server that the address is in use, by `host` or else by a pod on this node, and starts over. The RFC suggests a pause of 10 s, against loops.
     /// A pod is waiting, so the pause is that after a NAK, which doubles.
-    pub(crate) fn decline(&mut self, now: Duration, ack: &Ack) -> Action {
+    pub(crate) fn decline(&mut self, now: Duration, ack: &Ack, host: Option<Mac>) -> Action {
         let (address, server) = (ack.address.addr(), ack.lease.server);
-        self.last_failure = Some(Failure::InUse { server, address });
+        self.last_failure =
+            Some(host.map_or(Failure::InUse { server, address }, |host| Failure::Answered { server, address, host }));
         self.restart(now);
         Action::Send(Request { kind: Kind::Decline { address, server }, xid: self.xid, secs: 0 })
     }

@@ -89,7 +89,8 @@ impl Run {
         let mut actions = self.machine.on_reply(self.now, &Reply { xid: self.last_sent().xid, ..reply });
         if let [Action::Verify(ack)] = &actions[..] {
             let ack = ack.clone();
-            actions = vec![if self.in_use { self.machine.decline(self.now, &ack) } else { self.machine.accept(ack) }];
+            actions =
+                vec![if self.in_use { self.machine.decline(self.now, &ack, None) } else { self.machine.accept(ack) }];
         }
         self.log.extend(actions.iter().map(|action| (self.now, action.clone())));
         actions

@@ -16,7 +16,7 @@ use crate::sys;
 impl LeaseTask {
     /// A failure is only logged: the machine sends again, as it does after a loss on the wire.
     pub(super) async fn send(&mut self, request: Request) -> ControlFlow<()> {
-        if matches!(request.kind, Kind::Release { .. }) && self.owner().profile.outlives_sandbox {
+        if request.is_release() && self.owner().profile.outlives_sandbox {
             return Continue(());
         }
         if let Kind::Select { address, .. } = request.kind {
@@ -143,13 +143,17 @@ impl LeaseTask {
 
     pub(super) async fn release_lease(&mut self) {
         let address = self.address();
-        let release = self.machine.release();
+        let release = self
+            .machine
+            .release()
+            .map(|release| if self.ends_with_decline() { release.into_decline() } else { release });
         if address.is_none() && release.is_none() {
             return;
         }
         match (packet_socket::release_lease(&self.settings().host, self.owner(), address, release).await, release) {
             (Ok(true), Some(release)) => {
-                tracing::info!("released {}", release.kind.source());
+                let verb = if release.is_release() { "released" } else { "declined" };
+                tracing::info!("{verb} {}", address.map_or(release.kind.source(), |address| address.addr()));
                 self.settings().metrics.sent(release.kind);
             }
             (Ok(_), _) => tracing::info!("the lease is ended here, and left to expire on the server"),

@@ -1,6 +1,7 @@
 //! The task of one lease: feeds its state machine with time and replies, and carries out what that decides.
 
 mod link;
+mod verify;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -8,26 +9,28 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use braid_cni::{Code, Error, Result};
-use ipnet::Ipv4Net;
+use braid_cni::{Code, Error, Mac, Result};
+use ipnet::{IpNet, Ipv4Net};
 use tokio::sync::{mpsc, oneshot};
 
-use super::conflict::{self, Conflict};
 use super::events::LeaseEvent;
 use super::leases::{Leases, Settings};
 use super::metrics::{LeaseGauges, StateLabel};
-use crate::client::machine::{Ack, Action, Failure, Lease, LeaseState, StateMachine, Timing};
+use crate::client::machine::{Action, Failure, Lease, LeaseState, StateMachine, Timing};
 use crate::client::reply::{IpSettings, Reply};
 use crate::interface::{Interface, InterfaceError};
 use crate::packet_socket::PacketSocket;
 use crate::store::{Owner, Record};
 use crate::sys;
+use verify::{LATE_POLL_INTERVAL, OpenProbe};
 
 /// How often a quiet lease checks whether its interface still exists. Timers stand still while a node is suspended,
 /// so this is also how late a lease can be after that.
 const SYNC_INTERVAL: Duration = Duration::from_secs(120);
 /// The same, while the interface waits to be repaired.
 const REPAIR_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Events last an hour by default, and `kubectl braid` knows of a lost lease only by them.
+const LOSS_REMINDER_INTERVAL: Duration = Duration::from_secs(600);
 
 /// A task whose interface is gone ends without answering.
 pub(super) enum Command {
@@ -62,8 +65,13 @@ pub(super) struct LeaseTask {
     gauges: LeaseGauges,
     /// The pod has been told of trouble, and not yet of its end.
     warned: bool,
+    next_reminder: Duration,
     /// The interface went with its parent link, and no sync has seen its successor yet.
     awaiting_repair: bool,
+    /// For a moment after the address is accepted.
+    probe: Option<OpenProbe>,
+    /// A host that answered for the address when the pod had it already.
+    host_with_address: Option<Mac>,
 }
 
 impl LeaseTask {
@@ -91,7 +99,10 @@ impl LeaseTask {
             next_sync,
             gauges,
             warned: false,
+            next_reminder: now,
             awaiting_repair: false,
+            probe: None,
+            host_with_address: None,
         }
     }
 
@@ -115,7 +126,10 @@ impl LeaseTask {
             next_sync: now,
             gauges,
             warned,
+            next_reminder: now,
             awaiting_repair: false,
+            probe: None,
+            host_with_address: None,
         }
     }
 
@@ -151,6 +165,7 @@ impl LeaseTask {
         }
         let wake = self.machine.deadline().min(self.next_sync);
         let wake = if self.socket.is_some() { wake.min(listen_until) } else { wake };
+        let wake = if self.probe.is_some() { wake.min(now + LATE_POLL_INTERVAL) } else { wake };
         let abandoned = std::future::poll_fn(|context| {
             let Stage::Acquiring(_, adds) = &mut self.stage else { return Poll::Pending };
             adds.retain_mut(|add| add.poll_closed(context).is_pending());
@@ -187,6 +202,7 @@ impl LeaseTask {
             }
             Event::Time => {}
         }
+        self.check_late_answers();
         if sys::now() >= self.next_sync {
             self.sync_interface().await?;
         }
@@ -194,6 +210,10 @@ impl LeaseTask {
         self.perform(actions).await?;
         if self.machine.is_expiring() && !self.warned {
             self.record_event(LeaseEvent::Expiring);
+        }
+        let is_lost = matches!(self.stage, Stage::Leased(Record { state: LeaseState::Lost, .. }));
+        if is_lost && sys::now() >= self.next_reminder {
+            self.record_event(LeaseEvent::StillLost);
         }
         Continue(())
     }
@@ -287,28 +307,6 @@ impl LeaseTask {
         Continue(())
     }
 
-    /// Accepts or declines an address that the interface does not have yet.
-    async fn verify(&mut self, ack: Ack) -> ControlFlow<(), Option<Action>> {
-        let address = ack.address.addr();
-        match conflict::claim(&self.leases, self.owner(), address, self.socket.as_ref()).await {
-            Ok(()) => Continue(Some(self.machine.accept(ack))),
-            Err(Conflict::SameClient(_)) if self.address().is_some() => Continue(None),
-            Err(Conflict::SameClient(other)) => {
-                let (sandbox, ifname) = (other.container_id.chars().take(13).collect::<String>(), other.ifname);
-                let message = format!(
-                    "{address} is in use on {ifname} of sandbox {sandbox}, which has the same DHCP client id; \
-                     remove that sandbox, or give each attachment its own id"
-                );
-                self.fail(Error::new(Code::TRY_AGAIN, message).within(self.error_context()))
-            }
-            Err(Conflict::OtherClient(other)) => {
-                tracing::warn!("declining {address}, which {other} has; the DHCP server may have lost its leases");
-                self.leases.ask(&other, Command::Defend).await;
-                Continue(Some(self.machine.decline(sys::now(), &ack)))
-            }
-        }
-    }
-
     async fn acquired(&mut self, ip_settings: IpSettings, lease: Lease) -> ControlFlow<()> {
         let record = Record::new(self.owner().clone(), ip_settings, LeaseState::Held(lease));
         let address = record.ip_settings.address;
@@ -332,7 +330,9 @@ impl LeaseTask {
                 format!("{mac} in {limit:?}; check that a server or relay with a free address is on that link"),
             ),
             Failure::NoAck { .. } | Failure::Refused { .. } => (Code::TRY_AGAIN, "; see the server's log".to_owned()),
-            Failure::InUse { .. } => (Code::TRY_AGAIN, "; check the server's leases and reservations".to_owned()),
+            Failure::InUse { .. } | Failure::Answered { .. } => {
+                (Code::TRY_AGAIN, "; check the server's leases and reservations".to_owned())
+            }
             Failure::BadLeaseTime { .. } => (Code::OTHER, "; correct the server's configuration".to_owned()),
             Failure::NoMask { .. } => (Code::OTHER, "; add \"subnet-mask\" to ipam.request".to_owned()),
         };
@@ -354,9 +354,15 @@ impl LeaseTask {
 
     fn record_event(&mut self, event: LeaseEvent) {
         self.warned = !matches!(event, LeaseEvent::Renewed);
-        if let Stage::Leased(record) = &self.stage {
-            self.settings().recorder.record(event, record);
+        self.next_reminder = sys::now() + LOSS_REMINDER_INTERVAL;
+        if let Some(address) = self.address() {
+            self.report(event, address.into());
         }
+    }
+
+    fn report(&self, event: LeaseEvent, address: IpNet) {
+        let state = if let Stage::Leased(record) = &self.stage { Some(record.state) } else { None };
+        self.settings().recorder.record(event, self.owner(), address.addr(), state);
     }
 
     /// Ends the task, with `error` for any ADD that waits.
