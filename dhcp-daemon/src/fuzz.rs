@@ -9,9 +9,11 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::client::frame;
-use crate::client::reply::Reply;
-use crate::client::request::{self, Kind};
+use crate::client::ipv4::frame;
+use crate::client::ipv4::reply::Reply;
+use crate::client::ipv4::request::{self, Kind};
+use crate::client::ipv6::{advertisement, reply};
+use crate::client::{Checksum, Frame};
 use crate::rpc::{Client, Request};
 use crate::store::{AttachmentKey, Store};
 
@@ -20,6 +22,7 @@ const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 fn config() -> Value {
     json!({"cniVersion": "1.0.0", "name": "lan", "ipam": {"type": "dhcp", "priority": 5, "suppress": ["gateway"],
         "sendHostname": true, "clientID": "pod-name", "useDNS": true, "detectConflicts": true,
+        "families": ["ipv4", "ipv6"], "routes": [{"dst": "fd00::/8", "gw": "fe80::1"}],
         "request": [{"option": "routers", "skipDefault": true}, {"option": "121"}],
         "provide": [{"option": "user-class", "value": "a"}, {"option": "60", "fromArg": "K8S_POD_NAME"},
             {"option": "53", "value": "a"}, {"option": "255", "value": "a"}]}})
@@ -94,11 +97,52 @@ fn a_frame_from_the_network_is_for_this_client_or_is_dropped() {
     let (mut sample, builder) = (Vec::new(), etherparse::PacketBuilder::ethernet2(MAC, MAC));
     builder.ipv4([192, 0, 2, 1], [192, 0, 2, 9], 64).udp(67, 68).write_to_vec(&mut sample, &message).unwrap();
     check(bytes(vec![sample]), |frame| {
-        let Some(payload) = frame::dhcp_payload(&frame, frame::Checksum::Offloaded) else { return false };
+        let Some(payload) = frame::dhcp_payload(&frame, Checksum::Offloaded) else { return false };
         let Some(reply) = Reply::parse(payload, MAC, b"id") else { return false };
         assert_eq!((payload[0], &payload[28..34]), (2, &MAC[..]));
         reply.server().is_some()
     });
+}
+
+/// The damage is done before the checksum is made, or hardly a case would get past that.
+#[test]
+fn a_router_advertisement_gives_settings_that_the_kernel_takes_or_is_dropped() {
+    use advertisement::tests::{ROUTER, frame, options};
+    check(bytes(vec![options()]), |options| {
+        let Some(heard) = advertisement::Advertisement::parse(&frame(ROUTER, 0, 30, &options)) else { return false };
+        let Some(prefix) = heard.slaac_prefix() else { return false };
+        assert!(prefix.net.prefix_len() == 64 && prefix.preferred <= prefix.valid);
+        let settings = heard.ip_settings(prefix.net.addr(), &[], &[]);
+        assert!(
+            settings
+                .routes
+                .iter()
+                .all(|(destination, _)| destination.prefix_len() > 0 && *destination == destination.trunc())
+        );
+        assert!(settings.search.iter().all(|name| !name.contains(char::is_whitespace)));
+        true
+    });
+    check(bytes(vec![frame(ROUTER, 0, 30, &options())]), |frame| advertisement::Advertisement::parse(&frame).is_some());
+}
+
+#[test]
+fn a_dhcpv6_reply_is_for_this_client_or_is_dropped() {
+    use reply::tests::{ADDRESS, DUID, sample};
+    let frame = |payload: &[u8]| {
+        let (mut frame, builder) = (Vec::new(), etherparse::PacketBuilder::ethernet2(MAC, MAC));
+        builder.ipv6(ADDRESS.octets(), ADDRESS.octets(), 1).udp(547, 546).write_to_vec(&mut frame, payload).unwrap();
+        frame
+    };
+    let parse = |bytes: &[u8], checksum| {
+        let Some(reply) = reply::Reply::from_frame(Frame { bytes, checksum }, DUID) else { return false };
+        assert!(bytes.windows(DUID.len()).any(|window| window == DUID));
+        reply
+            .granted(None)
+            .inspect(|leased| assert!(leased.preferred <= leased.valid && !leased.address.is_multicast()))
+            .is_some()
+    };
+    check(bytes(vec![sample()]), |payload| parse(&frame(&payload), Checksum::Unverified));
+    check(bytes(vec![frame(&sample())]), |frame| parse(&frame, Checksum::Offloaded));
 }
 
 #[test]
@@ -106,11 +150,12 @@ fn a_lease_record_that_can_be_read_can_be_kept() {
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let [damaged, kept] = dirs.each_ref().map(|dir| Store::beside(&dir.path().join("dhcp.sock")));
     std::fs::create_dir(dirs[0].path().join("dhcp.leases")).unwrap();
-    check(json_bytes(vec![serde_json::from_str(include_str!("store/lease-v1.json")).unwrap()]), |content| {
+    let samples = [include_str!("store/lease-v1.json"), include_str!("store/lease-v2.json")];
+    check(json_bytes(samples.map(|text| serde_json::from_str(text).unwrap()).into()), |content| {
         std::fs::write(dirs[0].path().join("dhcp.leases/a.json"), content).unwrap();
         let Ok(record) = damaged.all().unwrap().next().unwrap() else { return false };
         kept.put(&record).unwrap();
-        assert_eq!(kept.get(&record.owner.key).unwrap().as_ref(), Some(&record));
-        kept.remove(&record.owner.key).is_ok()
+        assert_eq!(kept.get(&record.key()).unwrap().as_ref(), Some(&record));
+        kept.remove(&record.key()).is_ok()
     });
 }

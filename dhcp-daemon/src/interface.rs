@@ -3,6 +3,7 @@
 //! An open namespace, or a socket in it, keeps it alive. So a lease holds only a description of its interface, and
 //! enters the namespace afresh for each piece of work.
 
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
 use braid_cni::{Code, Error, quote};
@@ -11,9 +12,12 @@ use braid_host::root::HostRoot;
 use braid_host::sandbox::{Liveness, SandboxIdentity};
 use braid_netlink::{Link, LinkKind, MAIN_TABLE, Namespace, Netlink, Route};
 use braid_probe::LinkProbe;
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use nix::errno::Errno;
 use nix::libc::RTPROT_KERNEL;
+
+/// The protocol of the routes that the kernel takes from router advertisements.
+const RTPROT_RA: u8 = 9;
 
 /// A link by its number, which survives renaming and is not given to a successor with the same name.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -45,6 +49,10 @@ pub(crate) enum InterfaceError {
     NoSuchLink(String),
     #[error("interface {} is not an Ethernet interface, so DHCP cannot run on it", quote(.0))]
     NotEthernet(String),
+    #[error(
+        "interface {} has no usable IPv6 link-local address; check its carrier, and that addr_gen_mode is not 1", quote(.0)
+    )]
+    NoLinkLocal(String),
     #[error("{0} while using a packet socket in the pod")]
     Socket(#[from] std::io::Error),
     #[error(transparent)]
@@ -136,8 +144,28 @@ impl OpenInterface {
         Ok(if self.link.up { Ok(()) } else { self.netlink.set_up(&self.link) }?)
     }
 
-    pub(crate) fn has(&self, address: Ipv4Net) -> Result<bool, InterfaceError> {
-        Ok(self.netlink.addresses(&self.link)?.iter().any(|found| found.net == IpNet::V4(address)))
+    pub(crate) fn has(&self, address: IpNet) -> Result<bool, InterfaceError> {
+        Ok(self.netlink.addresses(&self.link)?.iter().any(|found| found.net == address))
+    }
+
+    /// The kernel makes one when the link has a carrier.
+    pub(crate) fn link_local(&self) -> Result<Ipv6Addr, InterfaceError> {
+        let usable = self.netlink.addresses(&self.link)?.into_iter().find_map(|found| match found.net.addr() {
+            IpAddr::V6(address) if address.is_unicast_link_local() && !found.tentative => Some(address),
+            _ => None,
+        });
+        usable.ok_or_else(|| InterfaceError::NoLinkLocal(self.link.name.clone()))
+    }
+
+    /// On a link that was up before ADD, the kernel may have made `address`, which the interface plugin would then fail
+    /// to add, and a default route.
+    pub(crate) fn undo_autoconfiguration(&self, address: IpAddr) -> Result<(), InterfaceError> {
+        for found in self.netlink.addresses(&self.link)?.iter().filter(|found| found.net.addr() == address) {
+            self.remove_address(found.net)?;
+        }
+        let mut routes = self.netlink.routes(MAIN_TABLE)?;
+        routes.retain(|route| route.link == self.link.index && route.protocol == RTPROT_RA && route.is_default());
+        Ok(routes.iter().try_for_each(|route| self.netlink.delete_route(route))?)
     }
 
     /// Whether the link is a port of a bridge in the pod, as it is when a KubeVirt guest has taken its place.
@@ -154,25 +182,25 @@ impl OpenInterface {
 
     /// The routes that the kernel drops along with the address and would not bring back with it. They are read, not
     /// derived from the lease, because Multus and chained plugins edit them.
-    pub(crate) fn routes(&self) -> Result<Vec<Route>, InterfaceError> {
+    pub(crate) fn routes(&self, address: IpAddr) -> Result<Vec<Route>, InterfaceError> {
         let mut routes = self.netlink.all_routes()?;
-        routes.retain(|route| route.link == self.link.index && route.destination.addr().is_ipv4());
+        routes.retain(|route| route.link == self.link.index && route.destination.addr().is_ipv4() == address.is_ipv4());
         routes.retain(|route| route.protocol != RTPROT_KERNEL || route.table != MAIN_TABLE);
         // A gateway may be reachable only by one of the routes without one.
         routes.sort_by_key(|route| route.gateway.is_some());
         Ok(routes)
     }
 
-    pub(crate) fn remove_address(&self, address: Ipv4Net) -> Result<(), InterfaceError> {
-        Ok(self.netlink.delete_address(&self.link, address.into())?)
+    pub(crate) fn remove_address(&self, address: IpNet) -> Result<(), InterfaceError> {
+        Ok(self.netlink.delete_address(&self.link, address)?)
     }
 
-    pub(crate) fn restore(&self, address: Ipv4Net, routes: &[Route]) -> Result<(), InterfaceError> {
+    pub(crate) fn restore(&self, address: IpNet, routes: &[Route]) -> Result<(), InterfaceError> {
         let ignore_exists = |outcome: braid_netlink::Result<()>| match outcome {
             Err(error) if error.errno() == Some(Errno::EEXIST) => Ok(()),
             other => other,
         };
-        ignore_exists(self.netlink.add_address(&self.link, address.into()))?;
+        ignore_exists(self.netlink.add_address(&self.link, address))?;
         for route in routes {
             if let Err(error) = ignore_exists(self.netlink.add_route(&Route { link: self.link.index, ..route.clone() }))
             {

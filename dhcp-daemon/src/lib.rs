@@ -1,4 +1,4 @@
-//! Addresses from a DHCP server, for pods.
+//! Addresses from a DHCP server or an IPv6 router, for pods.
 //!
 //! A plugin lives for one call and a lease must be renewed for the life of a pod, so the plugin passes each call over
 //! a Unix socket (`rpc`) to a daemon. That runs one `client` state machine for each lease, sends its messages through
@@ -9,6 +9,7 @@ mod daemon;
 #[cfg(test)]
 mod fuzz;
 mod interface;
+mod lease;
 mod options;
 mod packet_socket;
 mod plugin;

@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use braid_cni::{Call, CniResult, Code, Error, Failures, Plugin, Result, Verb, deadline};
+use braid_host::file::FileError;
 use braid_host::root::HostRoot;
-use braid_netconf::dhcp::{self, Config};
+use braid_netconf::dhcp::{self, Config, Family};
+use braid_netlink::Namespace;
 use tokio::time::timeout;
 
 use crate::rpc::{Client, RpcError};
-use crate::store::{AttachmentKey, Store};
+use crate::store::{AttachmentKey, LeaseKey, Store};
 use crate::{packet_socket, result};
 
 /// A daemon that takes longer than this to say hello is hung.
@@ -70,12 +72,15 @@ impl Plugin for Dhcp {
                 let message = format!("the DHCP daemon at {} does not know ipam.{key}; upgrade it", socket.display());
                 return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
             }
+            prepare_for_ipv6(call)?;
             Ok(result::adjust_routes(&config, call_daemon(daemon, socket, Verb::Add, call).await??))
         })
     }
 
     fn del(&self, call: &Call) -> Result<()> {
-        run(call, async |socket| remove(socket, call, |_| Ok(vec![AttachmentKey::of(call)])).await)
+        run(call, async |socket| {
+            remove(socket, call, |_| Ok(Family::ALL.map(|family| AttachmentKey::of(call).lease(family)).into())).await
+        })
     }
 
     fn check(&self, call: &Call) -> Result<()> {
@@ -98,8 +103,8 @@ impl Plugin for Dhcp {
     fn gc(&self, call: &Call) -> Result<()> {
         let valid = call.valid_attachments()?;
         let garbage = |store: &Store| {
-            let keys = store.all()?.flatten().map(|record| record.owner.key);
-            Ok(keys.filter(|key| key.is_garbage(&call.network, &valid)).collect())
+            let keys = store.all()?.flatten().map(|record| record.key());
+            Ok(keys.filter(|key| key.attachment.is_garbage(&call.network, &valid)).collect())
         };
         run(call, async |socket| remove(socket, call, garbage).await)
     }
@@ -109,6 +114,27 @@ impl Plugin for Dhcp {
             connect(socket).await.map(drop).map_err(|unavailable| Error::new(Code::NOT_AVAILABLE, unavailable))
         })
     }
+}
+
+/// The plugin's work, since a daemon in a container has a read-only `/proc/sys`.
+fn prepare_for_ipv6(call: &Call) -> Result<()> {
+    let settings = dhcp::ipv6_link_settings(&call.config);
+    if settings.is_empty() {
+        return Ok(());
+    }
+    let dir = Path::new("/proc/sys/net/ipv6/conf").join(&call.ifname);
+    Namespace::open(&call.netns)?.run(|| {
+        if !dir.exists() {
+            return Err(Error::other(format!(
+                "the pod has no interface {} with IPv6, which needs a kernel with IPv6 and an MTU of at least 1280",
+                braid_cni::quote(&call.ifname)
+            )));
+        }
+        settings.iter().try_for_each(|(name, value)| {
+            let path = dir.join(name);
+            Ok(std::fs::write(&path, value).map_err(FileError::during("set", &path))?)
+        })
+    })?
 }
 
 fn run<T>(call: &Call, verb: impl AsyncFnOnce(&Path) -> Result<T>) -> Result<T> {
@@ -155,7 +181,7 @@ async fn call_daemon(
 }
 
 /// DEL or GC: by the daemon, or with that down, straight from its records.
-async fn remove(socket: &Path, call: &Call, to_release: impl Fn(&Store) -> Result<Vec<AttachmentKey>>) -> Result<()> {
+async fn remove(socket: &Path, call: &Call, to_release: impl Fn(&Store) -> Result<Vec<LeaseKey>>) -> Result<()> {
     let by_daemon = async || match connect(socket).await? {
         // Upstream's daemon cannot list its leases.
         daemon if call.verb == Verb::Gc && !daemon.is_braid => Ok(Ok(())),
@@ -169,10 +195,7 @@ async fn remove(socket: &Path, call: &Call, to_release: impl Fn(&Store) -> Resul
     for key in to_release(&store)? {
         if let Ok(Some(record)) = store.get(&key) {
             let address = record.ip_settings.address;
-            let release = record.state.release(address.addr(), fastrand::u32(..));
-            if let Err(error) =
-                packet_socket::release_lease(&HostRoot::default(), &record.owner, Some(address), release).await
-            {
+            if let Err(error) = packet_socket::release_record(&HostRoot::default(), &record).await {
                 warn(call, format_args!("{address} is not released, and is left to expire: {error}"));
             }
         }

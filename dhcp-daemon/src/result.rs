@@ -1,38 +1,37 @@
 //! The CNI result of a lease, with its routes in an order that the kernel accepts.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use braid_cni::{CniResult, Dns, IpConfig, Route};
 use braid_netconf::dhcp::Config;
 
-use crate::client::reply::IpSettings;
+use crate::lease::IpSettings;
 
 const LINK_SCOPE: u8 = 253;
 
-pub(crate) fn of_lease(config: &Config, ip_settings: &IpSettings) -> CniResult {
-    let routes = ip_settings.routes.iter().map(|&(destination, router)| Route {
-        priority: config.priority,
-        ..Route::new(destination.into(), Some(router.into()))
-    });
-    let dns = config.use_dns.then(|| Dns {
-        nameservers: ip_settings.nameservers.iter().map(ToString::to_string).collect(),
-        domain: ip_settings.domain.clone().unwrap_or_default(),
-        search: ip_settings.search.clone(),
-        options: Vec::new(),
-    });
-    adjust_routes(
-        config,
-        CniResult {
-            interfaces: Vec::new(),
-            ips: vec![IpConfig {
-                interface: None,
-                address: ip_settings.address.into(),
-                gateway: ip_settings.gateway.map(Into::into),
-            }],
-            routes: routes.collect(),
-            dns: dns.unwrap_or_default(),
-        },
-    )
+pub(crate) fn of_leases(config: &Config, leases: &[IpSettings]) -> CniResult {
+    let mut result = CniResult::default();
+    for lease in leases {
+        result.ips.push(IpConfig { interface: None, address: lease.address, gateway: lease.gateway });
+        let route = |destination, router, priority| Route { priority, ..Route::new(destination, Some(router)) };
+        result
+            .routes
+            .extend(lease.routes.iter().map(|&(destination, router)| route(destination, router, config.priority)));
+        // A router that is no default router is left alone, and so is a route that would need one.
+        let configured = config.routes.iter().filter(|_| lease.address.addr().is_ipv6()).filter_map(|wanted| {
+            let priority = if wanted.priority == 0 { config.priority } else { wanted.priority };
+            Some(route(wanted.dst, wanted.gw.or(lease.gateway)?, priority))
+        });
+        result.routes.extend(configured);
+        if config.use_dns {
+            let Dns { nameservers, domain, search, .. } = &mut result.dns;
+            nameservers.extend(lease.nameservers.iter().map(ToString::to_string));
+            lease.domain.iter().for_each(|name| domain.clone_from(name));
+            search.retain(|name| !lease.search.contains(name));
+            search.extend(lease.search.iter().cloned());
+        }
+    }
+    adjust_routes(config, result)
 }
 
 /// Both the daemon and the plugin do this, since either may be upstream's.
@@ -57,12 +56,15 @@ fn reach_routers_first(result: &mut CniResult) {
     for route in &result.routes {
         if let Some(router) = router(route) {
             let reaches = |route: &&Route| self::router(route).is_none() && route.dst.contains(&router);
-            let in_subnet = result.ips.iter().any(|ip| ip.address.contains(&router));
+            let is_link_local = matches!(router, IpAddr::V6(router) if router.is_unicast_link_local());
+            let in_subnet = is_link_local || result.ips.iter().any(|ip| ip.address.contains(&router));
+            let on_link =
+                if router.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
             if !in_subnet && !ordered.iter().any(|route| reaches(&route)) {
                 ordered.push(result.routes.iter().find(reaches).cloned().unwrap_or_else(|| Route {
                     priority: route.priority,
                     scope: Some(LINK_SCOPE),
-                    ..Route::new(router.into(), Some(Ipv4Addr::UNSPECIFIED.into()))
+                    ..Route::new(router.into(), Some(on_link))
                 }));
             }
         }

@@ -13,7 +13,7 @@ use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::client::frame::Checksum;
+use crate::client::Checksum;
 
 /// The time since boot. Every process on the node reads the same value, it counts a suspension, and setting the
 /// date does not move it.

@@ -1,4 +1,4 @@
-//! ipvlan, which a host's kernel may lack. The test boots a guest kernel, and runs itself there.
+//! ipvlan and vlan, which a host's kernel may lack. The test boots a guest kernel, and runs itself there.
 
 use std::process::Command;
 
@@ -34,6 +34,7 @@ fn ipvlans_that_share_a_mac_acquire_renew_and_release_leases_of_their_own() {
         server.wait_for_release(leased);
     }
     crate::probes::probe_from_ipvlan_and_vlan();
+    crate::ipv6::on_ipvlan_and_vlan();
     println!("{PASSED}");
 }
 

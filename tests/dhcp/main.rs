@@ -5,6 +5,7 @@ mod conflicts;
 mod daemon;
 mod events;
 mod guest;
+mod ipv6;
 mod lan;
 mod leases;
 mod limits;

@@ -5,17 +5,15 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use braid_cni::runtime::{Cache, Cached};
-use braid_cni::{CniResult, Result, json};
+use braid_cni::{CniResult, IpConfig, Result, json};
 use braid_host::file;
 use braid_host::root::HostRoot;
 use braid_netconf::dhcp::{self, Config};
-use ipnet::{IpNet, Ipv4Net};
 use serde_json::Value;
 
 use super::leases::span;
-use crate::client::machine::LeaseState;
-use crate::client::reply::IpSettings;
 use crate::interface::Interface;
+use crate::lease::{IpSettings, LeaseState};
 use crate::options;
 use crate::store::{AttachmentKey, Owner, Record, pod_name};
 
@@ -29,7 +27,7 @@ pub(super) struct ResultCaches {
 }
 
 impl ResultCaches {
-    /// A record for each cached DHCP address that is still on its interface and not `known`. Blocks.
+    /// A record for each cached DHCPv4 address that is still on its interface and not `known`. Blocks.
     pub(super) fn unrecorded_leases(&self, host: &HostRoot, known: impl Fn(&AttachmentKey) -> bool) -> Vec<Record> {
         let top = host.locate(&self.dir);
         let dirs = file::list(&top).unwrap_or_default().into_iter().filter(|dir| dir.is_dir()).chain([top]);
@@ -72,27 +70,25 @@ fn record(host: &HostRoot, key: AttachmentKey, config: &Value, entry: &Cached) -
     let config = Config::parse(config, &mut Vec::new())?.with_upstreams_client_id();
     let profile = options::profile(&config, &key, &attachment.args)?;
     for ip in &result.ips {
-        if let IpNet::V4(address) = ip.address
-            && opened.has(address)?
-        {
+        if ip.address.addr().is_ipv4() && opened.has(ip.address)? {
             let mac = in_result.and_then(|link| link.mac.parse::<braid_cni::Mac>().ok()?.as_bytes().try_into().ok());
             let owner = Owner::new(key, &attachment.args, interface.behind_dummy(&opened)?, profile, mac);
-            return Ok(Some(Record::new(owner, ip_settings(address, ip.gateway, result), LeaseState::Adopted)));
+            return Ok(Some(Record::new(owner, ip_settings(ip, result), LeaseState::Adopted)));
         }
     }
     Ok(None)
 }
 
-fn ip_settings(address: Ipv4Net, gateway: Option<IpAddr>, result: &CniResult) -> IpSettings {
-    let v4 = |ip: Option<IpAddr>| if let Some(IpAddr::V4(ip)) = ip { Some(ip) } else { None };
-    let routes = result.routes.iter().filter_map(|route| match route.dst {
-        IpNet::V4(destination) => Some((destination, v4(route.gw.or(gateway)).unwrap_or(Ipv4Addr::UNSPECIFIED))),
-        IpNet::V6(_) => None,
-    });
+fn ip_settings(ip: &IpConfig, result: &CniResult) -> IpSettings {
+    let routes = result.routes.iter().filter(|route| route.dst.addr().is_ipv4());
+    let routes = routes.map(|route| (route.dst, route.gw.or(ip.gateway).filter(IpAddr::is_ipv4)));
     IpSettings {
-        address,
-        gateway: v4(gateway),
-        routes: routes.collect(),
+        address: ip.address,
+        autoconfigured: false,
+        gateway: ip.gateway.filter(IpAddr::is_ipv4),
+        routes: routes
+            .map(|(destination, router)| (destination, router.unwrap_or(Ipv4Addr::UNSPECIFIED.into())))
+            .collect(),
         nameservers: vec![],
         domain: None,
         search: vec![],

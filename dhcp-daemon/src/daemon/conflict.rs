@@ -3,8 +3,10 @@
 //! Tasks here wait for each other, but never in a circle: one whose address is in use asks nobody, and one that asks
 //! is asked only by a first acquisition, which nobody asks.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
+
+use braid_netconf::dhcp::Family;
 
 use super::lease_task::Command;
 use super::leases::Leases;
@@ -18,14 +20,14 @@ const HEAD_START: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone)]
 pub(super) struct Claim {
     pub(super) client_id: Vec<u8>,
-    pub(super) address: Ipv4Addr,
+    pub(super) address: IpAddr,
     pub(super) parent: Option<u32>,
     /// False once a lost address is off the interface.
     pub(super) in_use: bool,
 }
 
 impl Claim {
-    pub(super) fn new(owner: &Owner, address: Ipv4Addr) -> Self {
+    pub(super) fn new(owner: &Owner, address: IpAddr) -> Self {
         Self { client_id: owner.profile.client_id.clone(), address, parent: owner.parent, in_use: true }
     }
 }
@@ -39,14 +41,14 @@ pub(super) enum Conflict {
 
 /// Before `requester` takes up an offer of `address`, has its owner extend its lease. A server that then records
 /// the owner's lease refuses the request. That is better than a DECLINE, after which it may refuse the owner too.
-pub(super) async fn refresh_current_owner(leases: &Leases, requester: &Owner, address: Ipv4Addr) {
+pub(super) async fn refresh_current_owner(leases: &Leases, requester: &Owner, address: IpAddr) {
     let claims = leases.claims_on(address);
-    if claims.iter().any(|(key, claim)| *key == requester.key && claim.in_use) {
+    if claims.iter().any(|(key, claim)| key.attachment == requester.key && claim.in_use) {
         return;
     }
     for (other, claim) in claims {
         if claim.in_use
-            && other.network == requester.key.network
+            && other.attachment.network == requester.key.network
             && claim.client_id != requester.profile.client_id
             && leases.ask(&other, Command::Defend).await.is_some()
         {
@@ -56,18 +58,21 @@ pub(super) async fn refresh_current_owner(leases: &Leases, requester: &Owner, ad
 }
 
 /// The other attachment that uses `address`. If there is none, the caller must set its claim before it awaits anything.
+/// `is_answered` is the outcome of a probe, if there was one.
 pub(super) async fn find(
     leases: &Leases,
     requester: &Owner,
-    address: Ipv4Addr,
+    address: IpAddr,
     socket: Option<&PacketSocket>,
+    mut is_answered: Option<bool>,
 ) -> Option<Conflict> {
-    let own = leases.claims_on(address).into_iter().find(|(key, _)| *key == requester.key).map(|(_, claim)| claim);
+    let own =
+        leases.claims_on(address).into_iter().find(|(key, _)| key.attachment == requester.key).map(|(_, claim)| claim);
     // A guest keeps its address through the loss of its lease.
     if own.as_ref().is_some_and(|claim| claim.in_use) {
         return None;
     }
-    let (mut examined, mut answers_arp) = (vec![requester.key.clone()], None);
+    let mut examined = vec![requester.key.lease(Family::of(address))];
     // The list is read again after every wait, so that nothing comes between the last reading and the claim.
     while let Some((other, claim)) = leases.claims_on(address).into_iter().find(|(key, _)| !examined.contains(key)) {
         examined.push(other.clone());
@@ -79,15 +84,16 @@ pub(super) async fn find(
         // Two networks may be one segment, or separate ones with the same subnet and, in different namespaces, the same
         // name. Only the link can tell. On one parent it need not, and may not: private macvlans do not hear each other.
         let same_parent = claim.parent.is_some() && claim.parent == requester.parent;
-        if other.network != requester.key.network || !same_parent {
-            if let (None, Some(socket)) = (answers_arp, socket) {
-                answers_arp = Some(socket.resolve(address).await.is_some());
+        if other.attachment.network != requester.key.network || !same_parent {
+            if let (None, Some(socket), IpAddr::V4(address)) = (is_answered, socket, address) {
+                is_answered = Some(socket.resolve(address).await.is_some());
             }
-            if answers_arp != Some(true) {
+            if is_answered != Some(true) {
                 continue;
             }
         }
         if leases.ask(&other, Command::Probe).await.is_some() {
+            let other = other.attachment;
             return Some(if same_client { Conflict::SameClient(other) } else { Conflict::OtherClient(other) });
         }
     }

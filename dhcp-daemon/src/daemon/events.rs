@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use braid_cluster::{Credentials, EventKind, Events, PodRef};
 use braid_cni::Mac;
+use braid_netconf::dhcp::Family;
 use tokio::sync::Notify;
 
-use crate::client::machine::{LeaseState, LossReason};
-use crate::store::{AttachmentKey, Owner};
+use crate::lease::{Lease, LeaseState, LossReason, Server};
+use crate::store::{AttachmentKey, LeaseKey, Owner};
 use crate::sys;
 
 /// Room for every lease of a full node, since they all share their server's outage.
@@ -21,6 +22,8 @@ pub(super) enum LeaseEvent {
     Expiring,
     Lost(LossReason),
     StillLost,
+    /// The routers have left the prefix of a SLAAC address.
+    Stale,
     /// Only after one of those.
     Renewed,
     /// This host answered the probe, so the pod gets another address.
@@ -36,6 +39,7 @@ impl LeaseEvent {
         match self {
             Self::Expiring => "DHCPLeaseExpiring",
             Self::Lost(_) | Self::StillLost => "DHCPLeaseLost",
+            Self::Stale => "DHCPAddressStale",
             Self::Renewed => "DHCPLeaseRenewed",
             Self::Declined(_) => "DHCPAddressDeclined",
             Self::Conflict(_) => "DHCPAddressConflict",
@@ -48,6 +52,15 @@ impl LeaseEvent {
         let lease = format!("the lease of {place}");
         let lost = "the address is off the interface until it is granted again; recreate the pod to get another";
         match (self, state) {
+            (Self::Expiring, Some(LeaseState::Held(held @ Lease { server: Server::Router(router), .. }))) => format!(
+                "{lease} ends in {}s and no router advertises its prefix; check router {router}",
+                held.seconds_left(sys::now())
+            ),
+            (Self::Stale, _) => {
+                format!(
+                    "{place} is stale: the router no longer offers its prefix; recreate the pod to get a current address"
+                )
+            }
             (Self::Expiring, Some(LeaseState::Held(held))) => format!(
                 "{lease} ends in {}s and no DHCP server answers; check server {}",
                 held.seconds_left(sys::now()),
@@ -75,7 +88,7 @@ impl LeaseEvent {
 }
 
 struct Pending {
-    lease: AttachmentKey,
+    lease: LeaseKey,
     pod: PodRef,
     event: LeaseEvent,
     message: String,
@@ -136,7 +149,7 @@ impl EventRecorder {
         }
         let Some((queue, (namespace, name))) = self.0.as_ref().zip(owner.pod.split_once('/')) else { return };
         let pod = PodRef { namespace: namespace.into(), name: name.into(), uid: owner.pod_uid.clone() };
-        if !queue.push(Pending { lease: owner.key.clone(), pod, event, message }) {
+        if !queue.push(Pending { lease: owner.key.lease(Family::of(address)), pod, event, message }) {
             tracing::warn!("event {reason} is dropped: the API server is not keeping up");
         }
     }
@@ -171,7 +184,8 @@ mod tests {
     async fn a_lease_that_flaps_leaves_room_for_the_others_and_its_last_state_comes_last() {
         let queue = Queue::default();
         let push = |network: &str, event| {
-            let lease = AttachmentKey { container_id: "c".into(), network: network.into(), ifname: "net1".into() };
+            let lease = AttachmentKey { container_id: "c".into(), network: network.into(), ifname: "net1".into() }
+                .lease(Family::Ipv4);
             assert!(queue.push(Pending { lease, pod: PodRef::default(), event, message: String::new() }));
         };
         for _ in 0..QUEUE {

@@ -1,13 +1,14 @@
 //! The node's leases. Each has one task, which takes the calls for it one at a time.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use braid_cni::{AttachmentId, Code, Error, Result};
 use braid_host::file::{self, FileError};
 use braid_host::root::HostRoot;
+use braid_netconf::dhcp::Family;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span};
 
@@ -17,11 +18,14 @@ use super::declines::DeclineLimit;
 use super::events::EventRecorder;
 use super::lease_task::{Command, LeaseTask};
 use super::metrics::Metrics;
-use crate::client::machine::Timing;
-use crate::client::reply::IpSettings;
+use crate::client::{Protocol, Timing, ipv4, ipv6};
 use crate::interface::run_blocking;
+use crate::lease::IpSettings;
 use crate::packet_socket::PacketSocket;
-use crate::store::{AttachmentKey, Owner, ReadError, Record, Store};
+use crate::store::{AttachmentKey, LeaseKey, Owner, ReadError, Record, Store};
+
+type Ipv4Task = LeaseTask<ipv4::machine::StateMachine>;
+type Ipv6Task = LeaseTask<ipv6::machine::StateMachine>;
 
 pub(super) struct Settings {
     pub(super) host: HostRoot,
@@ -41,11 +45,11 @@ struct Entry {
 pub(super) struct Leases {
     pub(super) settings: Settings,
     pub(super) declines: DeclineLimit,
-    entries: Mutex<HashMap<AttachmentKey, Entry>>,
+    entries: Mutex<HashMap<LeaseKey, Entry>>,
 }
 
 /// Takes a lease off the list however its task ends.
-struct EntryGuard(Arc<Leases>, AttachmentKey);
+struct EntryGuard(Arc<Leases>, LeaseKey);
 
 impl Drop for EntryGuard {
     fn drop(&mut self) {
@@ -65,6 +69,10 @@ impl Leases {
 
     pub(super) fn count(&self) -> usize {
         self.entries().len()
+    }
+
+    pub(super) fn has(&self, key: &LeaseKey) -> bool {
+        self.entries().contains_key(key)
     }
 
     /// Starts a task for each record. One whose interface is gone ends at once.
@@ -92,10 +100,10 @@ impl Leases {
     pub(super) async fn adopt(self: &Arc<Self>, caches: &ResultCaches) {
         let (leases, caches) = (Arc::clone(self), caches.clone());
         let found = run_blocking(move || {
-            caches.unrecorded_leases(&leases.settings.host, |key| leases.entries().contains_key(key))
+            caches.unrecorded_leases(&leases.settings.host, |key| leases.has(&key.lease(Family::Ipv4)))
         });
         for record in found.await {
-            if self.entries().contains_key(&record.owner.key) {
+            if self.has(&record.key()) {
                 continue;
             }
             let span = span(&record.owner.key, &record.owner.pod);
@@ -112,54 +120,55 @@ impl Leases {
     pub(super) async fn allocate(
         self: &Arc<Self>,
         owner: Owner,
+        family: Family,
         socket: PacketSocket,
         timeout: Duration,
     ) -> Result<IpSettings> {
         let command = |answer| Command::Allocate(Box::new(owner.interface.clone()), answer);
-        if let Some(outcome) = self.ask(&owner.key, command).await {
+        if let Some(outcome) = self.ask(&owner.key.lease(family), command).await {
             return outcome;
         }
-        let (answer, outcome) = oneshot::channel();
-        self.start(LeaseTask::acquiring(Arc::clone(self), owner, socket, timeout, answer), None);
+        let (leases, (answer, outcome)) = (Arc::clone(self), oneshot::channel());
+        match family {
+            Family::Ipv4 => self.start(Ipv4Task::acquiring(leases, owner, socket, timeout, answer), None),
+            Family::Ipv6 => self.start(Ipv6Task::acquiring(leases, owner, socket, timeout, answer), None),
+        }
         outcome.await.map_err(|_| Error::new(Code::TRY_AGAIN, "the DHCP daemon is stopping; try again"))?
     }
 
-    pub(super) async fn check(&self, key: &AttachmentKey) -> Result<IpSettings> {
+    pub(super) async fn check(&self, key: &LeaseKey) -> Result<IpSettings> {
         self.ask(key, Command::Check).await.unwrap_or_else(|| {
-            let message = format!("the DHCP daemon holds no lease for interface {}; recreate the pod", key.ifname);
+            let message =
+                format!("the DHCP daemon holds no lease for interface {}; recreate the pod", key.attachment.ifname);
             Err(Error::new(Code::UNKNOWN_CONTAINER, message))
         })
     }
 
-    pub(super) async fn release(&self, key: &AttachmentKey) -> Result<()> {
+    pub(super) async fn release(&self, key: &LeaseKey) -> Result<()> {
         self.ask(key, Command::Release).await.unwrap_or_else(|| Ok(self.settings.store.remove(key)?))
     }
 
     /// What a GC ends. An acquisition is spared: it may have begun after the runtime made its list.
-    pub(super) fn garbage(&self, network: &str, valid: &[AttachmentId]) -> Vec<AttachmentKey> {
+    pub(super) fn garbage(&self, network: &str, valid: &[AttachmentId]) -> Vec<LeaseKey> {
         let entries = self.entries();
         let leased = entries.iter().filter(|(_, entry)| entry.claim.is_some()).map(|(key, _)| key);
-        leased.filter(|key| key.is_garbage(network, valid)).cloned().collect()
+        leased.filter(|key| key.attachment.is_garbage(network, valid)).cloned().collect()
     }
 
-    pub(super) fn claims_on(&self, address: Ipv4Addr) -> Vec<(AttachmentKey, Claim)> {
+    pub(super) fn claims_on(&self, address: IpAddr) -> Vec<(LeaseKey, Claim)> {
         let entries = self.entries();
         let claims = entries.iter().filter_map(|(key, entry)| Some((key, entry.claim.as_ref()?)));
         claims.filter(|(_, claim)| claim.address == address).map(|(key, claim)| (key.clone(), claim.clone())).collect()
     }
 
-    pub(super) fn set_claim(&self, key: &AttachmentKey, claim: Claim) {
+    pub(super) fn set_claim(&self, key: &LeaseKey, claim: Claim) {
         if let Some(entry) = self.entries().get_mut(key) {
             entry.claim = Some(claim);
         }
     }
 
     /// Gives a command to the task of `key`. `None` if there is none, or it ended rather than answer.
-    pub(super) async fn ask<T>(
-        &self,
-        key: &AttachmentKey,
-        command: impl Fn(oneshot::Sender<T>) -> Command,
-    ) -> Option<T> {
+    pub(super) async fn ask<T>(&self, key: &LeaseKey, command: impl Fn(oneshot::Sender<T>) -> Command) -> Option<T> {
         loop {
             let (answer, outcome) = oneshot::channel();
             self.entries().get(key)?.commands.send(command(answer)).ok()?;
@@ -170,15 +179,22 @@ impl Leases {
     }
 
     fn resume_task(self: &Arc<Self>, record: Record) {
-        let claim = Claim::new(&record.owner, record.ip_settings.address.addr());
-        self.start(LeaseTask::resuming(Arc::clone(self), record), Some(claim));
+        let (leases, key) = (Arc::clone(self), record.key());
+        let claim = Some(Claim::new(&record.owner, record.ip_settings.address.addr()));
+        let started = match key.family {
+            Family::Ipv4 => Ipv4Task::resuming(leases, record).map(|task| self.start(task, claim)),
+            Family::Ipv6 => Ipv6Task::resuming(leases, record).map(|task| self.start(task, claim)),
+        };
+        if started.is_none() {
+            tracing::warn!("the lease record of {} mixes IPv4 and IPv6, and is not resumed", key.attachment);
+        }
     }
 
-    fn start(self: &Arc<Self>, task: LeaseTask, claim: Option<Claim>) {
-        let Owner { key, pod, .. } = task.owner();
-        let (span, guard) = (span(key, pod), EntryGuard(Arc::clone(self), key.clone()));
+    fn start<P: Protocol>(self: &Arc<Self>, task: LeaseTask<P>, claim: Option<Claim>) {
+        let key = task.key();
+        let (span, guard) = (span(&key.attachment, &task.owner().pod), EntryGuard(Arc::clone(self), key.clone()));
         let (commands, inbox) = mpsc::unbounded_channel();
-        self.entries().insert(key.clone(), Entry { commands, claim });
+        self.entries().insert(key, Entry { commands, claim });
         let mut task = Box::new(task);
         let run = async move {
             let _guard = guard;
@@ -187,7 +203,7 @@ impl Leases {
         tokio::spawn(run.instrument(span));
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<AttachmentKey, Entry>> {
+    fn entries(&self) -> MutexGuard<'_, HashMap<LeaseKey, Entry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,9 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::client::machine::{LeaseState, LossReason};
-use crate::client::reply::ReplyKind;
-use crate::client::request::Kind;
+use crate::lease::{LeaseState, LossReason};
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -85,16 +83,11 @@ impl Metrics {
         LeaseGauges { leases: self.leases.clone(), near_expiry: self.near_expiry.clone(), state: None }
     }
 
-    pub(super) fn sent(&self, kind: Kind) {
-        self.sent.get_or_create(&[("type", kind.name())]).inc();
+    pub(super) fn sent(&self, name: &'static str) {
+        self.sent.get_or_create(&[("type", name)]).inc();
     }
 
-    pub(super) fn received(&self, kind: ReplyKind) {
-        let name = match kind {
-            ReplyKind::Offer => "offer",
-            ReplyKind::Ack => "ack",
-            ReplyKind::Nak => "nak",
-        };
+    pub(super) fn received(&self, name: &'static str) {
         self.received.get_or_create(&[("type", name)]).inc();
     }
 

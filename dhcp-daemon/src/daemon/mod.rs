@@ -23,7 +23,7 @@ use braid_netconf::dhcp::DEFAULT_SOCKET;
 use braid_service::{flags, log, monitor, socket};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::client::machine::Timing;
+use crate::client::Timing;
 use crate::store::Store;
 use events::EventRecorder;
 use leases::{Leases, Settings};

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use braid_cni::{Args, Error, Result, quote};
 use braid_netconf::dhcp::{CLIENT_ID, ClientIdSource, Config, HOST_NAME, MAX_OPTION};
+use sha2::{Digest, Sha256};
 
-use crate::client::request::ClientProfile;
+use crate::client::ClientProfile;
+use crate::client::ipv6::request::option;
 use crate::store::AttachmentKey;
 
 const PARAMETER_LIST: u8 = 55;
+const DUID_UUID: [u8; 2] = [0, 4];
 /// What fits in an Ethernet frame beside the headers and the client's own options.
 const MAX_OPTIONS: usize = 1200;
 
@@ -39,6 +42,29 @@ pub(crate) fn profile(config: &Config, key: &AttachmentKey, args: &Args) -> Resu
         return Err(Error::config(format!("ipam.provide makes {size} bytes of options; {MAX_OPTIONS} fit a packet")));
     }
     Ok(ClientProfile { client_id, options, outlives_sandbox: config.client_id != ClientIdSource::Sandbox })
+}
+
+/// The DUID follows from the IPv4 client id, so it is as stable and as distinct. One made from the MAC would be the same
+/// for all ipvlans of a parent, and new for each macvlan.
+pub(crate) fn ipv6_profile(config: &Config, key: &AttachmentKey, args: &Args) -> Result<ClientProfile> {
+    let ipv4 = profile(config, key, args)?;
+    // A long network name cuts the interface's off a sandbox's client id.
+    let digest = Sha256::digest([&ipv4.client_id[..], b"/", key.ifname.as_bytes()].concat());
+    let mut uuid = digest[..16].to_vec();
+    // Version 8, which RFC 9562 leaves to its maker, and the variant.
+    (uuid[6], uuid[8]) = ((uuid[6] & 0x0f) | 0x80, (uuid[8] & 0x3f) | 0x80);
+    let (mut options, mut requested) = (BTreeMap::new(), vec![0, option::SOL_MAX_RT]);
+    if config.use_dns {
+        requested.extend([0, option::DNS_SERVERS, 0, option::DOMAIN_LIST]);
+    }
+    let label = args.get("K8S_POD_NAME").filter(|_| config.send_hostname).map(host_name);
+    if let Some(label) = label.filter(|label| !label.is_empty()) {
+        // Flag S asks the server to register the name, and with no final dot it adds its domain (RFC 4704).
+        options.insert(option::CLIENT_FQDN, [&[1, label.len() as u8][..], &label].concat());
+        requested.extend([0, option::CLIENT_FQDN]);
+    }
+    options.insert(option::OPTION_REQUEST, requested);
+    Ok(ClientProfile { client_id: [&DUID_UUID[..], &uuid].concat(), options, ..ipv4 })
 }
 
 /// Type 0, then `OWNER/NETWORK/INTERFACE`.

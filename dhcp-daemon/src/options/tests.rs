@@ -91,3 +91,22 @@ fn what_cannot_be_sent_is_refused_by_name() {
     let many: Vec<_> = (200..205).map(|code| json!({"option": code.to_string(), "value": "x".repeat(255)})).collect();
     assert!(try_profile(&json!({"provide": many}), "c", "").unwrap_err().msg.contains("1200 fit"));
 }
+
+#[test]
+fn a_duid_is_distinct_for_each_attachment_and_as_stable_as_the_client_id() {
+    let duid = |ipam: Value, container: &str, network: &str, ifname: &str| {
+        let key = AttachmentKey { container_id: container.into(), network: network.into(), ifname: ifname.into() };
+        ipv6_profile(&config(&ipam), &key, &Args::parse_lenient(POD)).unwrap().client_id
+    };
+    let long = "n".repeat(255);
+    let attachments = [("c1", "lan", "net1"), ("c2", "lan", "net1"), ("c1", &long, "net1"), ("c1", &long, "net2")];
+    let duids = attachments.map(|(container, network, ifname)| duid(json!({}), container, network, ifname));
+    assert_eq!(std::collections::BTreeSet::from_iter(&duids).len(), 4);
+    assert_eq!(
+        duids[0],
+        [0, 4, 163, 16, 85, 181, 212, 47, 137, 38, 153, 150, 226, 171, 253, 123, 118, 254],
+        "a release that changed this would lose every lease"
+    );
+    let [first, second] = ["c1", "c2"].map(|container| duid(json!({"clientID": "pod-name"}), container, "lan", "net1"));
+    assert_eq!(first, second);
+}

@@ -1,7 +1,7 @@
 //! Upstream's socket protocol: Go's `net/rpc`, which is an HTTP CONNECT and then a gob stream each way.
 //!
 //! Either end may be upstream's. Braid adds only what Go ignores: a header in the HTTP answer, by which the plugin
-//! knows that it may use two more methods, a timeout in the arguments, and an error code in the response.
+//! knows that it may use two more methods, a timeout and a revision in the arguments, and an error code in the response.
 
 mod gob;
 mod schema;
@@ -145,8 +145,15 @@ impl Client {
 pub(crate) struct Request {
     connection: Connection,
     header: Value,
+    pub(crate) caller: Caller,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Caller {
     /// How long the plugin gives the call, if it says.
     pub(crate) timeout: Option<Duration>,
+    /// Whether the plugin knows IPv6.
+    pub(crate) is_current: bool,
 }
 
 impl Request {
@@ -167,7 +174,8 @@ impl Request {
         };
         // Nothing more is decoded, and an ADD may wait for minutes.
         connection.decoder = Decoder::default();
-        Ok((Self { connection, header, timeout: schema::read_timeout(&arguments) }, call))
+        let caller = Caller { timeout: schema::read_timeout(&arguments), is_current: schema::is_current(&arguments) };
+        Ok((Self { connection, header, caller }, call))
     }
 
     /// Ends when the plugin has gone, as it does when its runtime gives up.

@@ -1,12 +1,15 @@
 //! The Go types that cross the socket, and their translation.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use braid_cni::{Call, CniResult, Code, Dns, Error, IpConfig, Result, Route, Verb, Version};
 use ipnet::IpNet;
 
 use super::gob::{Type, Value};
+
+/// That of the first plugin which prepares a link for IPv6, and can read such a result.
+const REVISION: u64 = 2;
 
 pub(super) const REQUEST: Type = Type::Struct("Request", &[("ServiceMethod", Type::String), ("Seq", Type::Uint)]);
 pub(super) const RESPONSE: Type = Type::Struct(
@@ -23,6 +26,7 @@ pub(super) const ARGUMENTS: Type = Type::Struct(
         ("Args", Type::String),
         ("StdinData", Type::Bytes),
         ("TimeoutMillis", Type::Uint),
+        ("Revision", Type::Uint),
     ],
 );
 pub(super) const RESULT: Type = Type::Struct(
@@ -52,11 +56,16 @@ pub(super) fn arguments(call: &Call, timeout: Duration) -> Value {
         ("StdinData", Value::Bytes(config)),
         // Zero would read as no timeout.
         ("TimeoutMillis", Value::Uint(timeout.as_millis().try_into().unwrap_or(u64::MAX).max(1))),
+        ("Revision", Value::Uint(REVISION)),
     ])
 }
 
 pub(super) fn read_timeout(arguments: &Value) -> Option<Duration> {
     Some(Duration::from_millis(arguments.field("TimeoutMillis").uint())).filter(|timeout| !timeout.is_zero())
+}
+
+pub(super) fn is_current(arguments: &Value) -> bool {
+    arguments.field("Revision").uint() >= REVISION
 }
 
 pub(super) fn read_call(verb: Verb, arguments: &Value) -> Result<Call> {
@@ -137,14 +146,19 @@ fn net(net: IpNet) -> Value {
     Value::record([("IP", address(Some(net.addr()))), ("Mask", address(Some(net.netmask())))])
 }
 
-/// Go holds an IPv4 address, or mask, in 4 bytes or in the last 4 of 16.
+/// Go holds an IPv4 address in 4 bytes, or mapped into 16.
 fn read_address(value: &Value) -> Option<IpAddr> {
-    let bytes = Some(value.bytes()).filter(|bytes| matches!(bytes.len(), 4 | 16))?;
-    Some(Ipv4Addr::from(*bytes.last_chunk::<4>()?).into())
+    let short = <[u8; 4]>::try_from(value.bytes()).map(IpAddr::from);
+    short.or_else(|_| <[u8; 16]>::try_from(value.bytes()).map(|long| IpAddr::from(long).to_canonical())).ok()
 }
 
 fn read_net(value: &Value) -> Result<IpNet> {
-    let parts = read_address(value.field("IP")).zip(read_address(value.field("Mask")));
-    let net = parts.and_then(|(ip, mask)| IpNet::with_netmask(ip, mask).ok());
+    let mask = Some(value.field("Mask").bytes()).filter(|mask| matches!(mask.len(), 4 | 16)).unwrap_or_default();
+    let net = read_address(value.field("IP")).and_then(|ip| {
+        // An IPv4 mask is the last 4 bytes of either length.
+        let mask =
+            if ip.is_ipv4() { IpAddr::from(*mask.last_chunk::<4>()?) } else { IpAddr::from(*mask.last_chunk::<16>()?) };
+        IpNet::with_netmask(ip, mask).ok()
+    });
     net.ok_or_else(|| Error::new(Code::DECODING, "the DHCP daemon's answer has an invalid address or mask"))
 }

@@ -7,13 +7,13 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use braid_host::sandbox::SandboxIdentity;
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::client::{machine, reply, request};
-use crate::{interface, store};
+use crate::{client, interface, lease, store};
 
-pub(super) const VERSION: u32 = 1;
+/// Version 2 has IPv6 addresses. An IPv4 lease is still written as version 1, which every release reads.
+pub(super) const VERSION: u32 = 2;
 
 /// What every version has.
 #[derive(Deserialize)]
@@ -84,10 +84,12 @@ struct ClientProfile {
 
 #[derive(Serialize, Deserialize)]
 struct IpSettings {
-    address: Ipv4Net,
-    gateway: Option<Ipv4Addr>,
-    routes: Vec<(Ipv4Net, Ipv4Addr)>,
-    nameservers: Vec<Ipv4Addr>,
+    address: IpNet,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    autoconfigured: bool,
+    gateway: Option<IpAddr>,
+    routes: Vec<(IpNet, IpAddr)>,
+    nameservers: Vec<IpAddr>,
     domain: Option<String>,
     search: Vec<String>,
 }
@@ -104,8 +106,13 @@ enum LeaseState {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Lease {
-    server: Ipv4Addr,
-    via: Ipv4Addr,
+    server: IpAddr,
+    /// For DHCPv4.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    via: Option<Ipv4Addr>,
+    /// For DHCPv6.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    duid: Option<Vec<u8>>,
     renew_at: Duration,
     rebind_at: Duration,
     expires_at: Duration,
@@ -146,9 +153,30 @@ macro_rules! convert {
 convert!(Owner, store::Owner, key, pod, pod_uid, interface, profile, mac, parent, detect_conflicts);
 convert!(AttachmentKey, store::AttachmentKey, container_id, network, ifname);
 convert!(Parent, interface::Parent, index, child_name);
-convert!(ClientProfile, request::ClientProfile, client_id, options, outlives_sandbox);
-convert!(IpSettings, reply::IpSettings, address, gateway, routes, nameservers, domain, search);
-convert!(Lease, machine::Lease, server, via, renew_at, rebind_at, expires_at);
+convert!(ClientProfile, client::ClientProfile, client_id, options, outlives_sandbox);
+convert!(IpSettings, lease::IpSettings, address, autoconfigured, gateway, routes, nameservers, domain, search);
+
+impl From<lease::Lease> for Lease {
+    fn from(lease::Lease { server, renew_at, rebind_at, expires_at }: lease::Lease) -> Self {
+        let (server, via, duid) = match server {
+            lease::Server::Dhcpv4 { address, via } => (address.into(), Some(via), None),
+            lease::Server::Dhcpv6(server) => (server.address.into(), None, Some(server.duid.as_bytes().to_vec())),
+            lease::Server::Router(address) => (address.into(), None, None),
+        };
+        Self { server, via, duid, renew_at, rebind_at, expires_at }
+    }
+}
+
+impl From<Lease> for lease::Lease {
+    fn from(Lease { server, via, duid, renew_at, rebind_at, expires_at }: Lease) -> Self {
+        let server = match (server, duid.as_deref().and_then(lease::Duid::new)) {
+            (IpAddr::V4(address), _) => lease::Server::Dhcpv4 { address, via: via.unwrap_or(address) },
+            (IpAddr::V6(address), Some(duid)) => lease::Server::Dhcpv6(lease::Dhcpv6Server { duid, address }),
+            (IpAddr::V6(address), None) => lease::Server::Router(address),
+        };
+        Self { server, renew_at, rebind_at, expires_at }
+    }
+}
 
 impl From<interface::Interface> for Interface {
     fn from(interface::Interface { sandbox, index, parent }: interface::Interface) -> Self {
@@ -165,21 +193,22 @@ impl From<Interface> for interface::Interface {
 impl From<store::Record> for Record {
     fn from(store::Record { owner, ip_settings, state, removed_routes }: store::Record) -> Self {
         let state = match state {
-            machine::LeaseState::Held(lease) => LeaseState::Held(lease.into()),
-            machine::LeaseState::Adopted => LeaseState::Adopted,
-            machine::LeaseState::Lost => LeaseState::Lost,
+            lease::LeaseState::Held(lease) => LeaseState::Held(lease.into()),
+            lease::LeaseState::Adopted => LeaseState::Adopted,
+            lease::LeaseState::Lost => LeaseState::Lost,
         };
         let removed_routes = removed_routes.map(|routes| routes.into_iter().map(Route::from).collect());
-        Self { version: VERSION, owner: owner.into(), ip_settings: ip_settings.into(), state, removed_routes }
+        let version = if ip_settings.address.addr().is_ipv4() { 1 } else { VERSION };
+        Self { version, owner: owner.into(), ip_settings: ip_settings.into(), state, removed_routes }
     }
 }
 
 impl From<Record> for store::Record {
     fn from(Record { version: _, owner, ip_settings, state, removed_routes }: Record) -> Self {
         let state = match state {
-            LeaseState::Held(lease) => machine::LeaseState::Held(lease.into()),
-            LeaseState::Adopted => machine::LeaseState::Adopted,
-            LeaseState::Lost => machine::LeaseState::Lost,
+            LeaseState::Held(lease) => lease::LeaseState::Held(lease.into()),
+            LeaseState::Adopted => lease::LeaseState::Adopted,
+            LeaseState::Lost => lease::LeaseState::Lost,
         };
         let link = owner.interface.index;
         let removed_routes = removed_routes.map(|routes| routes.into_iter().map(|route| route.on(link)).collect());
@@ -231,7 +260,7 @@ mod tests {
         let sandbox = &mut file["holder"]["interface"]["sandbox"];
         (sandbox["bootSource"], sandbox["cookie"]) = (json!("kernel"), json!(9));
         sandbox["nsid"] = json!({"id": 7, "host": {"cookie": 1}});
-        for (text, state) in [("adopted", machine::LeaseState::Adopted), ("lost", machine::LeaseState::Lost)] {
+        for (text, state) in [("adopted", lease::LeaseState::Adopted), ("lost", lease::LeaseState::Lost)] {
             file["tenure"] = text.into();
             let record = store::Record::from(serde_json::from_value::<Record>(file.clone()).unwrap());
             assert_eq!((record.state, record.removed_routes.as_ref().unwrap()[0].link), (state, 3));

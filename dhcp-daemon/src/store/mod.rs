@@ -12,14 +12,13 @@ use std::time::Duration;
 use braid_cni::{Args, AttachmentId, Call};
 use braid_host::file::{self, FileError};
 use braid_host::lock::Lock;
+use braid_netconf::dhcp::Family;
 use braid_netlink::Route;
 use sha2::{Digest, Sha256};
 
-use crate::client::Mac;
-use crate::client::machine::LeaseState;
-use crate::client::reply::IpSettings;
-use crate::client::request::ClientProfile;
+use crate::client::{ClientProfile, Mac};
 use crate::interface::Interface;
+use crate::lease::{IpSettings, LeaseState};
 
 const MAX_RECORD: usize = 4 << 20;
 
@@ -42,6 +41,10 @@ impl AttachmentKey {
             && !valid.iter().any(|id| id.container_id == self.container_id && id.ifname == self.ifname)
     }
 
+    pub(crate) fn lease(&self, family: Family) -> LeaseKey {
+        LeaseKey { attachment: self.clone(), family }
+    }
+
     pub(crate) fn digest(&self) -> String {
         Sha256::digest(self.to_string()).iter().take(16).map(|byte| format!("{byte:02x}")).collect()
     }
@@ -51,6 +54,13 @@ impl Display for AttachmentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}", self.container_id, self.network, self.ifname)
     }
+}
+
+/// An attachment has at most one lease of each family.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct LeaseKey {
+    pub(crate) attachment: AttachmentKey,
+    pub(crate) family: Family,
 }
 
 /// Who holds a lease.
@@ -97,6 +107,10 @@ impl Record {
     pub(crate) fn new(owner: Owner, ip_settings: IpSettings, state: LeaseState) -> Self {
         Self { owner, ip_settings, state, removed_routes: None }
     }
+
+    pub(crate) fn key(&self) -> LeaseKey {
+        self.owner.key.lease(Family::of(self.ip_settings.address.addr()))
+    }
 }
 
 pub(crate) fn pod_name(args: &Args) -> String {
@@ -130,13 +144,13 @@ impl Store {
     }
 
     pub(crate) fn put(&self, record: &Record) -> Result<(), FileError> {
-        let path = self.path(&record.owner.key);
+        let path = self.path(&record.key());
         let text = serde_json::to_vec(&format::Record::from(record.clone()))
             .map_err(|error| FileError::during("write", &path)(error.into()))?;
         file::write_atomic(&path, &text, 0o600)
     }
 
-    pub(crate) fn get(&self, key: &AttachmentKey) -> Result<Option<Record>, ReadError> {
+    pub(crate) fn get(&self, key: &LeaseKey) -> Result<Option<Record>, ReadError> {
         read(&self.path(key))
     }
 
@@ -144,13 +158,14 @@ impl Store {
         Ok(file::list(&self.dir)?.into_iter().filter_map(|path| read(&path).transpose()))
     }
 
-    pub(crate) fn remove(&self, key: &AttachmentKey) -> Result<(), FileError> {
+    pub(crate) fn remove(&self, key: &LeaseKey) -> Result<(), FileError> {
         file::remove(&self.path(key))
     }
 
     /// The names together may be longer than a file's can be.
-    fn path(&self, key: &AttachmentKey) -> PathBuf {
-        self.dir.join(format!("{}.json", key.digest()))
+    fn path(&self, key: &LeaseKey) -> PathBuf {
+        let family = if key.family == Family::Ipv6 { ".ipv6" } else { "" };
+        self.dir.join(format!("{}{family}.json", key.attachment.digest()))
     }
 }
 
@@ -184,16 +199,26 @@ mod tests {
             serde_json::from_slice::<Value>(&written).unwrap(),
             serde_json::from_str::<Value>(VERSION_1).unwrap()
         );
-        assert_eq!(store.get(&record.owner.key).unwrap(), Some(record));
+        assert_eq!(store.get(&record.key()).unwrap(), Some(record));
+    }
+
+    #[test]
+    fn an_ipv6_record_lies_beside_the_ipv4_one_in_a_version_that_the_first_release_leaves_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::beside(&dir.path().join("dhcp.sock"));
+        let text = include_str!("lease-v2.json");
+        store.put(&serde_json::from_str::<format::Record>(text).unwrap().into()).unwrap();
+        let written = std::fs::read(dir.path().join("dhcp.leases/5d0836a090ba195eebedbb22867b18dc.ipv6.json")).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), serde_json::from_str::<Value>(text).unwrap());
     }
 
     #[test]
     fn damaged_and_newer_records_are_told_apart_and_hide_no_others() {
         let dir = tempfile::tempdir().unwrap();
-        for (name, text) in [("a", &VERSION_1[..40]), ("b", r#"{"version": 2}"#), ("c", VERSION_1)] {
+        for (name, text) in [("a", &VERSION_1[..40]), ("b", r#"{"version": 3}"#), ("c", VERSION_1)] {
             std::fs::write(dir.path().join(name), text).unwrap();
         }
         let read: Vec<_> = Store { dir: dir.path().into() }.all().unwrap().collect();
-        assert!(matches!(read[..], [Err(ReadError::Damaged { .. }), Err(ReadError::Newer { version: 2, .. }), Ok(_)]));
+        assert!(matches!(read[..], [Err(ReadError::Damaged { .. }), Err(ReadError::Newer { version: 3, .. }), Ok(_)]));
     }
 }

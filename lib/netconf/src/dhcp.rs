@@ -1,8 +1,9 @@
 //! The config of `dhcp`: what to tell servers, and what of their answer to pass on.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
-use braid_cni::{Error, Finding, Result, json, quote};
+use braid_cni::{Error, Finding, Result, Route, json, quote};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -34,6 +35,7 @@ struct Keys {
     #[serde(rename = "useDNS")]
     use_dns: bool,
     detect_conflicts: bool,
+    families: Option<Vec<Family>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -58,6 +60,21 @@ enum Suppressed {
     Gateway,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    Ipv4,
+    Ipv6,
+}
+
+impl Family {
+    pub const ALL: [Self; 2] = [Self::Ipv4, Self::Ipv6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
+    }
+}
+
 /// What a client id is made from.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -79,8 +96,12 @@ pub struct Config {
     pub send_hostname: bool,
     pub client_id: ClientIdSource,
     pub use_dns: bool,
-    /// Whether to probe for an IPv4 address before it is used.
+    /// Whether to probe for an IPv4 address before it is used. An IPv6 address is always probed.
     pub detect_conflicts: bool,
+    /// One or both, in the order of their addresses in the result.
+    pub families: Vec<Family>,
+    /// IPv6 routes to add. One with no `gw` goes through the advertised router.
+    pub routes: Vec<Route>,
 }
 
 /// An element of `provide`.
@@ -108,6 +129,19 @@ pub fn socket_path(config: &Value) -> PathBuf {
     path.filter(|path| !path.is_empty()).unwrap_or(DEFAULT_SOCKET).into()
 }
 
+/// The settings under `net.ipv6.conf.LINK` that a pod's link needs before it is raised, if `ipam.families` has IPv6.
+///
+/// The daemon does the kernel's work on prefixes, routers and duplicates. The kernel would add addresses and a default route
+/// that are in no result, and would take seconds.
+pub fn ipv6_link_settings(config: &Value) -> &'static [(&'static str, &'static str)] {
+    let families = ipam(config).as_object().and_then(|ipam| json::get(ipam, "families")?.as_array());
+    if families.is_some_and(|families| families.iter().any(|family| family == "ipv6")) {
+        &[("accept_ra_pinfo", "0"), ("accept_ra_defrtr", "0"), ("accept_dad", "0"), ("disable_ipv6", "0")]
+    } else {
+        &[]
+    }
+}
+
 pub fn ipam(config: &Value) -> &Value {
     config.as_object().and_then(|config| json::get(config, "ipam")).unwrap_or(&Value::Null)
 }
@@ -119,7 +153,10 @@ impl Config {
             return Err(Error::config("the network config has no \"ipam\"; add \"ipam\": {\"type\": \"dhcp\"}"));
         }
         let keys: Keys = json::decode_noting(ipam, "ipam", findings)?;
-        for ignored in ["routes", "gateway", "dns"] {
+        let families = keys.families(findings)?;
+        let has_ipv6 = families.contains(&Family::Ipv6);
+        let routes = if has_ipv6 { keys.ipv6_routes(ipam, findings)? } else { Vec::new() };
+        for ignored in ["routes", "gateway", "dns"].into_iter().filter(|key| !has_ipv6 || *key != "routes") {
             if ipam.as_object().is_some_and(|ipam| json::get(ipam, ignored).is_some()) {
                 findings.push(Finding::warning(format!("ipam.{ignored} has no effect: the DHCP server decides")));
             }
@@ -138,6 +175,8 @@ impl Config {
             client_id: keys.client_id,
             use_dns: keys.use_dns,
             detect_conflicts: keys.detect_conflicts,
+            families,
+            routes,
         })
     }
 
@@ -154,7 +193,7 @@ impl Config {
 
     /// A key in use that upstream's daemon would ignore, and so would Braid's first.
     pub fn key_unknown_to_first_release(&self) -> Option<&'static str> {
-        self.detect_conflicts.then_some("detectConflicts")
+        (self.families != [Family::Ipv4]).then_some("families").or(self.detect_conflicts.then_some("detectConflicts"))
     }
 
     /// Upstream's daemon ignores the keys that shape a client id, and a server would refuse its leases under another.
@@ -166,6 +205,44 @@ impl Config {
 }
 
 impl Keys {
+    fn families(&self, findings: &mut Vec<Finding>) -> Result<Vec<Family>> {
+        let families = self.families.clone().unwrap_or_else(|| vec![Family::Ipv4]);
+        if !matches!(families[..], [_] | [Family::Ipv4, Family::Ipv6] | [Family::Ipv6, Family::Ipv4]) {
+            return Err(Error::config("ipam.families must list \"ipv4\", \"ipv6\" or both, each once"));
+        }
+        if !families.contains(&Family::Ipv4) {
+            let provides_options =
+                self.provide.iter().any(|entry| option_code(&entry.option, "", 0).ok() != Some(CLIENT_ID));
+            for (key, _) in
+                [("request", !self.request.is_empty()), ("provide", provides_options)].iter().filter(|key| key.1)
+            {
+                findings
+                    .push(Finding::warning(format!("ipam.{key} has DHCPv4 options, and ipam.families lacks \"ipv4\"")));
+            }
+        }
+        Ok(families)
+    }
+
+    fn ipv6_routes(&self, ipam: &Value, findings: &mut Vec<Finding>) -> Result<Vec<Route>> {
+        let listed = ipam.as_object().and_then(|ipam| json::get(ipam, "routes")).filter(|routes| !routes.is_null());
+        let mut routes: Vec<Route> =
+            listed.map(|routes| json::decode_at(routes, "ipam.routes")).transpose()?.unwrap_or_default();
+        for (index, route) in routes.iter().enumerate() {
+            let key = format!("ipam.routes[{index}]");
+            if route.dst.addr().is_ipv4() {
+                findings.push(Finding::warning(format!("{key} has no effect: for IPv4 the DHCP server decides")));
+            } else if route.gw.is_some_and(|gateway| gateway.is_ipv4()) {
+                return Err(Error::config(format!("{key}.gw is not an IPv6 address; remove it to use the router")));
+            } else if route.dst.prefix_len() == 0 && self.suppress.contains(&Suppressed::Gateway) {
+                return Err(Error::config(format!("{key} is a default route, which ipam.suppress drops; remove one")));
+            } else if *route != (Route { priority: route.priority, ..Route::new(route.dst, route.gw) }) {
+                findings.push(Finding::warning(format!("of {key}, only dst, gw and priority have an effect")));
+            }
+        }
+        routes.retain(|route| route.dst.addr().is_ipv6());
+        Ok(routes)
+    }
+
     fn requested(&self) -> Result<Vec<u8>> {
         let named = self.request.iter().enumerate().filter(|(_, entry)| !entry.option.is_empty());
         let named = named.map(|(index, entry)| option_code(&entry.option, "request", index));
@@ -229,6 +306,18 @@ mod tests {
             (json!({"supress": ["gateway"]}), Severity::Warning, "suppress"),
             (json!({"detectConflicts": "yes"}), Severity::Error, "ipam.detectConflicts"),
             (json!({"detect_conflicts": true}), Severity::Warning, "did you mean \"detectConflicts\"?"),
+            (json!({"families": []}), Severity::Error, "ipam.families"),
+            (json!({"families": ["ipv6", "ipv6"]}), Severity::Error, "ipam.families"),
+            (json!({"families": ["inet6"]}), Severity::Error, "ipam.families[0]"),
+            (json!({"families": ["ipv6"], "request": [{"option": "121"}]}), Severity::Warning, "ipam.request"),
+            (json!({"families": ["ipv6"], "routes": [{"dst": "10.0.0.0/8"}]}), Severity::Warning, "ipam.routes[0]"),
+            (json!({"families": ["ipv6"], "routes": [{"dst": "::/0", "mtu": 1280}]}), Severity::Warning, "only dst"),
+            (json!({"families": ["ipv6"], "routes": [{"dst": "::/0", "gw": "192.0.2.1"}]}), Severity::Error, "[0].gw"),
+            (
+                json!({"families": ["ipv6"], "routes": [{"dst": "::/0"}], "suppress": ["gateway"]}),
+                Severity::Error,
+                "ipam.suppress",
+            ),
             (json!({"routes": []}), Severity::Warning, "ipam.routes"),
             (Value::Null, Severity::Error, "no \"ipam\""),
         ];

@@ -54,8 +54,20 @@ pub fn answer(frame: &[u8]) -> Option<Answer> {
     (!answer.address.is_unspecified()).then_some(answer)
 }
 
+/// Tells the neighbours that know `address` that it is at `mac` now.
+pub fn announcement(mac: Mac, address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => arp_request(mac, address, address),
+        IpAddr::V6(address) => {
+            let overriding = [0x20, 0, 0, 0];
+            let body = [&overriding[..], &address.octets(), &[TARGET_LINK_LAYER_ADDRESS, 1], &mac].concat();
+            neighbour_discovery(mac, address, ALL_NODES, NEIGHBOUR_ADVERTISEMENT, &body)
+        }
+    }
+}
+
 /// An ARP request. Whoever hears it may note that `address` is at `mac`, unless `address` is 0.0.0.0, which makes it
-/// a probe. With `address` as the `neighbour` it is an announcement (RFC 5227).
+/// a probe.
 pub fn arp_request(mac: Mac, address: Ipv4Addr, neighbour: Ipv4Addr) -> Vec<u8> {
     [&BROADCAST_MAC[..], &mac, &ARP, &[ARP_REQUEST], &mac, &address.octets(), &[0; 6], &neighbour.octets()].concat()
 }

@@ -6,6 +6,7 @@
 //! [`probe`] does it all and blocks. A caller with a scheduler of its own drives a [`LinkProbe`].
 
 mod detection;
+pub mod filter;
 pub mod frame;
 mod link;
 pub mod sys;

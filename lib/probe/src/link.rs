@@ -9,6 +9,7 @@ use nix::libc;
 use socket2::{Domain, SockFilter, Socket, Type};
 
 use crate::detection::Detection;
+use crate::filter::{ACCEPT, LOAD_BYTE, LOAD_HALF, if_equal, inbound_filter, op};
 use crate::frame::{self, Answer, Mac};
 use crate::{Conflict, Error, sys};
 
@@ -124,28 +125,17 @@ fn open_socket(link: &Link) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Passes ARP and neighbour advertisements on their way in, unless they belong to a VLAN on top of the link.
-fn filter() -> [SockFilter; 15] {
-    let op = |code, operand| SockFilter::new(code, 0, 0, operand);
-    let if_equal = |value, skip, else_skip| SockFilter::new(0x15, skip, else_skip, value);
-    let if_any_bit = |bits, skip, else_skip| SockFilter::new(0x45, skip, else_skip, bits);
-    let (load_word, load_half, load_byte, accept) = (0x20, 0x28, 0x30, 6);
-    let ancillary = |field: i32| op(load_word, (libc::SKF_AD_OFF + field).cast_unsigned());
-    [
-        ancillary(libc::SKF_AD_PKTTYPE),
-        if_equal(libc::PACKET_OUTGOING.into(), 12, 0),
-        ancillary(libc::SKF_AD_VLAN_TAG_PRESENT),
-        if_equal(0, 2, 0),
-        ancillary(libc::SKF_AD_VLAN_TAG),
-        if_any_bit(0xfff, 8, 0),
-        op(load_half, 12), // EtherType
+/// Passes ARP and neighbour advertisements.
+fn filter() -> Vec<SockFilter> {
+    inbound_filter([
+        op(LOAD_HALF, 12), // EtherType
         if_equal(0x0806, 5, 0),
         if_equal(0x86dd, 0, 5),
-        op(load_byte, 20), // next header
+        op(LOAD_BYTE, 20), // next header
         if_equal(58, 0, 3),
-        op(load_byte, 54), // ICMPv6 type
+        op(LOAD_BYTE, 54), // ICMPv6 type
         if_equal(frame::NEIGHBOUR_ADVERTISEMENT.into(), 0, 1),
-        op(accept, MAX_FRAME as u32),
-        op(accept, 0),
-    ]
+        op(ACCEPT, MAX_FRAME as u32),
+        op(ACCEPT, 0),
+    ])
 }

@@ -11,6 +11,8 @@ use crate::report::{Figure, Row, Target};
 use crate::{Bench, Side};
 
 const LEASE_FILE: &str = "/run/dnsmasq.leases";
+const SLAAC: &str = "--dhcp-range=2001:db8::,ra-only,64";
+const DHCPV6: &str = "--dhcp-range=2001:db8::1:0,2001:db8::1:ffff,64,1h";
 
 pub fn run(bench: &Bench) {
     let count = bench.scale(50);
@@ -27,10 +29,51 @@ pub fn run(bench: &Bench) {
         .print();
 
     let count = bench.scale(500);
-    let (ours, peer) = bench.both(|side| holding(side, count));
+    let (ours, peer) = bench.both(|side| Lan::new(side, count).at_rest());
     let row = |work: String, index: usize| Row::new(work, (ours[index], peer.map(|peer| peer[index])));
     row(format!("DHCP daemon's memory with {count} leases"), 0).target(Target::AtMost(15.0)).print();
     row(format!("DHCP daemon's threads with {count} leases"), 1).print();
+
+    probes_and_ipv6(bench);
+}
+
+/// What upstream does not have.
+fn probes_and_ipv6(bench: &Bench) {
+    let (side, count) = (bench.braid(), bench.scale(50));
+    let single = |ipam: &Value, ipv6| {
+        let lan = Lan::with(side, count, ipam, ipv6);
+        Figure::median(lan.calls.iter().map(|call| call.timed("ADD").1))
+    };
+    let ipv6_only = json!({"type": "dhcp", "families": ["ipv6"]});
+    let cases = [
+        ("DHCP ADD with a probe", json!({"type": "dhcp", "detectConflicts": true}), None, None),
+        ("SLAAC ADD", ipv6_only.clone(), Some(SLAAC), Some(1500.0)),
+        ("DHCPv6 ADD", ipv6_only, Some(DHCPV6), Some(2500.0)),
+    ];
+    for (work, ipam, ipv6, limit) in cases {
+        let one = single(&ipam, ipv6);
+        let row = Row::new(work, (one, None));
+        match limit {
+            Some(limit) => row.target(Target::AtMostMillis(limit)),
+            None => row
+                .reference("with none", single(&json!({"type": "dhcp"}), None))
+                .target(Target::AddsAtMost(Duration::from_millis(120))),
+        }
+        .print();
+        let bursts = (0..bench.scale(5)).map(|_| Lan::with(side, count, &ipam, ipv6).add_all(count));
+        Row::new(format!("{work}, {count} at once"), (Figure::median(bursts), None))
+            .reference("one", one)
+            .target(Target::WithinReference(2.0))
+            .print();
+    }
+
+    let count = bench.scale(500);
+    let lan = Lan::with(side, count, &json!({"type": "dhcp", "families": ["ipv4", "ipv6"]}), Some(DHCPV6));
+    let [memory, threads] = lan.at_rest();
+    let row =
+        |what: &str, figure| Row::new(format!("DHCP daemon's {what} with {count} dual-stack leases"), (figure, None));
+    row("memory", memory).target(Target::AtMost(15.0)).print();
+    row("threads", threads).target(Target::AtMost(1.0)).print();
 }
 
 /// The median ADD, the median DEL, and the leases that the server has left.
@@ -60,16 +103,6 @@ fn starts(side: Side<'_>, count: usize) -> Duration {
     start.elapsed()
 }
 
-/// The daemon's resident memory and threads.
-fn holding(side: Side<'_>, count: usize) -> [Figure; 2] {
-    let lan = Lan::new(side, count);
-    lan.add_all(8);
-    // Threads that were started for the ADDs are given time to end.
-    std::thread::sleep(Duration::from_secs(2));
-    let threads = std::fs::read_dir(format!("/proc/{}/task", lan.daemon.id())).expect("the daemon runs").count();
-    [Figure::Mib(lan.daemon.resident_mib()), Figure::Count(threads as f64)]
-}
-
 /// A node with a daemon and some pods, each with a macvlan on a link that leads to the server.
 struct Lan {
     calls: Vec<Cni>,
@@ -80,6 +113,11 @@ struct Lan {
 
 impl Lan {
     fn new(side: Side<'_>, count: usize) -> Self {
+        Self::with(side, count, &json!({"type": "dhcp"}), None)
+    }
+
+    /// With `ipv6` as a further range, the server is an IPv6 router too.
+    fn with(side: Side<'_>, count: usize, ipam: &Value, ipv6: Option<&str>) -> Self {
         let host = Host::new();
         let far = host.sandbox("far");
         host.sh("ip link add eth1 up type veth peer name lan0 netns far
@@ -88,6 +126,11 @@ impl Lan {
         let mut server = far.command(tool("dnsmasq"));
         server.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--dhcp-authoritative"]);
         server.args(["--dhcp-range=10.9.1.0,10.9.8.255,1h", &format!("--dhcp-leasefile={LEASE_FILE}")]);
+        if let Some(range) = ipv6 {
+            far.sh("ip address add fe80::1/64 dev lan0 nodad; ip address add 2001:db8::1/64 dev lan0 nodad");
+            wait_until("the router's addresses", || far.sh("ip -6 address show tentative").is_empty());
+            server.args(["--enable-ra", "--dhcp-lease-max=2000", range]);
+        }
         let server = Daemon::start(server);
         server.wait_for_log("IP range");
 
@@ -107,9 +150,18 @@ impl Lan {
         let daemon = Daemon::start(daemon);
         wait_until("the daemon", || UnixStream::connect(host.path("/run/cni/dhcp.sock")).is_ok());
 
-        let network = json!({"cniVersion": "1.0.0", "name": "lan", "type": "macvlan", "ipam": {"type": "dhcp"}});
+        let network = json!({"cniVersion": "1.0.0", "name": "lan", "type": "macvlan", "ipam": ipam});
         let calls = pods.iter().map(|pod| Cni::new(pod, &network).plugin("dhcp").path(&[side.dir])).collect();
         Self { calls, daemon, _server: server, host }
+    }
+
+    /// The daemon's resident memory and threads, once every pod has its leases.
+    fn at_rest(&self) -> [Figure; 2] {
+        self.add_all(8);
+        // Probes, and the threads that were started for the ADDs, are given time to end.
+        std::thread::sleep(Duration::from_secs(5));
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.daemon.id())).expect("the daemon runs").count();
+        [Figure::Mib(self.daemon.resident_mib()), Figure::Count(threads as f64)]
     }
 
     /// How long it takes to give every pod a lease, `width` at a time.

@@ -5,36 +5,36 @@ use std::ops::ControlFlow::{self, Continue};
 use braid_cni::Error;
 
 use super::{LeaseTask, REPAIR_POLL_INTERVAL, SYNC_INTERVAL, Stage};
-use crate::client::machine::LeaseState;
-use crate::client::request::{Kind, Request};
+use crate::client::{Protocol, Request, Sender};
 use crate::daemon::conflict::{self, Claim};
 use crate::interface::{InterfaceError, OpenInterface, run_blocking};
-use crate::packet_socket::{self, PacketSocket, Sender};
+use crate::lease::LeaseState;
+use crate::packet_socket::{self, PacketSocket};
 use crate::store::Record;
 use crate::sys;
 
-impl LeaseTask {
+impl<P: Protocol> LeaseTask<P> {
     /// A failure is only logged: the machine sends again, as it does after a loss on the wire.
-    pub(super) async fn send(&mut self, request: Request) -> ControlFlow<()> {
+    pub(super) async fn send(&mut self, request: P::Request) -> ControlFlow<()> {
         if request.is_release() && self.owner().profile.outlives_sandbox {
             return Continue(());
         }
-        if let Kind::Select { address, .. } = request.kind {
+        if let Some(address) = request.selected_address() {
             conflict::refresh_current_owner(&self.leases, self.owner(), address).await;
         }
         let socket = self.take_socket().await?;
         let sent = async {
             let socket = socket?;
-            socket.send(request, &self.owner().profile).await?;
+            socket.send(&request, &self.owner().profile).await?;
             Ok::<_, InterfaceError>(socket)
         };
         match sent.await {
             Ok(socket) => {
-                tracing::debug!(xid = request.xid, "sent {:?}", request.kind);
-                self.settings().metrics.sent(request.kind);
+                tracing::debug!("sent {request:?}");
+                self.settings().metrics.sent(request.name());
                 (self.socket, self.last_sent) = (Some(socket), sys::now());
             }
-            Err(error) => tracing::warn!("cannot send {}: {error}", request.kind.name()),
+            Err(error) => tracing::warn!("cannot send {}: {error}", request.name()),
         }
         Continue(())
     }
@@ -57,7 +57,7 @@ impl LeaseTask {
         self.with_interface(move |opened| {
             let sender = match leased {
                 Some(leased) => Sender::for_lease(opened, leased, mac, broadcast)?,
-                None => Sender::for_link(opened, None, broadcast)?,
+                None => Sender::for_link(opened, P::FAMILY, None, broadcast)?,
             };
             open.filter(|socket| socket.sender == sender).map_or_else(|| PacketSocket::open(opened, sender), Ok)
         })
@@ -77,7 +77,7 @@ impl LeaseTask {
         let synced = self.with_interface(move |opened| {
             let address = record.ip_settings.address;
             if record.state == LeaseState::Lost && opened.has(address)? {
-                record.removed_routes = Some(opened.routes()?);
+                record.removed_routes = Some(opened.routes(address.addr())?);
                 // A full disk is no reason to go on using the address.
                 store.put(&record).unwrap_or_else(|error| tracing::error!("{error}"));
                 opened.remove_address(address)?;
@@ -95,12 +95,12 @@ impl LeaseTask {
         match synced.await? {
             Ok((in_use, record)) => {
                 let claim = Claim { in_use, ..Claim::new(&record.owner, record.ip_settings.address.addr()) };
-                self.leases.set_claim(&record.owner.key, claim);
+                self.leases.set_claim(&record.key(), claim);
                 let restored = was_removed && record.removed_routes.is_none();
                 self.stage = Stage::Leased(record);
                 if std::mem::take(&mut self.awaiting_repair) {
                     tracing::info!("the interface is back");
-                    self.machine.retransmit_now(sys::now());
+                    self.machine.on_link_return(sys::now());
                 }
                 // Another host may have had the address meanwhile.
                 if restored {
@@ -110,7 +110,7 @@ impl LeaseTask {
             Err(InterfaceError::AwaitingRepair) => {
                 if let Stage::Leased(Record { state: LeaseState::Lost, owner, ip_settings, .. }) = &self.stage {
                     let claim = Claim { in_use: false, ..Claim::new(owner, ip_settings.address.addr()) };
-                    self.leases.set_claim(&owner.key, claim);
+                    self.leases.set_claim(&self.key(), claim);
                 }
             }
             Err(error) => tracing::warn!("cannot look after the interface: {error}"),
@@ -134,7 +134,7 @@ impl LeaseTask {
             }
             Err(InterfaceError::Gone | InterfaceError::AwaitingRepair) => {
                 tracing::info!("the interface is gone with no DEL, so its lease is left to expire");
-                self.settings().store.remove(&self.owner().key).unwrap_or_else(|error| tracing::warn!("{error}"));
+                self.settings().store.remove(&self.key()).unwrap_or_else(|error| tracing::warn!("{error}"));
                 self.fail(Error::from(InterfaceError::Gone).within(self.error_context()))
             }
             outcome => Continue(outcome),
@@ -150,11 +150,16 @@ impl LeaseTask {
         if address.is_none() && release.is_none() {
             return;
         }
-        match (packet_socket::release_lease(&self.settings().host, self.owner(), address, release).await, release) {
+        let sent =
+            packet_socket::release_lease::<P>(&self.settings().host, self.owner(), address, release.as_ref()).await;
+        match (sent, release) {
             (Ok(true), Some(release)) => {
                 let verb = if release.is_release() { "released" } else { "declined" };
-                tracing::info!("{verb} {}", address.map_or(release.kind.source(), |address| address.addr()));
-                self.settings().metrics.sent(release.kind);
+                tracing::info!(
+                    "{verb} {}",
+                    address.map_or_else(|| "the offer".to_owned(), |address| address.addr().to_string())
+                );
+                self.settings().metrics.sent(release.name());
             }
             (Ok(_), _) => tracing::info!("the lease is ended here, and left to expire on the server"),
             (Err(error), _) => tracing::warn!("the lease is not released, and is left to expire: {error}"),

@@ -10,17 +10,17 @@ use std::task::Poll;
 use std::time::Duration;
 
 use braid_cni::{Code, Error, Mac, Result};
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use tokio::sync::{mpsc, oneshot};
 
 use super::events::LeaseEvent;
 use super::leases::{Leases, Settings};
 use super::metrics::{LeaseGauges, StateLabel};
-use crate::client::machine::{Action, Failure, Lease, LeaseState, StateMachine, Timing};
-use crate::client::reply::{IpSettings, Reply};
+use crate::client::{Action, Actions, Checksum, Client, Failure, Frame, Protocol, Timing};
 use crate::interface::{Interface, InterfaceError};
+use crate::lease::{IpSettings, Lease, LeaseState};
 use crate::packet_socket::PacketSocket;
-use crate::store::{Owner, Record};
+use crate::store::{LeaseKey, Owner, Record};
 use crate::sys;
 use verify::{LATE_POLL_INTERVAL, OpenProbe};
 
@@ -42,6 +42,7 @@ pub(super) enum Command {
     Defend(oneshot::Sender<()>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "a task has the larger one for nearly all of its life")]
 enum Stage {
     /// With the ADDs that wait for the outcome.
     Acquiring(Owner, Vec<oneshot::Sender<Result<IpSettings>>>),
@@ -50,15 +51,16 @@ enum Stage {
 
 enum Event {
     Command(Command),
-    Message(std::io::Result<Vec<u8>>),
+    Message(std::io::Result<(Vec<u8>, Checksum)>),
     Abandoned,
     Time,
 }
 
-pub(super) struct LeaseTask {
+pub(super) struct LeaseTask<P> {
     leases: Arc<Leases>,
     stage: Stage,
-    machine: StateMachine,
+    machine: P,
+    acquisition_timeout: Duration,
     socket: Option<PacketSocket>,
     last_sent: Duration,
     next_sync: Duration,
@@ -74,7 +76,7 @@ pub(super) struct LeaseTask {
     host_with_address: Option<Mac>,
 }
 
-impl LeaseTask {
+impl<P: Protocol> LeaseTask<P> {
     pub(super) fn acquiring(
         leases: Arc<Leases>,
         owner: Owner,
@@ -83,21 +85,30 @@ impl LeaseTask {
         add: oneshot::Sender<Result<IpSettings>>,
     ) -> Self {
         let now = sys::now();
-        let machine = StateMachine::acquire(
-            Timing { acquisition_timeout: timeout, ..leases.settings.timing },
-            fastrand::u64(..),
-            now,
-        );
-        let (stage, gauges) = (Stage::Acquiring(owner, vec![add]), leases.settings.metrics.gauges());
-        let next_sync = now + SYNC_INTERVAL;
+        let machine =
+            P::acquire(Timing { acquisition_timeout: timeout, ..leases.settings.timing }, fastrand::u64(..), now);
+        let task = Self::new(leases, Stage::Acquiring(owner, vec![add]), machine);
+        Self { socket: Some(socket), next_sync: now + SYNC_INTERVAL, acquisition_timeout: timeout, ..task }
+    }
+
+    /// `None` if the record is not of this protocol.
+    pub(super) fn resuming(leases: Arc<Leases>, record: Record) -> Option<Self> {
+        let machine =
+            P::resume(leases.settings.timing, fastrand::u64(..), sys::now(), &record.ip_settings, record.state)?;
+        Some(Self { warned: record.state == LeaseState::Lost, ..Self::new(leases, Stage::Leased(record), machine) })
+    }
+
+    fn new(leases: Arc<Leases>, stage: Stage, machine: P) -> Self {
+        let now = sys::now();
         Self {
+            gauges: leases.settings.metrics.gauges(),
             leases,
             stage,
             machine,
-            socket: Some(socket),
+            acquisition_timeout: Duration::ZERO,
+            socket: None,
             last_sent: now,
-            next_sync,
-            gauges,
+            next_sync: now,
             warned: false,
             next_reminder: now,
             awaiting_repair: false,
@@ -106,31 +117,8 @@ impl LeaseTask {
         }
     }
 
-    pub(super) fn resuming(leases: Arc<Leases>, record: Record) -> Self {
-        let now = sys::now();
-        let machine = StateMachine::resume(
-            leases.settings.timing,
-            fastrand::u64(..),
-            now,
-            record.ip_settings.address,
-            record.state,
-        );
-        let warned = record.state == LeaseState::Lost;
-        let (stage, gauges) = (Stage::Leased(record), leases.settings.metrics.gauges());
-        Self {
-            leases,
-            stage,
-            machine,
-            socket: None,
-            last_sent: now,
-            next_sync: now,
-            gauges,
-            warned,
-            next_reminder: now,
-            awaiting_repair: false,
-            probe: None,
-            host_with_address: None,
-        }
+    pub(super) fn key(&self) -> LeaseKey {
+        self.owner().key.lease(P::FAMILY)
     }
 
     pub(super) fn owner(&self) -> &Owner {
@@ -151,7 +139,7 @@ impl LeaseTask {
         &self.leases.settings
     }
 
-    fn address(&self) -> Option<Ipv4Net> {
+    fn address(&self) -> Option<IpNet> {
         if let Stage::Leased(record) = &self.stage { Some(record.ip_settings.address) } else { None }
     }
 
@@ -182,13 +170,15 @@ impl LeaseTask {
     async fn handle(&mut self, event: Event) -> ControlFlow<()> {
         match event {
             Event::Command(command) => self.handle_command(command).await?,
-            Event::Message(Ok(payload)) => {
-                let client_id = &self.owner().profile.client_id;
-                if let Some(reply) =
-                    self.socket.as_ref().and_then(|socket| Reply::parse(&payload, socket.sender.mac, client_id))
+            Event::Message(Ok((bytes, checksum))) => {
+                let (Stage::Acquiring(owner, _) | Stage::Leased(Record { owner, .. })) = &self.stage;
+                let client =
+                    self.socket.as_ref().map(|socket| Client { profile: &owner.profile, sender: socket.sender });
+                let frame = Frame { bytes: &bytes, checksum };
+                if let Some((name, actions)) =
+                    client.and_then(|client| self.machine.on_frame(sys::now(), frame, client))
                 {
-                    self.settings().metrics.received(reply.kind);
-                    let actions = self.machine.on_reply(sys::now(), &reply);
+                    self.settings().metrics.received(name);
                     self.perform(actions).await?;
                 }
             }
@@ -202,7 +192,7 @@ impl LeaseTask {
             }
             Event::Time => {}
         }
-        self.check_late_answers();
+        self.check_late_answers().await?;
         if sys::now() >= self.next_sync {
             self.sync_interface().await?;
         }
@@ -223,7 +213,7 @@ impl LeaseTask {
         match command {
             Command::Release(answer) => {
                 self.release_lease().await;
-                let _ = answer.send(self.settings().store.remove(&self.owner().key).map_err(Error::from));
+                let _ = answer.send(self.settings().store.remove(&self.key()).map_err(Error::from));
                 return self.fail(Error::other("a DEL cancelled the DHCP exchange").within(self.error_context()));
             }
             Command::Allocate(interface, answer) if *interface != self.owner().interface => {
@@ -244,8 +234,8 @@ impl LeaseTask {
             }
             Command::Defend(answer) => {
                 self.announce().await?;
-                let request = self.machine.rebind_early(sys::now());
-                self.perform(request.into_iter().collect()).await?;
+                let actions = self.machine.extend_early(sys::now());
+                self.perform(actions).await?;
                 let _ = answer.send(());
             }
         }
@@ -279,7 +269,7 @@ impl LeaseTask {
         )
     }
 
-    async fn perform(&mut self, actions: Vec<Action>) -> ControlFlow<()> {
+    async fn perform(&mut self, actions: Actions<P>) -> ControlFlow<()> {
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
             match action {
@@ -297,6 +287,12 @@ impl LeaseTask {
                         self.record_event(LeaseEvent::Renewed);
                     }
                 }
+                Action::Stale(lease) => {
+                    self.set_state(LeaseState::Held(lease)).await?;
+                    if !self.warned || sys::now() >= self.next_reminder {
+                        self.record_event(LeaseEvent::Stale);
+                    }
+                }
                 Action::Lost(loss) => {
                     self.settings().metrics.lost(loss);
                     self.set_state(LeaseState::Lost).await?;
@@ -310,6 +306,10 @@ impl LeaseTask {
     async fn acquired(&mut self, ip_settings: IpSettings, lease: Lease) -> ControlFlow<()> {
         let record = Record::new(self.owner().clone(), ip_settings, LeaseState::Held(lease));
         let address = record.ip_settings.address;
+        if address.addr().is_ipv6() {
+            let undone = self.with_interface(move |opened| opened.undo_autoconfiguration(address.addr())).await?;
+            undone.unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
         if let Err(error) = self.settings().store.put(&record) {
             self.release_lease().await;
             return self.fail(error.into());
@@ -321,21 +321,9 @@ impl LeaseTask {
         Continue(())
     }
 
-    async fn explain(&mut self, failure: &Failure) -> ControlFlow<(), Error> {
-        let mac = self.with_interface(|opened| Ok(format!(" from {}", opened.link.mac))).await?.unwrap_or_default();
-        let limit = self.machine.acquisition_timeout();
-        let (code, advice) = match failure {
-            Failure::NoOffer { .. } => (
-                Code::TRY_AGAIN,
-                format!("{mac} in {limit:?}; check that a server or relay with a free address is on that link"),
-            ),
-            Failure::NoAck { .. } | Failure::Refused { .. } => (Code::TRY_AGAIN, "; see the server's log".to_owned()),
-            Failure::InUse { .. } | Failure::Answered { .. } => {
-                (Code::TRY_AGAIN, "; check the server's leases and reservations".to_owned())
-            }
-            Failure::BadLeaseTime { .. } => (Code::OTHER, "; correct the server's configuration".to_owned()),
-            Failure::NoMask { .. } => (Code::OTHER, "; add \"subnet-mask\" to ipam.request".to_owned()),
-        };
+    async fn explain(&mut self, failure: &P::Failure) -> ControlFlow<(), Error> {
+        let mac = self.with_interface(|opened| Ok(opened.link.mac.to_string())).await?;
+        let (code, advice) = failure.advice(mac.as_deref().unwrap_or("the pod"), self.acquisition_timeout);
         Continue(Error::new(code, format!("{failure}{advice}")).within(self.error_context()))
     }
 
@@ -356,7 +344,7 @@ impl LeaseTask {
         self.warned = !matches!(event, LeaseEvent::Renewed);
         self.next_reminder = sys::now() + LOSS_REMINDER_INTERVAL;
         if let Some(address) = self.address() {
-            self.report(event, address.into());
+            self.report(event, address);
         }
     }
 

@@ -8,10 +8,11 @@ use braid_probe::{LinkProbe, POLL_INTERVAL};
 use ipnet::IpNet;
 
 use super::{Command, LeaseTask};
-use crate::client::machine::{Ack, Action};
+use crate::client::{Actions, Protocol};
 use crate::daemon::conflict::{self, Conflict};
 use crate::daemon::events::LeaseEvent;
 use crate::interface::DropInBackground;
+use crate::lease::{Grant, Server};
 use crate::sys;
 
 /// How long answers are still heard after the probe: `ANNOUNCE_WAIT` of RFC 5227, which no ADD can wait out.
@@ -37,22 +38,23 @@ impl OpenProbe {
     }
 }
 
-impl LeaseTask {
+impl<P: Protocol> LeaseTask<P> {
     /// Accepts or declines an address that the interface does not have yet.
-    pub(super) async fn verify(&mut self, ack: Ack) -> ControlFlow<(), Option<Action>> {
-        let address = ack.address.addr();
-        let probe = self.probe(ack.address.into()).await?;
+    pub(super) async fn verify(&mut self, grant: Grant) -> ControlFlow<(), Actions<P>> {
+        let address = grant.address.addr();
+        let probe = self.probe(grant.address).await?;
         let host = probe.as_ref().and_then(|probe| probe.responder(false));
+        let is_answered = probe.as_ref().map(|probe| host.is_some() || probe.responder(true).is_some());
         // A pod on this node answers a probe too, but more is known of it, and it can be defended.
-        match (conflict::find(&self.leases, self.owner(), address, self.socket.as_ref()).await, host) {
+        match (conflict::find(&self.leases, self.owner(), address, self.socket.as_ref(), is_answered).await, host) {
             (None, None) => {
-                self.leases.set_claim(&self.owner().key, conflict::Claim::new(self.owner(), address));
+                self.leases.set_claim(&self.key(), conflict::Claim::new(self.owner(), address));
                 self.host_with_address = None;
-                self.listen_for_late_answers(probe, ack.address.into());
-                Continue(Some(self.machine.accept(ack)))
+                self.listen_for_late_answers(probe, grant.address);
+                Continue(vec![self.machine.accept(grant)])
             }
-            (None, Some(host)) => self.give_way(&ack, host).await,
-            (Some(Conflict::SameClient(_)), _) if self.address().is_some() => Continue(None),
+            (None, Some(host)) => self.give_way(&grant, host).await,
+            (Some(Conflict::SameClient(_)), _) if self.address().is_some() => Continue(Vec::new()),
             (Some(Conflict::SameClient(other)), _) => {
                 let (sandbox, ifname) = (other.container_id.chars().take(13).collect::<String>(), other.ifname);
                 let message = format!(
@@ -63,23 +65,26 @@ impl LeaseTask {
             }
             (Some(Conflict::OtherClient(other)), _) => {
                 tracing::warn!("declining {address}, which {other} has; the DHCP server may have lost its leases");
-                self.leases.ask(&other, Command::Defend).await;
-                Continue(Some(self.machine.decline(sys::now(), &ack, None)))
+                self.leases.ask(&other.lease(P::FAMILY), Command::Defend).await;
+                Continue(self.machine.decline(sys::now(), &grant, None))
             }
         }
     }
 
     /// Reads what has come since the probe. A host that answers now is too late to keep the address from the pod.
-    pub(super) fn check_late_answers(&mut self) {
-        let (Some(mut probe), Some(address)) = (self.probe.take(), self.address()) else { return };
-        let Some(is_understood) = probe.poll() else { return };
-        match probe.responder(false).filter(|_| is_understood) {
-            Some(host) => {
-                self.report(LeaseEvent::Conflict(host.clone()), address.into());
-                self.host_with_address = Some(host);
-            }
-            None => self.probe = Some(probe).filter(|probe| !is_understood || sys::now() < probe.until),
+    pub(super) async fn check_late_answers(&mut self) -> ControlFlow<()> {
+        let (Some(mut probe), Some(address)) = (self.probe.take(), self.address()) else { return Continue(()) };
+        let Some(is_understood) = probe.poll() else { return Continue(()) };
+        let Some(host) = probe.responder(false).filter(|_| is_understood) else {
+            self.probe = Some(probe).filter(|probe| !is_understood || sys::now() < probe.until);
+            return Continue(());
+        };
+        // A chained plugin may have changed the link's MAC by now, and a hairpin sends its announcement back.
+        if self.with_interface(|opened| Ok(opened.link.mac.clone())).await?.is_ok_and(|own| own != host) {
+            self.report(LeaseEvent::Conflict(host.clone()), address);
+            self.host_with_address = Some(host);
         }
+        Continue(())
     }
 
     /// Whether the lease should end with a DECLINE, so that the next pod does not get an address that a host has.
@@ -117,23 +122,24 @@ impl LeaseTask {
     }
 
     /// Does without an address for which `host` has answered.
-    async fn give_way(&mut self, ack: &Ack, host: Mac) -> ControlFlow<(), Option<Action>> {
+    async fn give_way(&mut self, grant: &Grant, host: Mac) -> ControlFlow<(), Actions<P>> {
         // A running pod can have no other address, so it waits for this one. After a DECLINE it might wait for a day.
         if self.address().is_some() {
             if self.host_with_address.replace(host.clone()).as_ref() != Some(&host) {
-                self.report(LeaseEvent::Conflict(host), ack.address.into());
+                self.report(LeaseEvent::Conflict(host), grant.address);
             }
-            return Continue(None);
+            return Continue(Vec::new());
         }
-        if self.may_decline(&host) {
-            self.report(LeaseEvent::Declined(host.clone()), ack.address.into());
-            return Continue(Some(self.machine.decline(sys::now(), ack, Some(host))));
+        // SLAAC has no pool to empty.
+        if matches!(grant.lease.server, Server::Router(_)) || self.may_decline(&host) {
+            self.report(LeaseEvent::Declined(host.clone()), grant.address);
+            return Continue(self.machine.decline(sys::now(), grant, Some(host)));
         }
         self.release_lease().await;
         let message = format!(
             "{host} answers for {}, and too many addresses have been declined already; \
              exclude that host's addresses from the DHCP server's pool",
-            ack.address.addr()
+            grant.address.addr()
         );
         self.fail(Error::new(Code::TRY_AGAIN, message).within(self.error_context()))
     }

@@ -1,93 +1,23 @@
 //! What a lease does next (RFC 2131, section 4.4).
-//!
-//! One thing sets this client apart from a host's: a pod's address is published once and cannot change. So after
-//! losing its lease the machine goes on asking for that same address, and takes no other.
-//!
-//! Every moment is a `Duration` on one monotonic clock that the caller reads.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use braid_cni::Mac;
+use braid_cni::{Code, Mac};
+use braid_netconf::dhcp::Family;
 use dhcproto::v4::OptionCode;
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 
-use super::reply::{IpSettings, Reply, ReplyKind};
+use super::frame::dhcp_payload;
+use super::reply::{Reply, ReplyKind};
 use super::request::{Kind, Request};
+use crate::client::{self, Client, FIRST_RESEND, FIRST_RESTART, Frame, Protocol, Timing};
+use crate::lease::{Grant, IpSettings, Lease, LeaseState, LossReason, Server};
 
-/// The RFC suggests 4 s, for 10 Mbit/s Ethernet. A new link often loses its first frame, and a pod is waiting.
-const FIRST_RESEND: Duration = Duration::from_secs(1);
-/// Servers offer one address to several clients in a burst and refuse all but one, so a prompt retry succeeds.
-const FIRST_RESTART: Duration = Duration::from_millis(10);
 /// For a server that has never named a lease time.
 const DEFAULT_LEASE_SECONDS: u32 = 3600;
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Timing {
-    /// How long an answer to one message is expected.
-    pub(crate) reply_timeout: Duration,
-    /// The longest pause between two messages.
-    pub(crate) longest_pause: Duration,
-    /// How long the first acquisition may take.
-    pub(crate) acquisition_timeout: Duration,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Lease {
-    pub(crate) server: Ipv4Addr,
-    /// The neighbour through which the server is reached.
-    pub(crate) via: Ipv4Addr,
-    pub(crate) renew_at: Duration,
-    pub(crate) rebind_at: Duration,
-    pub(crate) expires_at: Duration,
-}
-
-impl Lease {
-    pub(crate) fn seconds_left(&self, now: Duration) -> u128 {
-        self.expires_at.saturating_sub(now).as_millis().div_ceil(1000)
-    }
-}
-
-/// Whether the client may use its address.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LeaseState {
-    Held(Lease),
-    /// Found in use, on terms that only the server knows. It stays until a server says no.
-    Adopted,
-    Lost,
-}
-
-impl LeaseState {
-    /// The RELEASE for `address`, if there is a server to tell.
-    pub(crate) fn release(self, address: Ipv4Addr, xid: u32) -> Option<Request> {
-        let Self::Held(Lease { server, via, .. }) = self else { return None };
-        Some(Request { kind: Kind::Release { address, server, via: Some(via) }, xid, secs: 0 })
-    }
-}
-
-/// A server's grant of an address that the client is not using.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Ack {
-    pub(crate) address: Ipv4Net,
-    lease: Lease,
-    /// Only in the first acquisition.
-    ip_settings: Option<IpSettings>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Action {
-    Send(Request),
-    /// See whether another interface has the address, and call [`StateMachine::accept`] or [`StateMachine::decline`].
-    Verify(Ack),
-    /// The first acquisition succeeded.
-    Acquired(IpSettings, Lease),
-    /// The first acquisition failed; the machine does nothing more.
-    Failed(Failure),
-    /// A server granted the address again. If it was lost, it goes back on the interface.
-    Extended(Lease),
-    /// The address must come off the interface.
-    Lost(LossReason),
-}
+type Action = client::Action<Request, Failure>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Failure {
@@ -107,10 +37,21 @@ pub(crate) enum Failure {
     Answered { server: Ipv4Addr, address: Ipv4Addr, host: Mac },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LossReason {
-    Expired,
-    Refused,
+impl client::Failure for Failure {
+    fn advice(&self, mac: &str, limit: Duration) -> (Code, String) {
+        match self {
+            Self::NoOffer { .. } => (
+                Code::TRY_AGAIN,
+                format!(" from {mac} in {limit:?}; check that a server or relay with a free address is on that link"),
+            ),
+            Self::NoAck { .. } | Self::Refused { .. } => (Code::TRY_AGAIN, "; see the server's log".to_owned()),
+            Self::InUse { .. } | Self::Answered { .. } => {
+                (Code::TRY_AGAIN, "; check the server's leases and reservations".to_owned())
+            }
+            Self::BadLeaseTime { .. } => (Code::OTHER, "; correct the server's configuration".to_owned()),
+            Self::NoMask { .. } => (Code::OTHER, "; add \"subnet-mask\" to ipam.request".to_owned()),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -155,8 +96,12 @@ pub(crate) struct StateMachine {
     last_failure: Option<Failure>,
 }
 
-impl StateMachine {
-    pub(crate) fn acquire(timing: Timing, seed: u64, now: Duration) -> Self {
+impl Protocol for StateMachine {
+    const FAMILY: Family = Family::Ipv4;
+    type Request = Request;
+    type Failure = Failure;
+
+    fn acquire(timing: Timing, seed: u64, now: Duration) -> Self {
         Self {
             timing,
             random: fastrand::Rng::with_seed(seed),
@@ -176,11 +121,12 @@ impl StateMachine {
         }
     }
 
-    /// Carries on where another process stopped.
-    pub(crate) fn resume(timing: Timing, seed: u64, now: Duration, address: Ipv4Net, state: LeaseState) -> Self {
+    fn resume(timing: Timing, seed: u64, now: Duration, settings: &IpSettings, state: LeaseState) -> Option<Self> {
+        let IpNet::V4(address) = settings.address else { return None };
         let mut machine =
             Self { claim: Some((address, state)), limit: Duration::MAX, ..Self::acquire(timing, seed, now) };
         match state {
+            LeaseState::Held(_) if machine.server().is_none() => return None,
             LeaseState::Held(lease) if now < lease.expires_at => machine.bind(address, lease),
             // It ran out with nobody watching. The address is most likely still free, so ask before cutting it off.
             LeaseState::Held(_) => {
@@ -190,27 +136,20 @@ impl StateMachine {
             LeaseState::Adopted => machine.enter(Phase::Rebooting, now),
             LeaseState::Lost => {}
         }
-        machine
+        Some(machine)
     }
 
-    /// How long the first acquisition may take.
-    pub(crate) fn acquisition_timeout(&self) -> Duration {
-        self.timing.acquisition_timeout
-    }
-
-    /// When to call [`Self::on_time`] next.
-    pub(crate) fn deadline(&self) -> Duration {
+    fn deadline(&self) -> Duration {
         self.next_send.min(self.phase_ends).min(self.limit)
     }
 
-    /// Whether a message is out that a server may still answer.
-    pub(crate) fn expects_reply(&self) -> bool {
+    fn expects_reply(&self) -> bool {
         self.sent > 0
     }
 
     /// Whether the address is still in use although a request to every server has gone unanswered. Reaching T2 is not
     /// enough: where unicast does not get through, every lease is extended by rebinding, and none is in danger.
-    pub(crate) fn is_expiring(&self) -> bool {
+    fn is_expiring(&self) -> bool {
         match self.claim {
             Some((_, LeaseState::Held(_))) => self.phase == Phase::Rebinding && self.sent > 1,
             Some((_, LeaseState::Adopted)) => self.phase == Phase::Selecting && self.sent > 1,
@@ -218,7 +157,7 @@ impl StateMachine {
         }
     }
 
-    pub(crate) fn on_time(&mut self, now: Duration) -> Vec<Action> {
+    fn on_time(&mut self, now: Duration) -> Vec<Action> {
         let mut actions = Vec::new();
         if now >= self.limit {
             if self.claim.is_none() {
@@ -242,14 +181,80 @@ impl StateMachine {
         actions
     }
 
-    pub(crate) fn on_reply(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
+    fn on_frame(&mut self, now: Duration, frame: Frame<'_>, client: Client<'_>) -> Option<(&'static str, Vec<Action>)> {
+        let payload = dhcp_payload(frame.bytes, frame.checksum)?;
+        let reply = Reply::parse(payload, client.sender.mac, &client.profile.client_id)?;
+        let name = match reply.kind {
+            ReplyKind::Offer => "offer",
+            ReplyKind::Ack => "ack",
+            ReplyKind::Nak => "nak",
+        };
+        Some((name, self.on_reply(now, &reply)))
+    }
+
+    fn accept(&mut self, grant: Grant) -> Action {
+        if let IpNet::V4(address) = grant.address {
+            self.bind(address, grant.lease);
+        }
+        grant.into()
+    }
+
+    /// The RFC suggests a pause of 10 s, against loops. A pod is waiting, so the pause is that after a NAK, which doubles.
+    fn decline(&mut self, now: Duration, grant: &Grant, host: Option<Mac>) -> Vec<Action> {
+        let (IpAddr::V4(address), Server::Dhcpv4 { address: server, .. }) = (grant.address.addr(), grant.lease.server)
+        else {
+            return Vec::new();
+        };
+        self.last_failure =
+            Some(host.map_or(Failure::InUse { server, address }, |host| Failure::Answered { server, address, host }));
+        self.restart(now);
+        vec![Action::Send(Request { kind: Kind::Decline { address, server }, xid: self.xid, secs: 0 })]
+    }
+
+    /// The request is broadcast, because dnsmasq answers a unicast one for a lease that it does not know with a NAK.
+    fn extend_early(&mut self, now: Duration) -> Vec<Action> {
+        if self.phase != Phase::Bound || now >= self.phase_ends {
+            return Vec::new();
+        }
+        self.enter(Phase::RebindingEarly, now);
+        let request = self.send(now);
+        self.next_send = Duration::MAX;
+        request.into_iter().collect()
+    }
+
+    fn on_link_return(&mut self, now: Duration) {
+        if self.expects_reply() {
+            self.next_send = now;
+        }
+    }
+
+    fn release(&mut self) -> Option<Request> {
+        let xid = self.random.u32(..);
+        if let Phase::Requesting { address, server } = self.phase {
+            return Some(Request { kind: Kind::Release { address, server, via: None }, xid, secs: 0 });
+        }
+        let ((address, _), (server, via)) = self.claim.zip(self.server())?;
+        Some(Request { kind: Kind::Release { address: address.addr(), server, via: Some(via) }, xid, secs: 0 })
+    }
+}
+
+impl StateMachine {
+    /// The server of the lease that is held, and the neighbour through which it is reached.
+    fn server(&self) -> Option<(Ipv4Addr, Ipv4Addr)> {
+        match self.claim? {
+            (_, LeaseState::Held(Lease { server: Server::Dhcpv4 { address, via }, .. })) => Some((address, via)),
+            _ => None,
+        }
+    }
+
+    fn on_reply(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
         if !self.expects_reply() || reply.xid != self.xid || now >= self.limit {
             return Vec::new();
         }
         let asked = match (self.phase, self.claim) {
             (Phase::Selecting, _) => return self.on_offer(now, reply),
             (Phase::Requesting { server, .. }, _) => Some(server),
-            (Phase::Renewing, Some((_, LeaseState::Held(lease)))) => Some(lease.server),
+            (Phase::Renewing, _) => self.server().map(|(server, _)| server),
             _ => None,
         };
         let Some(server) = reply.server().or(asked) else { return Vec::new() };
@@ -264,50 +269,6 @@ impl StateMachine {
             ReplyKind::Ack | ReplyKind::Nak if self.phase == Phase::RebindingEarly => Vec::new(),
             ReplyKind::Ack | ReplyKind::Nak => self.on_refusal(now, reply),
         }
-    }
-
-    /// Starts to use the address.
-    pub(crate) fn accept(&mut self, Ack { address, lease, ip_settings }: Ack) -> Action {
-        self.bind(address, lease);
-        ip_settings.map_or(Action::Extended(lease), |ip_settings| Action::Acquired(ip_settings, lease))
-    }
-
-    /// Tells the server that the address is in use, by `host` or else by a pod on this node, and starts over. The RFC suggests a pause of 10 s, against loops.
-    /// A pod is waiting, so the pause is that after a NAK, which doubles.
-    pub(crate) fn decline(&mut self, now: Duration, ack: &Ack, host: Option<Mac>) -> Action {
-        let (address, server) = (ack.address.addr(), ack.lease.server);
-        self.last_failure =
-            Some(host.map_or(Failure::InUse { server, address }, |host| Failure::Answered { server, address, host }));
-        self.restart(now);
-        Action::Send(Request { kind: Kind::Decline { address, server }, xid: self.xid, secs: 0 })
-    }
-
-    /// Asks once, ahead of time, for the lease to be extended, so that a server that has lost it records it again. The
-    /// request is broadcast, because dnsmasq answers a unicast one for a lease that it does not know with a NAK.
-    pub(crate) fn rebind_early(&mut self, now: Duration) -> Option<Action> {
-        if self.phase != Phase::Bound || now >= self.phase_ends {
-            return None;
-        }
-        self.enter(Phase::RebindingEarly, now);
-        let request = self.send(now);
-        self.next_send = Duration::MAX;
-        request
-    }
-
-    /// Makes the next message due now, if one is unanswered: those before it could not be sent.
-    pub(crate) fn retransmit_now(&mut self, now: Duration) {
-        if self.expects_reply() {
-            self.next_send = now;
-        }
-    }
-
-    /// The RELEASE for whatever a server may be holding for this client.
-    pub(crate) fn release(&mut self) -> Option<Request> {
-        let xid = self.random.u32(..);
-        if let Phase::Requesting { address, server } = self.phase {
-            return Some(Request { kind: Kind::Release { address, server, via: None }, xid, secs: 0 });
-        }
-        self.claim.and_then(|(address, state)| state.release(address.addr(), xid))
     }
 
     fn on_offer(&mut self, now: Duration, reply: &Reply) -> Vec<Action> {
@@ -335,8 +296,8 @@ impl StateMachine {
         };
         let (address, ip_settings) = match (self.claim, reply.ip_settings()) {
             (Some((address, _)), _) => (address, None),
-            (None, Some(ip_settings)) => (ip_settings.address, Some(ip_settings)),
-            (None, None) => return self.fail(Failure::NoMask { server, address: reply.address }),
+            (None, Some(ip_settings @ IpSettings { address: IpNet::V4(address), .. })) => (address, Some(ip_settings)),
+            (None, _) => return self.fail(Failure::NoMask { server, address: reply.address }),
         };
         let length = Duration::from_secs(seconds.into());
         let timer = |code, before| {
@@ -346,22 +307,19 @@ impl StateMachine {
         let rebind = timer(OptionCode::Rebinding, length).unwrap_or(length * 7 / 8);
         let renew = timer(OptionCode::Renewal, rebind).unwrap_or(rebind.min(length / 2));
         // The answer to a renewal has not passed the relay, and need not repeat the routes.
-        let known_next_hop = match self.claim {
-            Some((_, LeaseState::Held(held))) if held.via != held.server => Some(held.via),
-            _ => None,
-        };
+        let known_next_hop = self.server().filter(|(server, via)| via != server).map(|(_, via)| via);
+        let via = reply.next_hop(server, address).or(known_next_hop).unwrap_or(server);
         let lease = Lease {
-            server,
-            via: reply.next_hop(server, address).or(known_next_hop).unwrap_or(server),
+            server: Server::Dhcpv4 { address: server, via },
             renew_at: self.xid_sent + renew,
             rebind_at: self.xid_sent + rebind,
             expires_at: self.xid_sent + length,
         };
-        let ack = Ack { address, lease, ip_settings };
+        let grant = Grant { address: address.into(), lease, ip_settings };
         vec![if matches!(self.claim, None | Some((_, LeaseState::Lost))) {
-            Action::Verify(ack)
+            Action::Verify(grant)
         } else {
-            self.accept(ack)
+            self.accept(grant)
         }]
     }
 
@@ -397,7 +355,7 @@ impl StateMachine {
     }
 
     fn restart(&mut self, now: Duration) {
-        let pause = self.pause(FIRST_RESTART, self.restarts);
+        let pause = self.timing.pause(&mut self.random, FIRST_RESTART, self.restarts);
         self.restarts = self.restarts.saturating_add(1);
         self.enter(Phase::Selecting, now.saturating_add(pause));
     }
@@ -424,8 +382,8 @@ impl StateMachine {
             (Phase::Selecting, _) => Kind::Discover { wanted: own },
             (Phase::Requesting { address, server }, _) => Kind::Select { address, server },
             (Phase::Rebooting, _) => Kind::Reboot { address: own? },
-            (Phase::Renewing, Some((_, LeaseState::Held(Lease { server, via, .. })))) => {
-                Kind::Renew { address: own?, server, via }
+            (Phase::Renewing, _) => {
+                self.server().and_then(|(server, via)| Some(Kind::Renew { address: own?, server, via }))?
             }
             (Phase::Rebinding | Phase::RebindingEarly, _) => Kind::Rebind { address: own? },
             _ => return None,
@@ -437,19 +395,17 @@ impl StateMachine {
                 self.xid = self.random.u32(..);
             }
         }
-        self.next_send = now.saturating_add(self.pause(FIRST_RESEND.min(self.timing.reply_timeout), self.sent));
+        self.next_send = now.saturating_add(self.timing.pause(
+            &mut self.random,
+            FIRST_RESEND.min(self.timing.reply_timeout),
+            self.sent,
+        ));
         self.sent = self.sent.saturating_add(1);
         // A REQUEST repeats its DISCOVER's, so that relays pass both to the same servers (section 3.1).
         if !matches!(kind, Kind::Select { .. }) {
             self.secs = u16::try_from(now.saturating_sub(self.trying_since).as_secs()).unwrap_or(u16::MAX);
         }
         Some(Action::Send(Request { kind, xid: self.xid, secs: self.secs }))
-    }
-
-    /// Doubles with each attempt, and is cut by up to a quarter so that pods started together drift apart.
-    fn pause(&mut self, first: Duration, attempt: u32) -> Duration {
-        let full = first.saturating_mul(2_u32.saturating_pow(attempt)).min(self.timing.longest_pause);
-        full - full / 4000 * self.random.u32(..=1000)
     }
 }
 

@@ -7,7 +7,7 @@
 //! a fixed size may hold several values, and a list may hold each element again.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
@@ -15,7 +15,8 @@ use dhcproto::Encoder;
 use dhcproto::v4::{DhcpOption, MAGIC, MessageType, Opcode, OptionCode, borrowed, encode_long_opt_bytes};
 use ipnet::Ipv4Net;
 
-use super::Mac;
+use crate::client::{Mac, distinct, domain_name, printable};
+use crate::lease::IpSettings;
 
 const SNAME: Range<usize> = 44..108;
 const FILE: Range<usize> = 108..236;
@@ -35,18 +36,6 @@ pub(crate) struct Reply {
     pub(crate) address: Ipv4Addr,
     pub(super) relay: Ipv4Addr,
     pub(super) options: BTreeMap<u8, Vec<u8>>,
-}
-
-/// The network settings that came with a lease. They are applied once, by the plugin that asked.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct IpSettings {
-    pub(crate) address: Ipv4Net,
-    pub(crate) gateway: Option<Ipv4Addr>,
-    /// Destination and router. The router 0.0.0.0 means that the destination is on the link.
-    pub(crate) routes: Vec<(Ipv4Net, Ipv4Addr)>,
-    pub(crate) nameservers: Vec<Ipv4Addr>,
-    pub(crate) domain: Option<String>,
-    pub(crate) search: Vec<String>,
 }
 
 impl Reply {
@@ -102,10 +91,8 @@ impl Reply {
         self.words(code).map(u32::from_be_bytes).min()
     }
 
-    /// The server's own words, cut short and without control characters.
     pub(super) fn explanation(&self) -> String {
-        let printable = self.option(OptionCode::Message).iter().filter(|byte| (b' '..=b'~').contains(byte));
-        printable.take(60).map(|&byte| char::from(byte)).collect()
+        printable(self.option(OptionCode::Message))
     }
 
     /// `None` without a valid subnet mask.
@@ -113,10 +100,13 @@ impl Reply {
         let mask = self.addresses(OptionCode::SubnetMask).next().filter(|mask| !mask.is_unspecified())?;
         let domain = String::from_utf8_lossy(self.option(OptionCode::DomainName));
         Some(IpSettings {
-            address: Ipv4Net::with_netmask(self.address, mask).ok()?,
-            gateway: self.gateway(),
-            routes: distinct(self.routes()),
-            nameservers: distinct(self.addresses(OptionCode::DomainNameServer)),
+            address: Ipv4Net::with_netmask(self.address, mask).ok()?.into(),
+            autoconfigured: false,
+            gateway: self.gateway().map(Into::into),
+            routes: distinct(
+                self.routes().into_iter().map(|(destination, router)| (destination.into(), router.into())),
+            ),
+            nameservers: distinct(self.addresses(OptionCode::DomainNameServer).map(Into::into)),
             domain: domain.split([' ', '\0']).next().and_then(domain_name),
             search: distinct(self.search_list().unwrap_or_default()),
         })
@@ -176,11 +166,6 @@ fn repeats(option: &[u8], value: &[u8]) -> bool {
     !option.is_empty() && option.chunks(value.len().max(1)).all(|instance| instance == value)
 }
 
-fn distinct<T: Clone + Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut seen = BTreeSet::new();
-    items.into_iter().filter(|item| seen.insert(item.clone())).collect()
-}
-
 /// Joins the parts of a repeated option (RFC 3396). `None` if the field stops short of its end mark.
 fn read_options(mut field: &[u8], options: &mut BTreeMap<u8, Vec<u8>>) -> Option<()> {
     loop {
@@ -215,13 +200,6 @@ fn classful(destination: Ipv4Addr) -> Ipv4Net {
         192.. => 24,
     };
     Ipv4Net::new(destination, prefix).ok().filter(|net| net.network() == destination).unwrap_or(destination.into())
-}
-
-/// These names end up in resolv.conf, where a space or a line break would be syntax.
-fn domain_name(text: &str) -> Option<String> {
-    let name = text.trim_end_matches('.');
-    let clean = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    (clean && (1..=253).contains(&name.len())).then(|| name.to_owned())
 }
 
 #[cfg(test)]

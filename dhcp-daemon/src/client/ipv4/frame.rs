@@ -1,12 +1,11 @@
-//! Ethernet frames for DHCP. The client builds its own, so that it depends on none of the pod's routes,
-//! firewall rules or ports.
+//! Ethernet frames for DHCP.
 
 use dhcproto::v4::{CLIENT_PORT, SERVER_PORT};
 use etherparse::err::packet::BuildVecWriteError;
 use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 
-use super::Mac;
 use super::request::Kind;
+use crate::client::{Checksum, Mac};
 
 pub(crate) fn dhcp(from: Mac, to: Mac, kind: Kind, payload: &[u8]) -> Result<Vec<u8>, BuildVecWriteError> {
     let builder = PacketBuilder::ethernet2(from, to)
@@ -15,14 +14,6 @@ pub(crate) fn dhcp(from: Mac, to: Mac, kind: Kind, payload: &[u8]) -> Result<Vec
     let mut frame = Vec::with_capacity(builder.size(payload.len()));
     builder.write_to_vec(&mut frame, payload)?;
     Ok(frame)
-}
-
-/// What the kernel knows of a received frame's UDP checksum.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Checksum {
-    Unverified,
-    /// A device has verified it, or it is left for a device to finish, as on a frame that has crossed only veths.
-    Offloaded,
 }
 
 /// The payload of a whole and undamaged datagram to the client's port.

@@ -27,7 +27,16 @@ fn reply(kind: ReplyKind, address: Ipv4Addr, server: Ipv4Addr) -> Reply {
 
 fn lease(start: u64) -> Lease {
     let [renew_at, rebind_at, expires_at] = [400, 700, 800].map(|offset| seconds(start + offset));
-    Lease { server: SERVER, via: SERVER, renew_at, rebind_at, expires_at }
+    Lease { server: server_at(SERVER, SERVER), renew_at, rebind_at, expires_at }
+}
+
+fn server_at(address: Ipv4Addr, via: Ipv4Addr) -> Server {
+    Server::Dhcpv4 { address, via }
+}
+
+fn resume(seed: u64, now: Duration, address: Ipv4Net, state: LeaseState) -> StateMachine {
+    let settings = reply(ReplyKind::Ack, address.addr(), SERVER).ip_settings().unwrap();
+    StateMachine::resume(TIMING, seed, now, &settings, state).unwrap()
 }
 
 struct Run {
@@ -52,8 +61,7 @@ impl Run {
 
     fn resumed(now: u64, state: LeaseState) -> Self {
         let now = seconds(now);
-        let mut run =
-            Self { machine: StateMachine::resume(TIMING, 1, now, SUBNET, state), now, log: Vec::new(), in_use: false };
+        let mut run = Self { machine: resume(1, now, SUBNET, state), now, log: Vec::new(), in_use: false };
         run.until(now);
         run
     }
@@ -90,7 +98,7 @@ impl Run {
         if let [Action::Verify(ack)] = &actions[..] {
             let ack = ack.clone();
             actions =
-                vec![if self.in_use { self.machine.decline(self.now, &ack, None) } else { self.machine.accept(ack) }];
+                if self.in_use { self.machine.decline(self.now, &ack, None) } else { vec![self.machine.accept(ack)] };
         }
         self.log.extend(actions.iter().map(|action| (self.now, action.clone())));
         actions
@@ -117,7 +125,7 @@ fn an_offer_is_requested_under_its_discovers_xid_and_secs_and_the_lease_counts_f
     assert_eq!(run.last_sent(), select);
     let actions = run.answer(ReplyKind::Ack, ADDRESS);
     assert!(
-        matches!(&actions[..], [Action::Acquired(ip_settings, got)] if ip_settings.address == SUBNET && *got == lease(5))
+        matches!(&actions[..], [Action::Acquired(ip_settings, got)] if ip_settings.address == IpNet::V4(SUBNET) && *got == lease(5))
     );
 }
 
@@ -184,7 +192,7 @@ fn a_lease_is_expiring_only_once_a_request_to_every_server_has_gone_unanswered()
 #[test]
 fn rebinding_moves_the_lease_to_the_server_that_answers() {
     let mut run = Run::resumed(700, LeaseState::Held(lease(0)));
-    let moved = Lease { server: OTHER_SERVER, via: OTHER_SERVER, ..lease(700) };
+    let moved = Lease { server: server_at(OTHER_SERVER, OTHER_SERVER), ..lease(700) };
     assert_eq!(run.answer_with(reply(ReplyKind::Ack, ADDRESS, OTHER_SERVER)), [Action::Extended(moved)]);
     let release = Kind::Release { address: ADDRESS, server: OTHER_SERVER, via: Some(OTHER_SERVER) };
     assert_eq!(run.machine.release().unwrap().kind, release);
@@ -244,10 +252,10 @@ fn an_ack_without_a_lease_time_has_the_offers_and_one_with_a_malformed_time_is_i
 #[test]
 fn the_way_to_a_remote_server_outlasts_a_renewal_that_shows_none() {
     let server = Ipv4Addr::new(198, 51, 100, 2);
-    let mut run = Run::resumed(400, LeaseState::Held(Lease { server, ..lease(0) }));
+    let mut run = Run::resumed(400, LeaseState::Held(Lease { server: server_at(server, SERVER), ..lease(0) }));
     assert_eq!(
         run.answer_with(reply(ReplyKind::Ack, ADDRESS, server)),
-        [Action::Extended(Lease { server, ..lease(400) })]
+        [Action::Extended(Lease { server: server_at(server, SERVER), ..lease(400) })]
     );
 }
 
@@ -268,7 +276,7 @@ fn an_address_in_use_is_declined_ever_more_slowly_and_named_at_the_limit() {
 fn an_early_rebind_can_extend_a_lease_and_cannot_end_it() {
     let rebind_early = || {
         let mut run = Run::resumed(100, LeaseState::Held(lease(0)));
-        run.log.extend(run.machine.rebind_early(run.now).map(|action| (run.now, action)));
+        run.log.extend(run.machine.extend_early(run.now).into_iter().map(|action| (run.now, action)));
         assert_eq!(run.last_sent().kind, Kind::Rebind { address: ADDRESS });
         run
     };
@@ -324,13 +332,15 @@ fn play(seed: u64, events: Vec<Event>) -> Run {
                 run.answer_with(reply);
                 run.in_use = false;
             }
-            Event::RebindEarly => run.log.extend(run.machine.rebind_early(run.now).map(|action| (run.now, action))),
+            Event::RebindEarly => {
+                run.log.extend(run.machine.extend_early(run.now).into_iter().map(|action| (run.now, action)))
+            }
             Event::OtherXid(reply) => {
                 assert_eq!(run.machine.on_reply(run.now, &Reply { xid: !run.last_sent().xid, ..reply }), []);
             }
             Event::Restart => match run.machine.claim {
                 Some((_, LeaseState::Held(lease))) if lease.expires_at <= run.now => {}
-                Some((address, state)) => run.machine = StateMachine::resume(TIMING, seed, run.now, address, state),
+                Some((address, state)) => run.machine = resume(seed, run.now, address, state),
                 None => {}
             },
         }
@@ -360,12 +370,12 @@ proptest! {
                 Action::Lost(_) => prop_assert!(valid_until.take().is_some()),
                 Action::Failed(_) => prop_assert!(address.is_none() && *at <= TIMING.acquisition_timeout),
                 Action::Send(Request { kind: Kind::Renew { address: used, .. } | Kind::Rebind { address: used }, .. }) => {
-                    prop_assert!(address == Some(*used) && valid_until.is_some_and(|end| *at < end));
+                    prop_assert!(address == Some(IpAddr::V4(*used)) && valid_until.is_some_and(|end| *at < end));
                 }
                 Action::Send(Request { kind: Kind::Select { address: asked, .. }, .. }) => {
                     prop_assert!(address.is_none_or(|own| own == *asked));
                 }
-                Action::Send(_) | Action::Verify(_) => {}
+                Action::Send(_) | Action::Verify(_) | Action::Stale(_) => {}
             }
         }
         prop_assert!(valid_until.is_none_or(|end| run.now < end));

@@ -1,26 +1,16 @@
 //! The messages that a client sends (RFC 2131, table 5).
 
-use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 
+use braid_probe::frame::BROADCAST_MAC;
 use dhcproto::Encodable;
 use dhcproto::error::EncodeError;
 use dhcproto::v4::{DhcpOption, Flags, MIN_PACKET_SIZE, Message, MessageType, OptionCode, UnknownOption};
 
-use super::Mac;
+use crate::client::{self, Client, ClientProfile, Mac};
 
 const NO_ADDRESS: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
-
-/// How one attachment presents itself to servers, for the whole life of its lease.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct ClientProfile {
-    /// Option 61, with its type byte if it has one.
-    pub(crate) client_id: Vec<u8>,
-    /// The other options to send, by code.
-    pub(crate) options: BTreeMap<u8, Vec<u8>>,
-    /// The id is meant to pass to the pod's next sandbox, and the lease with it, so no RELEASE is sent.
-    pub(crate) outlives_sandbox: bool,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -84,15 +74,6 @@ impl Kind {
             _ => Ipv4Addr::BROADCAST,
         }
     }
-
-    /// The neighbour to hand the frame to; `None` is a broadcast.
-    pub(crate) fn next_hop(self) -> Option<Ipv4Addr> {
-        match self {
-            Self::Renew { via, .. } => Some(via),
-            Self::Release { via, .. } => via,
-            _ => None,
-        }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -104,16 +85,6 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn is_release(&self) -> bool {
-        matches!(self.kind, Kind::Release { .. })
-    }
-
-    /// The DECLINE to send in place of this RELEASE.
-    pub(crate) fn into_decline(self) -> Self {
-        let Kind::Release { address, server, .. } = self.kind else { return self };
-        Self { kind: Kind::Decline { address, server }, ..self }
-    }
-
     /// The UDP payload. `broadcast` asks for broadcast replies while the client has no address.
     pub(crate) fn encode(&self, profile: &ClientProfile, mac: Mac, broadcast: bool) -> Result<Vec<u8>, EncodeError> {
         let source = self.kind.source();
@@ -160,6 +131,39 @@ impl Request {
             OptionCode::RequestedIpAddress => matches!(self.kind, Kind::Discover { .. }),
             _ => true,
         }
+    }
+}
+
+impl client::Request for Request {
+    fn name(&self) -> &'static str {
+        self.kind.name()
+    }
+
+    fn is_release(&self) -> bool {
+        matches!(self.kind, Kind::Release { .. })
+    }
+
+    fn into_decline(self) -> Self {
+        let Kind::Release { address, server, .. } = self.kind else { return self };
+        Self { kind: Kind::Decline { address, server }, ..self }
+    }
+
+    fn selected_address(&self) -> Option<IpAddr> {
+        if let Kind::Select { address, .. } = self.kind { Some(address.into()) } else { None }
+    }
+
+    fn next_hop(&self) -> Option<Ipv4Addr> {
+        match self.kind {
+            Kind::Renew { via, .. } => Some(via),
+            Kind::Release { via, .. } => via,
+            _ => None,
+        }
+    }
+
+    /// A router forwards only what is addressed to it. If ARP has failed, a server on the link still hears a broadcast.
+    fn frame(&self, Client { profile, sender }: Client<'_>, next_hop: Option<Mac>) -> io::Result<Vec<u8>> {
+        let payload = self.encode(profile, sender.mac, sender.broadcast).map_err(io::Error::other)?;
+        super::frame::dhcp(sender.mac, next_hop.unwrap_or(BROADCAST_MAC), self.kind, &payload).map_err(io::Error::other)
     }
 }
 
