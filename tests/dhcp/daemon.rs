@@ -97,7 +97,7 @@ fn at_start_only_the_leases_of_live_interfaces_are_resumed() {
         cd /run/cni/dhcp.leases
         sed -i 's/"bootId":"/&earlier-/' $(grep -l default/rebooted *)
         echo '{"version": 1, "hol' >damaged.json
-        echo '{"version": 2}' >newer.json"#);
+        echo '{"version": 3}' >newer.json"#);
 
     let second = lan.daemon(&[]);
     wait_until("the dead records to go", || lan.records().len() == 2 && lan.leases("bound") == 1);

@@ -217,6 +217,29 @@ fn a_dhcp_lease_outlasts_the_parent_and_its_daemon_and_goes_on_being_renewed() {
 }
 
 #[test]
+fn a_dhcpv6_lease_is_published_and_is_confirmed_on_a_repaired_link_that_gains_no_default_route() {
+    let site = Site::new();
+    site.router.sh("ip address add fe80::1/64 dev lan0 nodad");
+    let mut server = site.router.command(tool("dnsmasq"));
+    server.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--dhcp-leasefile=/run/leases", "--enable-ra"]);
+    server.args(["--dhcp-range=2001:db8::100,2001:db8::100,slaac,64,1h", "--ra-param=lan0,mtu:1400,4"]);
+    let (_daemon, _dhcp, server) = (site.daemon(&json!({})), site.dhcp_daemon(), Daemon::start(server));
+    server.wait_for_log("router advertisement");
+    site.lan("lan", json!({"type": "dhcp", "families": ["ipv6"]}), &[]);
+    let pod = site.started("p", "lan");
+    let annotations = || API.get(&pod.path()).unwrap()["metadata"]["annotations"].to_string();
+    wait_until("network-status", || annotations().contains("2001:db8::100"));
+
+    site.delete_parent();
+    site.make_parent();
+    site.wait_for_counts(0, 1);
+    server.wait_for_log("DHCPCONFIRM");
+    wait_until("an advertisement", || pod.sandbox.sh("cat /proc/sys/net/ipv6/conf/net1/mtu").trim() == "1400");
+    assert_eq!(pod.sandbox.addresses("net1"), ["2001:db8::100/64"]);
+    assert_eq!(pod.sandbox.sh("ip -6 route show default dev net1"), "");
+}
+
+#[test]
 fn a_lease_that_ran_out_meanwhile_is_used_only_once_the_server_grants_it_again() {
     let site = Site::new();
     // dnsmasq grants no lease this short.

@@ -69,6 +69,7 @@ impl Replay {
             let ipam = json!({"type": "static", "addresses": result.ips, "routes": routes, "dns": result.dns});
             json::set(&mut link.config, "ipam", ipam);
         }
+        keep_dhcp_families(original, &mut link);
         let args = without_address_requests(&mut link, &attachment.args)?;
 
         let ipam = ipam_type(&original.config).filter(|kind| REVOKING_IPAMS.contains(kind));
@@ -94,7 +95,16 @@ impl Replay {
         let mut link = self.link.0.clone();
         json::take(&mut link.config, "ipam");
         json::take(&mut link.config, "nodeAccess");
+        keep_dhcp_families(self.ipam.as_ref()?, &mut link);
         (link.kind == "macvlan" && self.ipam.as_ref()?.kind == "dhcp").then_some(link)
+    }
+}
+
+/// By `ipam.families` the plugin knows to keep the kernel from acting on router advertisements.
+fn keep_dhcp_families(original: &PluginConfig, link: &mut PluginConfig) {
+    let families = json::get(&original.config, "ipam").and_then(|ipam| json::get(ipam.as_object()?, "families"));
+    if let Some(families) = families.filter(|_| ipam_type(&original.config) == Some("dhcp")) {
+        link.config.entry("ipam").or_insert_with(|| json!({}))["families"] = families.clone();
     }
 }
 

@@ -5,9 +5,10 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 9] = [
+const EXAMPLES: [&str; 10] = [
     "default-route",
     "dhcp",
+    "dhcp-ipv6",
     "dual-stack",
     "fixed-address",
     "macvlan-vlan",
@@ -23,6 +24,7 @@ const ROUTER: &str = "192.168.50.1";
 pub(super) fn run(lab: &Lab) -> FabricProcess {
     let folder = project().join("examples");
     assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len(), "each example is to be run here");
+    lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
     let server = lab.spawn_on_fabric(&[
         tool("dnsmasq").to_str().unwrap(),
         "--no-daemon",
@@ -32,6 +34,10 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
         "--port=0",
         "--interface=br-secondary",
         "--dhcp-range=192.168.50.200,192.168.50.200,1h",
+        "--dhcp-range=fd00:50::ffff:200,fd00:50::ffff:200,64,1h",
+        "--enable-ra",
+        // It is no default router, so the other pods take no route from it.
+        "--ra-param=br-secondary,0,0",
     ]);
     let has_vlan = lab.try_on_node("node1", "ip link add link eth1 probe type vlan id 9; ip link del probe").is_ok();
     if has_vlan {
@@ -57,7 +63,9 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     assert_eq!(address(&pod("office-client")), "192.168.50.200");
     pod("office-client").ping("net1", ROUTER);
 
-    lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
+    assert_eq!(address(&pod("ipv6-client")), "fd00:50::ffff:200");
+    pod("ipv6-client").ping("net1", "fd00:50::1");
+
     assert_eq!(address(&pod("dual-stack-client")), "192.168.50.50");
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 

@@ -32,6 +32,14 @@ pub(super) fn assign(pod: &Pod, link: &Link, ips: &[IpConfig], ipv6_settings: &[
     wait_for_dad(&pod.netlink, link, &addresses)
 }
 
+/// The `dhcp` plugin does this itself, but a repair makes the link again without calling it.
+pub(super) fn prepare_for_dhcp(pod: &Pod, link: &Link) -> Result<()> {
+    match braid_netconf::dhcp::ipv6_link_settings(&pod.call.config) {
+        [] => Ok(()),
+        settings => pod.inside(|| prepare(&link.name, false, settings)),
+    }
+}
+
 fn prepare(name: &str, ipv6: bool, ipv6_settings: &[(&str, &str)]) -> Result<()> {
     for (setting, value) in ipv6_settings {
         sysctl::write_best_effort(&format!("ipv6/conf/{name}/{setting}"), value);

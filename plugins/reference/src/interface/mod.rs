@@ -189,6 +189,7 @@ fn attach<D: Driver>(driver: &D, pod: &Pod, on_node: Vec<Interface>, addresses: 
         ..Interface::default()
     });
     if let Some(link) = link {
+        addressing::prepare_for_dhcp(pod, &link)?;
         driver.connect(pod, &link, &mut result)?;
         // Last, since an ADD that fails must not have drawn traffic away from whoever has the address.
         if !result.ips.is_empty() {
