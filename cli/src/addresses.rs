@@ -65,7 +65,7 @@ pub(crate) fn namespace_of(held: &Held) -> &str {
 
 /// Whether an interface may still have the address, so that only `--force` frees it.
 pub(crate) fn may_be_live(verdict: &Verdict) -> bool {
-    !verdict.may_go() && !matches!(verdict, Verdict::Absent { .. } | Verdict::Parked)
+    !verdict.may_go() && !matches!(verdict, Verdict::Absent { .. } | Verdict::Parked | Verdict::SetAside { .. })
 }
 
 /// A word for scripts to match.
@@ -76,6 +76,7 @@ pub(crate) fn state(verdict: &Verdict) -> &'static str {
         Verdict::AwaitingNode { .. } => "AwaitingNode",
         Verdict::NodeUnreachable { .. } | Verdict::MaybeOnUnreachableNode { .. } => "NodeUnreachable",
         Verdict::Parked => "Sticky",
+        Verdict::SetAside { .. } | Verdict::SetAsideOver => "SetAside",
         Verdict::Anonymous => "Unknown",
         _ => "Leaked",
     }

@@ -10,6 +10,7 @@ use braid_cni::Code;
 use braid_host::file::FileError;
 
 use crate::protocol::Holder;
+use crate::store::ownership::SetAside;
 use crate::store::pools::MAX_ENTRIES;
 
 /// A failure of the store or the allocator.
@@ -32,6 +33,24 @@ pub enum Error {
         "requested address {address} is not in node {node}'s slice {slice}; ask for one that is, or use its own node"
     )]
     OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
+    #[error("the address that by_ordinal gives replica {ordinal} is taken: {holder}")]
+    OrdinalTaken { ordinal: u32, holder: Occupant },
+    #[error("ipam.by_ordinal needs a StatefulSet's replica, and pod {0} has no ordinal; use another network for it")]
+    NoOrdinal(String),
+    #[error(
+        "ipam.by_ordinal has no address for ordinal {ordinal}: range {range} has {capacity}, counted from 0; widen it"
+    )]
+    OrdinalPastEnd { ordinal: u32, range: String, capacity: u128 },
+    #[error("no nodeSelector in ipam.ipRanges matches node {node}; give it the labels of one, such as {example}")]
+    NoRangeForNode { node: String, example: String },
+    #[error("requested address {address} is in a range whose nodeSelector {selector} does not match node {node}")]
+    RequestedOnOtherNodes { address: IpAddr, selector: String, node: String },
+    #[error("the pod must have {address}, but host {mac} answers for it on the link; give that host another address")]
+    InUseOnLink { address: IpAddr, mac: String },
+    #[error(
+        "hosts on the link answer for {count} addresses in a row, the last {address} at {mac}; exclude theirs from the range"
+    )]
+    TooManyInUse { count: usize, address: IpAddr, mac: String },
     #[error("the pod's sticky address is not free yet: {0}")]
     Predecessor(Occupant),
     #[error(
@@ -63,19 +82,26 @@ pub enum Error {
 pub struct Occupant {
     address: IpAddr,
     pub(crate) podref: String,
-    node: String,
+    node: Box<str>,
     parked: bool,
+    pub(crate) set_aside: Option<Box<SetAside>>,
 }
 
 impl Occupant {
     pub(crate) fn new(address: IpAddr, holder: Holder, node: String) -> Self {
-        Self { address, parked: holder.is_parked(), podref: holder.podref, node }
+        Self { address, parked: holder.is_parked(), podref: holder.podref, node: node.into(), set_aside: None }
     }
 }
 
 impl fmt::Display for Occupant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, podref, node, parked } = self;
+        let Self { address, podref, node, parked, set_aside } = self;
+        if let Some(SetAside { mac, until }) = set_aside.as_deref() {
+            return write!(
+                f,
+                "{address} is set aside until {until:.0}, because host {mac} answered for it on the link"
+            );
+        }
         match (podref.is_empty(), parked, node.is_empty()) {
             (true, ..) => write!(f, "{address} is held in another pool; see `kubectl braid who`"),
             (_, true, _) => write!(f, "{address} is kept for pod {podref}; `kubectl braid release` frees it"),
@@ -92,7 +118,14 @@ impl fmt::Display for Occupant {
 impl Error {
     /// Whether the ADD would succeed if somebody released an address.
     pub(crate) fn is_for_want_of_an_address(&self) -> bool {
-        matches!(self, Self::Full { .. } | Self::FullOf { .. } | Self::Requested(_) | Self::Predecessor(_))
+        matches!(
+            self,
+            Self::Full { .. }
+                | Self::FullOf { .. }
+                | Self::Requested(_)
+                | Self::Predecessor(_)
+                | Self::OrdinalTaken { .. }
+        )
     }
 
     /// Whether the same call may succeed with nobody's help.
@@ -101,7 +134,7 @@ impl Error {
             Self::Api(error) => error.is_transient(),
             Self::File(error) => error.kind() == ErrorKind::TimedOut,
             Self::Predecessor(_) | Self::NoSlice { .. } | Self::Contended(_) | Self::Abandoned => true,
-            Self::TimedOut { .. } => true,
+            Self::TimedOut { .. } | Self::TooManyInUse { .. } => true,
             _ => false,
         }
     }

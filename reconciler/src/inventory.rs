@@ -208,14 +208,14 @@ impl Inventory {
             }
         };
         let held = &mut self.held[at];
-        let owner = owner.map(|Ownership { holder, pod_uid, node, pool, mode, stateful_set, .. }| {
+        let owner = owner.map(|Ownership { holder, pod_uid, node, pool, mode, stateful_set, set_aside, .. }| {
             if held.pool.as_deref() != Some(&pool) {
                 (held.network_name, held.pool) = (pool.network_name.clone(), Some(Arc::new(pool)));
             }
             if held.is_parked() {
                 held.holder = holder;
             }
-            Owner { pod_uid, node, mode, stateful_set: stateful_set.map(Box::new) }
+            Owner { pod_uid, node, mode, stateful_set: stateful_set.map(Box::new), set_aside: set_aside.map(Box::new) }
         });
         let version = Version { uid: metadata.uid, resource_version: metadata.resource_version };
         held.reservation = Some(Reserved { version, created: metadata.creation_timestamp.unwrap_or_default(), owner });

@@ -3,12 +3,15 @@
 mod agent;
 mod allocation;
 mod bad_input;
+mod conflicts;
 mod controller;
 mod edits;
 mod failover;
 mod faults;
 mod install;
 mod limits;
+mod node_ranges;
+mod ordinals;
 mod ownership;
 mod site;
 mod slices;

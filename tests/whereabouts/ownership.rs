@@ -92,8 +92,10 @@ impl StatefulSet {
         let pod = json!({"metadata": {"name": name, "ownerReferences": [owner]}, "spec": {"containers": [{"name": "c", "image": "none"}]}});
         API.request("DELETE", &format!("{pods}/{name}"), None);
         let uid = text(&API.must("POST", &pods, Some(&pod))["metadata"]["uid"]);
-        node.pod(sandbox, config)
-            .args(&format!("K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={uid}", self.namespace))
+        node.pod(sandbox, config).args(&format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={uid}",
+            self.namespace
+        ))
     }
 }
 

@@ -111,6 +111,12 @@ impl Site {
         }
     }
 
+    /// The messages of the namespace's events with this reason.
+    pub fn events(&self, reason: &str) -> Vec<String> {
+        let events = API.list(&format!("/api/v1/namespaces/{}/events", self.namespace));
+        events.iter().filter(|event| event["reason"] == reason).map(|event| text(&event["message"])).collect()
+    }
+
     pub fn leases(&self) -> String {
         format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
     }
@@ -212,6 +218,14 @@ impl Node {
     /// A call for a new sandbox of the given pod.
     pub fn sandbox_of(&self, sandbox: &str, pod: &str, uid: &str, config: &Value) -> Cni {
         self.pod(sandbox, config).args(&format!("K8S_POD_NAMESPACE=default;K8S_POD_NAME={pod};K8S_POD_UID={uid}"))
+    }
+
+    /// The same, for a pod in the site's own namespace, where its events then are.
+    pub fn tenant(&self, name: &str, config: &Value) -> Cni {
+        self.pod(name, config).args(&format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={name}",
+            self.namespace
+        ))
     }
 
     pub fn pods(&self, prefix: &str, count: usize, config: &Value) -> Vec<Cni> {

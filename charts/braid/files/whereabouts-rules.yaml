@@ -1,7 +1,7 @@
 # What each Whereabouts program may do: in the whole cluster, and in the namespace of the pools.
 agent:
   cluster:
-    - {apiGroups: [""], resources: [pods], verbs: [get]}
+    - {apiGroups: [""], resources: [pods, nodes], verbs: [get]}
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}

@@ -3,7 +3,7 @@
 {{- $selector := include "whereabouts.selector" (list . $w.name) }}
 {{- $labels := include "braid.labels" (list . "whereabouts") }}
 {{- $image := include "braid.image" (list . "rke2-whereabouts.image" $w.image) }}
-{{- $context := mergeOverwrite (include "braid.rootContext" (list "NET_ADMIN" "SYS_ADMIN") | fromYaml) ($w.securityContext | default dict) }}
+{{- $context := mergeOverwrite (include "braid.rootContext" (list "NET_ADMIN" "NET_RAW" "SYS_ADMIN") | fromYaml) ($w.securityContext | default dict) }}
 {{- /* The API server refuses to forbid escalation beside SYS_ADMIN or privileged. */}}
 {{- if or $context.privileged (has "SYS_ADMIN" ($context.capabilities.add | default list)) }}
 {{- $_ := unset $context "allowPrivilegeEscalation" }}

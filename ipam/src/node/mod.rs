@@ -11,6 +11,7 @@ mod check;
 mod controller;
 pub mod flat_file;
 pub mod install;
+mod late_answers;
 mod plugin;
 pub(crate) mod record;
 mod release;
@@ -20,14 +21,16 @@ mod sweep;
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use braid_cluster::Events;
+use braid_cluster::{EventKind, Events, PodRef};
 use braid_host::root::HostRoot;
 use ipnet::IpNet;
+use prometheus_client::metrics::counter::Counter;
 use tokio_util::sync::CancellationToken;
 
 use self::backend::Backend;
 use self::record::{Record, Records};
 use self::retries::Retries;
+use crate::names::pod_name;
 use crate::{Error, Store};
 
 /// Why the agent or the installer stops.
@@ -57,6 +60,9 @@ struct Node {
     pools: allocator::Pools,
     released_copies: release::ReleasedCopies,
     sweep: sweep::State,
+    /// How many probes a foreign host has answered.
+    address_conflicts: Counter,
+    late_answers: late_answers::LateAnswers,
 }
 
 impl Node {
@@ -65,8 +71,21 @@ impl Node {
         let (store, records) = (Store::new(client.clone(), &backend.namespace), Records::on(&host));
         let controller = controller::Controller::new(store.clone(), is_agent);
         let events = Events::new(client, "pod-ip-controlloop", Some(&name));
-        let (pools, released_copies, sweep) = Default::default();
-        Self { name, host, records, store, backend, controller, events, pools, released_copies, sweep }
+        let (pools, released_copies, sweep, address_conflicts, late_answers) = Default::default();
+        Self {
+            name,
+            host,
+            records,
+            store,
+            backend,
+            controller,
+            events,
+            pools,
+            released_copies,
+            sweep,
+            address_conflicts,
+            late_answers,
+        }
     }
 
     /// Gives the attachment an address from each range: the one in `wanted`, if there is one. It may be repeated.
@@ -87,6 +106,13 @@ impl Node {
                 self.allocate(record, wanted, cancel).await
             }
             outcome => outcome,
+        }
+    }
+
+    async fn publish(&self, podref: &str, uid: &str, kind: EventKind, reason: &str, message: &str) {
+        if let Some((namespace, name)) = pod_name(podref) {
+            let pod = PodRef { namespace: namespace.to_owned(), name: name.to_owned(), uid: uid.to_owned() };
+            self.events.publish(&pod, kind, reason, message).await;
         }
     }
 

@@ -60,13 +60,17 @@ impl Plugin for Whereabouts {
             return Ok(());
         }
         let record = describe(call, &call.args(KNOWN_ARGS)?, network.clone(), backend(&keys)?);
-        let backend = record.backend.clone();
+        let (backend, stored) =
+            (record.backend.clone(), Records::on(&HostRoot::default()).find(&record.holder, &call.network));
         let mut held = alone(&keys, &backend, deadline(), async |node| node.recorded(record).await)?;
         if let Some(previous) = call.prev_result()? {
             held.retain(|address| previous.ips.iter().any(|ip| ip.address.addr() == *address));
         }
         // Each address counts for one range, and the narrowest range has the first choice.
         let mut ranges = network.ranges;
+        if let Ok(Some(stored)) = stored {
+            ranges.retain(|range| stored.draws_from(range));
+        }
         ranges.sort_by_key(|range| std::cmp::Reverse(range.subnet().prefix_len()));
         for range in ranges {
             let Some(position) = held.iter().position(|address| range.subnet().contains(address)) else {
@@ -129,7 +133,7 @@ fn add(call: &Call, keys: &Keys, args: &Args, network: Network) -> Result<CniRes
         .ok();
     let (backend, wanted, deadline) = (record.backend.clone(), &request.wanted, deadline());
     let operation = |timeout| Operation::Add(Add { record: record.clone(), wanted: wanted.clone(), timeout });
-    let addresses = wire::ask(&backend, deadline, operation).unwrap_or_else(|| {
+    let addresses = wire::ask(&record, deadline, operation).unwrap_or_else(|| {
         alone(keys, &backend, deadline, async |node| {
             release_queued(node, deadline).await;
             node.add(record, wanted, &CancellationToken::new()).await
@@ -144,7 +148,7 @@ fn add(call: &Call, keys: &Keys, args: &Args, network: Network) -> Result<CniRes
 fn del(keys: &Keys, record: Record) -> Result<()> {
     let (backend, deadline) = (record.backend.clone(), deadline());
     let operation = |timeout| Operation::Del(Del { record: record.clone(), timeout });
-    let deleted = wire::ask(&backend, deadline, operation).unwrap_or_else(|| {
+    let deleted = wire::ask(&record, deadline, operation).unwrap_or_else(|| {
         block_on(deadline, async {
             let node = match connect(keys, &backend).await {
                 Ok(node) => node,

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::net::IpAddr;
 
 use braid_cluster::{Reservation, ReservationSpec};
 use braid_host::sandbox::SandboxIdentity;
@@ -60,6 +61,17 @@ pub struct Ownership {
     /// Present if the address is sticky.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stateful_set: Option<StatefulSet>,
+    /// Present if no pod has the address, and a foreign host does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_aside: Option<SetAside>,
+}
+
+/// Why, and for how long, an address is kept from pods. It is stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAside {
+    /// The MAC address that answered a probe for it.
+    pub mac: String,
+    pub until: Timestamp,
 }
 
 impl Ownership {
@@ -74,8 +86,8 @@ impl Ownership {
 
     /// For a holder of whom only the records in upstream's form are known.
     pub fn bare(holder: Holder, pool: PoolId) -> Self {
-        let (pod_uid, node, network, sandbox, stateful_set) = Default::default();
-        Self { holder, pod_uid, node, network, pool, mode: Mode::Pool, sandbox, stateful_set }
+        let (pod_uid, node, network, sandbox, stateful_set, set_aside) = Default::default();
+        Self { holder, pod_uid, node, network, pool, mode: Mode::Pool, sandbox, stateful_set, set_aside }
     }
 
     pub fn in_mode(&self, mode: Mode) -> Self {
@@ -85,6 +97,13 @@ impl Ownership {
     pub(crate) fn parked(&self) -> Self {
         let (pod_uid, node) = Default::default();
         Self { holder: self.holder.parked(), pod_uid, node, sandbox: None, ..self.clone() }
+    }
+
+    /// The owner of the address once its pod has left it to a foreign host. The sandbox stays only for release 0.1.0,
+    /// which after a rollback frees the address when that sandbox is gone.
+    pub(crate) fn setting_aside(&self, address: IpAddr, set_aside: SetAside) -> Self {
+        let holder = Holder { id: format!("set-aside-{address}"), ..Holder::default() };
+        Self { holder, pod_uid: String::new(), stateful_set: None, set_aside: Some(set_aside), ..self.clone() }
     }
 
     pub(crate) fn requester(&self) -> Requester {

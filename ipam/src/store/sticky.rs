@@ -1,6 +1,6 @@
 //! Addresses that stay with a StatefulSet's pod.
 
-use braid_cluster::{Failure, Pod};
+use braid_cluster::{Failure, Node, Pod};
 use k8s_openapi::api::apps::v1 as apps;
 use kube::Api;
 use serde::{Deserialize, Serialize};
@@ -25,9 +25,14 @@ impl StatefulSet {
         let spec = set.spec.as_ref();
         let first = i64::from(spec.and_then(|spec| spec.ordinals.as_ref()?.start).unwrap_or(0));
         let replicas = i64::from(spec.and_then(|spec| spec.replicas).unwrap_or(1));
-        let ordinal = podref.rsplit_once('-').and_then(|(_, ordinal)| ordinal.parse::<i64>().ok());
+        let ordinal = ordinal_of(podref).map(i64::from);
         set.metadata.deletion_timestamp.is_none() && ordinal.is_some_and(|n| (first..first + replicas).contains(&n))
     }
+}
+
+/// The number that ends the name of a StatefulSet's pod.
+pub fn ordinal_of(pod_name: &str) -> Option<u32> {
+    pod_name.rsplit_once('-')?.1.parse().ok()
 }
 
 impl Store {
@@ -48,6 +53,10 @@ impl Store {
     pub(crate) async fn stateful_set_of(&self, podref: &str) -> Result<Option<StatefulSet>, Error> {
         let set = |(name, uid): (&str, &str)| StatefulSet { name: name.to_owned(), uid: uid.to_owned() };
         Ok(self.pod(podref).await?.and_then(|pod| pod.stateful_set().map(set)))
+    }
+
+    pub(crate) async fn node(&self, name: &str) -> Result<Node, Error> {
+        Ok(self.api.send(format!("read node {name}"), Api::<Node>::all(self.api.client.clone()).get(name)).await?)
     }
 
     /// The pod with this `namespace/name`.

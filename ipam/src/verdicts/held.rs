@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::names::PoolId;
 use crate::protocol::{Holder, Mode, Version};
-use crate::store::ownership::Ownership;
+use crate::store::ownership::{Ownership, SetAside};
 use crate::store::sticky::StatefulSet;
 
 /// A pool entry, a reservation, or both if they agree. Records that name different holders make a `Held` each.
@@ -48,6 +48,8 @@ pub struct Owner {
     pub mode: Mode,
     /// Present if the address is sticky.
     pub stateful_set: Option<Box<StatefulSet>>,
+    /// Present if a foreign host answered for the address.
+    pub set_aside: Option<Box<SetAside>>,
 }
 
 /// The record that a holder should have and lacks.

@@ -7,6 +7,7 @@ use braid_cluster::{NodeState, Phase};
 use jiff::Timestamp;
 
 use super::{Evidence, Held, Reachability, node_of};
+use crate::store::ownership::SetAside;
 
 /// How long a record that names no node must be without its pod. Upstream's ADD can take two minutes.
 const GRACE: Duration = Duration::from_secs(180);
@@ -26,6 +27,8 @@ pub enum Verdict {
     MaybeOnUnreachableNode { node: String },
     /// Kept: a sticky address waits for the StatefulSet's next pod.
     Parked,
+    /// Kept: a foreign host answered a probe for the address.
+    SetAside { mac: String, until: Timestamp },
     /// Kept: the record names no pod.
     Anonymous,
     /// Kept for now: the record names no node and has no pod. `since` is when a pass first saw that, if one has.
@@ -38,6 +41,8 @@ pub enum Verdict {
     Abandoned,
     /// May go: the StatefulSet for which it was parked is gone, or has shrunk.
     Unwanted,
+    /// May go: it was set aside, and that time is over.
+    SetAsideOver,
 }
 
 /// How a node was declared dead.
@@ -52,7 +57,7 @@ pub enum Death {
 impl Verdict {
     /// Whether the reconciler releases the address.
     pub fn may_go(&self) -> bool {
-        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted)
+        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted | Self::SetAsideOver)
     }
 
     /// `node_timeout` is how long a node must have been unreachable to count as dead.
@@ -73,6 +78,9 @@ impl Verdict {
         let timed_out = |since| node_timeout.is_some_and(|timeout| has_lasted(since, timeout));
         if held.is_parked() && held.owner().is_some() {
             return if evidence.wanted { Self::Parked } else { Self::Unwanted };
+        }
+        if let Some(SetAside { mac, until }) = held.owner().and_then(|owner| owner.set_aside.as_deref()).cloned() {
+            return if now < until { Self::SetAside { mac, until } } else { Self::SetAsideOver };
         }
         if held.pod_name().is_none() {
             return Self::Anonymous;
@@ -122,6 +130,10 @@ impl fmt::Display for Verdict {
                 write!(f, "its pod is gone, but may still run on any unreachable node, such as {node}")
             }
             Self::Parked => write!(f, "it is sticky, and waits for its StatefulSet's next pod"),
+            Self::SetAside { mac, until } => {
+                write!(f, "host {mac} answered for it on the link, so it is set aside until {until:.0}")
+            }
+            Self::SetAsideOver => write!(f, "it was set aside for a foreign host, and that time is over"),
             Self::Anonymous => write!(f, "its record names no pod"),
             Self::Absent { .. } => write!(f, "no pod has it, and the reconciler waits {minutes} minutes to be sure"),
             Self::Finished => write!(f, "its pod has finished"),
@@ -172,7 +184,13 @@ mod tests {
     }
 
     fn ours(uid: &str) -> Held {
-        let owner = Some(Owner { pod_uid: uid.into(), node: "a".into(), mode: Mode::Pool, stateful_set: None });
+        let owner = Some(Owner {
+            pod_uid: uid.into(),
+            node: "a".into(),
+            mode: Mode::Pool,
+            stateful_set: None,
+            set_aside: None,
+        });
         let version = Version { uid: "r".into(), resource_version: "1".into() };
         Held { reservation: Some(Reserved { version, created: NOW, owner }), ..upstreams() }
     }
@@ -294,6 +312,16 @@ mod tests {
         ] {
             let pod = Pod { report, ..pod("u", phase, false) };
             assert_eq!(judge(&held, Some(&pod), Some(NodeState::Reporting)), expected, "{pod:?}");
+        }
+    }
+
+    #[test]
+    fn an_address_is_set_aside_until_its_time_whatever_becomes_of_its_node() {
+        for (until, may_go) in [(ago(-1), false), (ago(0), true)] {
+            let mut held = Held { holder: Holder::default(), ..ours("") };
+            let owner = held.reservation.as_mut().unwrap().owner.as_mut().unwrap();
+            owner.set_aside = Some(Box::new(SetAside { mac: "02:00:00:00:00:01".into(), until }));
+            assert_eq!([None, Some(NodeState::Reporting)].map(|node| judge(&held, None, node).may_go()), [may_go; 2]);
         }
     }
 

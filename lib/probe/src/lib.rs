@@ -59,7 +59,7 @@ impl From<Error> for braid_cni::Error {
 /// Call it from the node's network namespace.
 ///
 /// It takes about 100 ms, and longer when a host is slow to answer. Real owners come first in the list.
-pub fn probe(netns: &Path, ifname: &str, addresses: &[IpAddr]) -> Result<Vec<Conflict>, Error> {
+pub fn probe(netns: &Path, ifname: &str, addresses: &[IpNet]) -> Result<Vec<Conflict>, Error> {
     if addresses.is_empty() {
         return Ok(Vec::new());
     }
@@ -74,8 +74,7 @@ pub fn probe(netns: &Path, ifname: &str, addresses: &[IpAddr]) -> Result<Vec<Con
         pod.set_up(&link)?;
     }
     let outcome = wait_for_carrier(&pod, &link).and_then(|()| {
-        let addresses: Vec<_> = addresses.iter().copied().map(IpNet::from).collect();
-        let mut probe = LinkProbe::open(&namespace, &pod, &link, &addresses)?;
+        let mut probe = LinkProbe::open(&namespace, &pod, &link, addresses)?;
         while !probe.poll()? {
             std::thread::sleep(POLL_INTERVAL);
         }

@@ -19,12 +19,13 @@ use crate::report::{Figure, Row, Target};
 type Section = fn(&Bench);
 
 /// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
-const SECTIONS: [(&str, Section, &str); 11] = [
+const SECTIONS: [(&str, Section, &str); 12] = [
     ("plugins", plugins::run, "bridge macvlan portmap static"),
     ("whereabouts/single", whereabouts::single::run, "whereabouts"),
     ("whereabouts/bursts", whereabouts::bursts::run, "whereabouts"),
     ("whereabouts/full-range", whereabouts::full_range::run, "whereabouts"),
     ("whereabouts/beside", whereabouts::beside::run, "whereabouts"),
+    ("whereabouts/probes", whereabouts::probes::run, "macvlan whereabouts"),
     ("whereabouts/watches", whereabouts::watches::run, "whereabouts"),
     ("whereabouts/load", whereabouts::load::run, "whereabouts"),
     ("whereabouts/large", whereabouts::large::run, "whereabouts"),

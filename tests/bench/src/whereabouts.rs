@@ -6,6 +6,7 @@ pub(crate) mod bursts;
 pub(crate) mod full_range;
 pub(crate) mod large;
 pub(crate) mod load;
+pub(crate) mod probes;
 pub(crate) mod single;
 mod site;
 mod traffic;

@@ -87,8 +87,14 @@ async fn run(flags: Options) -> Result<(), Fatal> {
         server.accept_for_ever(listener).await;
         Ok::<(), Fatal>(())
     };
-    let background =
-        async { tokio::join!(node.sweep_for_ever(), node.store.watch_pools_on_demand(), keep_fresh(upkeep)) };
+    let background = async {
+        tokio::join!(
+            node.sweep_for_ever(),
+            node.report_late_answers(),
+            node.store.watch_pools_on_demand(),
+            keep_fresh(upkeep)
+        )
+    };
     tokio::select! {
         failed = serve => failed?,
         _ = background => {}

@@ -50,6 +50,8 @@ impl Server {
         registry.register("conflicts", "Guarded writes that another writer got ahead of", store.conflicts);
         registry.register("pool_writes", "Writes to an IPPool", store.pool_writes);
         registry.register("pool_edits", "Entries added, changed or removed by those writes", store.pool_edits);
+        let answered = node.address_conflicts.clone();
+        registry.register("address_conflicts", "Addresses that a foreign host answered a probe for", answered);
         let (slots, running) = Default::default();
         Arc::new(Self { node, slots, running, calls, pending, exhausted, queued })
     }
@@ -68,7 +70,8 @@ impl Server {
     /// A peer that goes away or speaks nonsense gets no answer, and so acts alone if it still can.
     async fn converse(self: Arc<Self>, mut stream: UnixStream) -> Option<()> {
         let (reader, mut writer) = stream.split();
-        let greeting = Greeting { protocol: wire::PROTOCOL, backend: self.node.backend.clone() };
+        let greeting =
+            Greeting { protocol: wire::PROTOCOL, revision: wire::REVISION, backend: self.node.backend.clone() };
         writer.write_all(&wire::line(&greeting)).await.ok()?;
         let (mut reader, mut line) = (BufReader::new(reader.take(MAX_OPERATION)), String::new());
         tokio::time::timeout(OPERATION_TIME, reader.read_line(&mut line)).await.ok()?.ok()?;

@@ -35,7 +35,7 @@ impl Allocation<'_> {
         if let Some(address) = self.claim_earlier_address(targets, &search).await? {
             return Ok(address);
         }
-        if let Some(address) = self.wanted() {
+        if let Some(address) = target.wanted {
             return self.claim_requested(address, &search).await;
         }
         while let Some(address) = search.next(&self.chosen).await? {
@@ -51,16 +51,12 @@ impl Allocation<'_> {
         }
     }
 
-    fn wanted(&self) -> Option<IpAddr> {
-        self.wanted.get(self.chosen.len()).copied().flatten()
-    }
-
     async fn claim_earlier_address(
         &mut self,
         targets: &[Target],
         search: &Search<'_>,
     ) -> Result<Option<IpAddr>, Error> {
-        let (node, record, Target { pool, range }) = (self.node, &self.record, search.target);
+        let (node, record, Target { pool, range, .. }) = (self.node, &self.record, search.target);
         let held_by = |record: &Record| {
             Vec::from_iter(
                 record.holdings.iter().filter(|holding| holding.pool == *pool).map(|holding| holding.address),
@@ -86,7 +82,7 @@ impl Allocation<'_> {
             // An address stays with its pod even if it is now out of bounds, unless it is a sibling range's.
             let is_siblings = || targets.iter().any(|other| other.pool == *pool && other.range.issues(address));
             let may_keep = !self.chosen.contains(&address)
-                && self.wanted().is_none_or(|wanted| wanted == address)
+                && search.target.wanted.is_none_or(|wanted| wanted == address)
                 && (range.issues(address) || (pool.subnet.contains(&address) && !is_siblings()));
             if may_keep && self.claim(search, address, candidate).await? {
                 return Ok(Some(address));
@@ -111,12 +107,16 @@ impl Allocation<'_> {
         if !search.is_left_behind(address) && self.claim(search, address, Candidate::Known).await? {
             return Ok(address);
         }
-        Err(Error::Requested(self.occupant(search, address).await?))
+        let holder = self.occupant(search, address).await?;
+        Err(match search.target.ordinal {
+            Some(ordinal) => Error::OrdinalTaken { ordinal, holder },
+            None => Error::Requested(holder),
+        })
     }
 
     /// The range is full. The holders of a small one are looked up, for the error.
     async fn inherit_or_name_a_holder(&mut self, search: &Search<'_>) -> Result<IpAddr, Error> {
-        let (Target { pool, range }, mut named) = (search.target, None);
+        let (Target { pool, range, .. }, mut named) = (search.target, None);
         for address in range.free(&[], if range.capacity() <= SMALL_RANGE { usize::MAX } else { 0 }) {
             let occupant = self.occupant(search, address).await?;
             let is_namesake = occupant.podref == self.record.holder.podref;
@@ -188,10 +188,13 @@ impl Allocation<'_> {
             Mode::PoolOnly => None,
             _ => store.reservation(&pool.network_name, address).await?,
         };
-        let (holder, node) = match reservation {
-            Some(found) => (holder_in(found.spec), Ownership::of(&found.metadata).map(|owner| owner.node)),
+        let (holder, owner) = match reservation {
+            Some(found) => (holder_in(found.spec), Ownership::of(&found.metadata)),
             None => (store.entries(pool).await?.remove(&address).map(|entry| entry.holder).unwrap_or_default(), None),
         };
-        Ok(Occupant::new(address, holder, node.unwrap_or_default()))
+        let (node, set_aside) = owner.map(|owner| (owner.node, owner.set_aside)).unwrap_or_default();
+        let mut occupant = Occupant::new(address, holder, node);
+        occupant.set_aside = set_aside.map(Box::new);
+        Ok(occupant)
     }
 }

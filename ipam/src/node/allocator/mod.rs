@@ -4,8 +4,10 @@ mod choose;
 mod free_space;
 mod left_behind;
 mod pools;
+mod probe;
 mod search;
 mod sticky;
+mod targets;
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -15,20 +17,14 @@ use ipnet::IpNet;
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::pools::Pools;
+use self::targets::Target;
 use super::Node;
 use super::record::{LOCK_TIMEOUT, Record};
 use super::retries::Retries;
-use crate::names::PoolId;
-use crate::{Error, Range};
+use crate::Error;
 
 /// Well inside the kubelet's four minutes for a whole sandbox.
 const ADD_TIMEOUT: Duration = Duration::from_secs(90);
-
-/// A range as it applies on this node.
-struct Target {
-    pool: PoolId,
-    range: Range,
-}
 
 /// One ADD in progress.
 struct Allocation<'a> {
@@ -41,6 +37,8 @@ struct Allocation<'a> {
     sticky: Vec<sticky::StickyAddress>,
     /// Whether the record is on disk, so that the API server may already have something for it.
     begun: bool,
+    /// Whether an earlier ADD succeeded: the interface may then have its addresses, whatever happens now.
+    in_use: bool,
     deadline: Instant,
     cancel: &'a CancellationToken,
 }
@@ -53,7 +51,6 @@ impl Node {
         cancel: &CancellationToken,
     ) -> Result<Vec<IpNet>, Error> {
         let _lock = self.records.lock(&record.holder.id, LOCK_TIMEOUT).await?;
-        // Whether an earlier ADD succeeded: the interface may then have its addresses, whatever happens now.
         let (begun, in_use) = match self.records.find(&record.holder, &record.network.name) {
             Ok(Some(earlier)) if earlier.queued => self.release(earlier).await.map(|_| (false, false))?,
             Ok(Some(earlier)) => {
@@ -66,7 +63,7 @@ impl Node {
             Err(error) => return Err(error),
         };
         let (chosen, sticky, deadline) = (Vec::new(), Vec::new(), Instant::now() + ADD_TIMEOUT);
-        let mut allocation = Allocation { node: self, record, wanted, chosen, sticky, begun, deadline, cancel };
+        let mut allocation = Allocation { node: self, record, wanted, chosen, sticky, begun, in_use, deadline, cancel };
         let mut retries = Retries::start();
         let error = loop {
             match allocation.attempt().await {
@@ -87,25 +84,39 @@ impl Allocation<'_> {
         let node = self.node;
         // With no API server, fail before there is anything to undo.
         node.controller.status().await?;
-        let targets = node.targets(&self.record.network).await?;
+        let targets = self.targets().await?;
         self.find_sticky_addresses().await?;
         self.record.complete = false;
         node.records.save(&self.record).await?;
         if std::mem::replace(&mut self.begun, true) {
             node.search(&mut self.record).await?;
         }
-        self.chosen.clear();
-        while self.chosen.len() < targets.len() {
-            let address = self.choose(&targets).await?;
-            self.chosen.push(address);
+        let mut set_aside = 0;
+        loop {
+            self.chosen.clear();
+            while self.chosen.len() < targets.len() {
+                let address = self.choose(&targets).await?;
+                self.chosen.push(address);
+            }
+            if self.probe(&targets, &mut set_aside).await? {
+                break;
+            }
         }
         self.free_replaced_sticky_addresses().await?;
         self.check_still_wanted()?;
         self.record.complete = true;
         node.records.update(&self.record)?;
+        let addresses = self.with_prefixes(&targets);
+        if self.is_to_be_probed() {
+            node.late_answers.expect(&self.record, &addresses);
+        }
+        Ok(addresses)
+    }
+
+    fn with_prefixes(&self, targets: &[Target]) -> Vec<IpNet> {
         let with_prefix =
             |(address, target): (&IpAddr, &Target)| IpNet::new(*address, target.range.subnet().prefix_len());
-        Ok(self.chosen.iter().zip(&targets).flat_map(with_prefix).collect())
+        self.chosen.iter().zip(targets).flat_map(with_prefix).collect()
     }
 
     /// Called between claims. A request in flight is always waited for, so that its outcome is known.

@@ -81,6 +81,11 @@ impl Pools {
         lock(&self.by_id).get(pool).inspect(|state| lock(&state.known).space.note_release(address, freed));
     }
 
+    /// Has the next choices in the pool spread over its free addresses.
+    pub(super) fn spread_choices(&self, pool: &PoolId) {
+        lock(&self.by_id).get(pool).inspect(|state| lock(&state.known).space.note_contention());
+    }
+
     /// The storage that the last ADD on the pool asked for.
     pub(in crate::node) fn last_storage(&self, pool: &PoolId) -> Option<Storage> {
         lock(&self.by_id).get(pool).map(|state| lock(&state.known).last_add.1)
@@ -112,7 +117,7 @@ impl Pools {
 impl Node {
     pub(super) fn pool_state(
         &self,
-        Target { pool, range }: &Target,
+        Target { pool, range, .. }: &Target,
         storage: Storage,
     ) -> Result<Arc<PoolState>, Error> {
         let (mut by_id, last_add) = (lock(&self.pools.by_id), (range.clone(), storage, Instant::now()));
@@ -142,18 +147,7 @@ impl Node {
         self.records.lock(&format!("pool {}", pool.name()), POOL_LOCK_TIMEOUT).await.ok()
     }
 
-    pub(super) async fn targets(&self, network: &Network) -> Result<Vec<Target>, Error> {
-        let mut targets = Vec::new();
-        for (mut pool, mut range) in network.pools(&self.name).into_iter().zip(network.ranges.iter().cloned()) {
-            if network.slice_length.is_some() {
-                (pool.subnet, range) = self.slice(network, &range).await?;
-            }
-            targets.push(Target { pool, range });
-        }
-        Ok(targets)
-    }
-
-    async fn slice(&self, network: &Network, range: &Range) -> Result<(IpNet, Range), Error> {
+    pub(super) async fn slice(&self, network: &Network, range: &Range) -> Result<(IpNet, Range), Error> {
         let (name, api) = (network.slice_pool_name(), &self.store.api);
         let narrow = |slice: IpNet| Some((slice, range.within(slice).filter(|_| range.subnet().contains(&slice))?));
         let remembered = lock(&self.pools.slices).get(name).copied();

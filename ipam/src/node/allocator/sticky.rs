@@ -45,6 +45,10 @@ impl Allocation<'_> {
         Ok(())
     }
 
+    pub(super) fn is_sticky(&self, address: IpAddr) -> bool {
+        self.sticky.iter().any(|kept| kept.address == address)
+    }
+
     pub(super) fn sticky_candidates(&self, range: &Range) -> impl Iterator<Item = (IpAddr, Candidate)> {
         let is_valid =
             |kept: &&StickyAddress| !kept.owner.holder.is_parked() || (range.issues(kept.address) && !kept.renumber);

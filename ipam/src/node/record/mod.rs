@@ -21,7 +21,7 @@ use crate::names::PoolId;
 use crate::protocol::{Holder, Mode, Receipt, Version};
 use crate::store::ownership::{Ownership, digest};
 use crate::store::sticky::StatefulSet;
-use crate::{Error, Network, Storage};
+use crate::{Error, Network, Range, Storage};
 
 /// On the host. It also holds the agent's socket, so that the agent needs one mount.
 const STATE_DIR: &str = "/var/lib/cni/whereabouts";
@@ -110,6 +110,7 @@ impl Record {
             mode,
             sandbox: self.sandbox.clone(),
             stateful_set: self.stateful_set.clone(),
+            set_aside: None,
         }
     }
 
@@ -130,6 +131,11 @@ impl Record {
             Some(_) => Mode::Mirrored,
             None => super::controller::mode(self.network.storage, &Default::default(), None),
         }
+    }
+
+    /// Whether it has, or should have, an address of the range. One with a `nodeSelector` may not have applied.
+    pub(crate) fn draws_from(&self, range: &Range) -> bool {
+        range.node_selector().is_empty() || self.holdings.iter().any(|holding| range.issues(holding.address))
     }
 
     /// Whether its addresses have entries and no reservations.

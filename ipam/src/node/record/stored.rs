@@ -1,5 +1,6 @@
 //! The stored form of a record's [`Network`]. Keys may be added, but never changed.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -20,6 +21,10 @@ struct StoredNetwork {
     auto: bool,
     slice_length: Option<u8>,
     sticky: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    by_ordinal: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    detect_conflicts: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,18 +36,23 @@ enum StoredStorage {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct StoredRange {
     subnet: IpNet,
     first: IpAddr,
     last: IpAddr,
     excluded: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    node_selector: BTreeMap<String, String>,
 }
 
 pub(super) fn serialize<S: Serializer>(network: &Network, serializer: S) -> Result<S::Ok, S::Error> {
-    let Network { name, network_name, ranges, storage, slice_length, sticky } = network.clone();
+    let Network { name, network_name, ranges, storage, slice_length, sticky, by_ordinal, detect_conflicts } =
+        network.clone();
     let range = |range: &Range| {
         let (first, last) = range.bounds();
-        StoredRange { subnet: range.subnet(), first, last, excluded: range.excluded().to_vec() }
+        let (excluded, node_selector) = (range.excluded().to_vec(), range.node_selector().clone());
+        StoredRange { subnet: range.subnet(), first, last, excluded, node_selector }
     };
     let (ranges, auto) = (ranges.iter().map(range).collect(), storage == Storage::Auto);
     let storage = match storage {
@@ -50,13 +60,16 @@ pub(super) fn serialize<S: Serializer>(network: &Network, serializer: S) -> Resu
         Storage::PerAddress => StoredStorage::PerAddress,
         Storage::PoolOnly => StoredStorage::PoolOnly,
     };
-    StoredNetwork { name, network_name, ranges, storage, auto, slice_length, sticky }.serialize(serializer)
+    StoredNetwork { name, network_name, ranges, storage, auto, slice_length, sticky, by_ordinal, detect_conflicts }
+        .serialize(serializer)
 }
 
 pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Network, D::Error> {
-    let StoredNetwork { name, network_name, ranges, storage, auto, slice_length, sticky } =
+    let StoredNetwork { name, network_name, ranges, storage, auto, slice_length, sticky, by_ordinal, detect_conflicts } =
         StoredNetwork::deserialize(deserializer)?;
-    let range = |StoredRange { subnet, first, last, excluded }| Range::new(subnet, Some(first), Some(last), excluded);
+    let range = |StoredRange { subnet, first, last, excluded, node_selector }| {
+        Some(Range::new(subnet, Some(first), Some(last), excluded)?.on_nodes(node_selector))
+    };
     let ranges =
         ranges.into_iter().map(range).collect::<Option<_>>().ok_or_else(|| D::Error::custom("an empty subnet"))?;
     let storage = match storage {
@@ -65,5 +78,5 @@ pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
         StoredStorage::PerAddress => Storage::PerAddress,
         StoredStorage::PoolOnly => Storage::PoolOnly,
     };
-    Ok(Network { name, network_name, ranges, storage, slice_length, sticky })
+    Ok(Network { name, network_name, ranges, storage, slice_length, sticky, by_ordinal, detect_conflicts })
 }

@@ -111,7 +111,11 @@ impl Node {
     fn is_alive_here(&self, other: &OtherHolder, address: IpAddr) -> Result<Option<bool>, Error> {
         let sandbox =
             other.owner.as_ref().filter(|owner| owner.node == self.name).and_then(|owner| owner.sandbox.as_ref());
-        if other.holder.is_parked() || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone) {
+        let is_set_aside = other.owner.as_ref().is_some_and(|owner| owner.set_aside.is_some());
+        if other.holder.is_parked()
+            || is_set_aside
+            || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone)
+        {
             return Ok(Some(false));
         }
         let has_it =

@@ -7,6 +7,7 @@ use std::time::Duration;
 use braid_cluster::EventKind;
 use braid_host::sandbox::{Liveness, SandboxIdentity};
 use futures::future::join_all;
+use jiff::Timestamp;
 use tracing::Instrument;
 
 use super::Round;
@@ -27,16 +28,18 @@ pub(super) enum Cause {
     /// The reservation outlived the node's disk, came back with a restore of etcd, or was written after its ADD had
     /// been given up.
     NoRecord,
+    SetAsideOver,
 }
 
 impl Cause {
-    pub(super) const ALL: [Self; 3] = [Self::Queued, Self::SandboxGone, Self::NoRecord];
+    pub(super) const ALL: [Self; 4] = [Self::Queued, Self::SandboxGone, Self::NoRecord, Self::SetAsideOver];
 
     pub(super) fn labels(self) -> [(&'static str, &'static str); 1] {
         let reason = match self {
             Self::Queued => "queued",
             Self::SandboxGone => "sandbox-gone",
             Self::NoRecord => "no-record",
+            Self::SetAsideOver => "set-aside-over",
         };
         [("reason", reason)]
     }
@@ -48,6 +51,7 @@ impl fmt::Display for Cause {
             Self::Queued => "its DEL was queued",
             Self::SandboxGone => "its sandbox is gone",
             Self::NoRecord => "its sandbox is gone, and the node had no record of it",
+            Self::SetAsideOver => "it was set aside for a foreign host, and that time is over",
         })
     }
 }
@@ -72,8 +76,9 @@ impl Node {
     pub(super) async fn collect_garbage(&self, owned: &[Owned], lock_timeout: Duration) -> Result<usize, Error> {
         let records: Vec<_> = self.records.all()?.into_iter().flatten().collect();
         let recorded = records.iter().filter_map(|record| Some(Garbage::Record(record, self.cause(record)?)));
-        let unrecorded = owned.iter().filter(|(_, owner)| {
-            !records.iter().any(|record| record.holder.is(&owner.holder)) && self.is_gone(owner.sandbox.as_ref())
+        let unrecorded = owned.iter().filter(|(_, owner)| match &owner.set_aside {
+            Some(set_aside) => set_aside.until <= Timestamp::now(),
+            None => !records.iter().any(|it| it.holder.is(&owner.holder)) && self.is_gone(owner.sandbox.as_ref()),
         });
         let mut garbage: Vec<_> = recorded.chain(unrecorded.map(Garbage::Reservation)).collect();
         garbage.sort_by(|a, b| a.holder().id.cmp(&b.holder().id));
@@ -107,7 +112,10 @@ impl Node {
         for each in garbage {
             let (network, pod_uid, cause) = match each {
                 Garbage::Record(record, cause) => (&record.network.name, &record.pod_uid, *cause),
-                Garbage::Reservation((_, owner)) => (&owner.network, &owner.pod_uid, Cause::NoRecord),
+                Garbage::Reservation((_, owner)) => {
+                    let cause = if owner.set_aside.is_some() { Cause::SetAsideOver } else { Cause::NoRecord };
+                    (&owner.network, &owner.pod_uid, cause)
+                }
             };
             let (holder, span) = (each.holder(), span(each.holder(), network));
             let released = self.release_garbage(each, network).instrument(span.clone()).await;
@@ -137,6 +145,7 @@ impl Node {
             (None, Garbage::Reservation((address, owner))) => {
                 let owner = owner.in_mode(owner.mode.unmirrored());
                 let released = self.store.release(&owner, *address, None, self.store.disposal(&owner).await?).await?;
+                self.pools.note_release(&owner.pool, *address, released == Released::Freed);
                 self.records.remove(&owner.holder, network)?;
                 Ok(Vec::from_iter((released != Released::NotHeld).then_some(*address)))
             }

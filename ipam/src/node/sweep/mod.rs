@@ -13,6 +13,7 @@ mod departures;
 mod entries;
 mod garbage;
 mod interface;
+mod node_labels;
 mod trust;
 
 use std::collections::HashSet;
@@ -21,7 +22,6 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use braid_cluster::{EventKind, PodRef};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -32,7 +32,6 @@ use self::audit::Depth;
 use self::garbage::Cause;
 use super::Node;
 use super::record::Record;
-use crate::names::pod_name;
 use crate::store::ownership;
 use crate::{Error, Network, Storage, lock};
 
@@ -62,6 +61,8 @@ pub(super) struct State {
     audit_seconds: AtomicU64,
     /// The sandboxes and addresses of the conflicts that the last audit left open.
     open_conflicts: Mutex<HashSet<(String, IpAddr)>>,
+    /// The sandboxes and addresses whose ranges no longer applied to the node at the last audit.
+    misplaced: Mutex<HashSet<(String, IpAddr)>>,
     interrupted: Notify,
     metrics: Metrics,
 }
@@ -74,11 +75,12 @@ struct Metrics {
     lost: Counter,
     failures: Counter,
     unfilled: Gauge,
+    misplaced: Gauge,
 }
 
 impl State {
     pub(super) fn register(&self, registry: &mut Registry) {
-        let Metrics { reclaimed, adopted, repaired, lost, failures, unfilled } = &self.metrics;
+        let Metrics { reclaimed, adopted, repaired, lost, failures, unfilled, misplaced } = &self.metrics;
         // A series that starts at 1 shows no increase.
         Cause::ALL.iter().for_each(|cause| _ = reclaimed.get_or_create(&cause.labels()));
         registry.register("reclaimed", "Addresses that the sweep released, by reason", reclaimed.clone());
@@ -94,6 +96,11 @@ impl State {
             "unfilled_attachments",
             "Attachments that lack the pool entries which they should have",
             unfilled.clone(),
+        );
+        registry.register(
+            "misplaced_addresses",
+            "Addresses of live sandboxes from a range whose nodeSelector no longer matches this node",
+            misplaced.clone(),
         );
     }
 
@@ -176,6 +183,7 @@ impl Node {
                 if is_due(audited, self.sweep.audit_period()) {
                     (checked, audited) = (now.0, now.0);
                     outcome = self.audit_and_collect(Depth::Reservations, Duration::ZERO).await.and(outcome);
+                    outcome = self.audit_node_labels().await.and(outcome);
                     self.pace_audits().await?;
                 }
                 if is_full && !outcome.as_ref().is_err_and(Error::is_transient) {
@@ -216,13 +224,6 @@ impl Node {
         }
         *failing = outcome.is_err();
         self.sweep.metrics.failures.inc_by(u64::from(*failing));
-    }
-
-    async fn publish(&self, podref: &str, uid: &str, kind: EventKind, reason: &str, message: &str) {
-        if let Some((namespace, name)) = pod_name(podref) {
-            let pod = PodRef { namespace: namespace.to_owned(), name: name.to_owned(), uid: uid.to_owned() };
-            self.events.publish(&pod, kind, reason, message).await;
-        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The keys of the `ipam` object as they are written, and their merge with the flat file.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -27,6 +28,11 @@ pub struct Keys {
     pub(super) storage: String,
     pub(super) sticky: Option<bool>,
     pub(super) reserve_requested_ips: Option<bool>,
+    pub(super) by_ordinal: bool,
+    pub(super) detect_conflicts: Option<bool>,
+    /// It has no effect here, and is read only to say so.
+    #[serde(rename = "nodeSelector")]
+    pub(super) node_selector: Option<serde::de::IgnoredAny>,
     pub kubernetes: KubernetesKeys,
     pub configuration_path: String,
     pub log_level: String,
@@ -45,6 +51,8 @@ pub(super) struct RangeKeys {
     #[serde(deserialize_with = "ip::optional_addr")]
     pub(super) range_end: Option<IpAddr>,
     pub(super) exclude: Vec<String>,
+    #[serde(rename = "nodeSelector")]
+    pub(super) node_selector: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -74,6 +82,7 @@ impl Keys {
         // A default for the whole cluster must not break the networks that cannot use it.
         if self.enable_overlapping_ranges != Some(false) {
             fill!(storage);
+            self.detect_conflicts = self.detect_conflicts.or(file.detect_conflicts);
             self.sticky = self.sticky.or(file.sticky.filter(|_| self.node_slice_size.is_empty()));
         }
     }

@@ -52,6 +52,10 @@ pub struct Network {
     pub slice_length: Option<u8>,
     /// Whether the pods of a StatefulSet keep their addresses.
     pub sticky: bool,
+    /// Whether a StatefulSet's replica N gets the address at position N of each range.
+    pub by_ordinal: bool,
+    /// Whether an address is probed for on the link before it is used.
+    pub detect_conflicts: bool,
 }
 
 impl Network {
@@ -83,6 +87,11 @@ impl Network {
             subnet: range.subnet(),
         };
         self.ranges.iter().map(pool).collect()
+    }
+
+    /// Whether any range applies to only some nodes.
+    pub fn selects_nodes(&self) -> bool {
+        self.ranges.iter().any(|range| !range.node_selector().is_empty())
     }
 
     /// The name of the NodeSlicePool.
@@ -162,6 +171,15 @@ impl Keys {
         if sticky && slice_length.is_some() {
             return Err(Error::config("ipam.sticky cannot move an address between the slices of ipam.node_slice_size"));
         }
+        if self.by_ordinal && slice_length.is_some() {
+            return Err(Error::config(
+                "ipam.by_ordinal gives a replica one address on any node, which ipam.node_slice_size forbids; remove one",
+            ));
+        }
+        let detect_conflicts = self.detect_conflicts.unwrap_or_default();
+        if detect_conflicts && storage == Storage::PoolOnly {
+            return Err(needs_reservations("detect_conflicts"));
+        }
         Ok(Network {
             name: name.to_owned(),
             network_name: self.network_name.clone(),
@@ -169,6 +187,8 @@ impl Keys {
             storage,
             slice_length,
             sticky,
+            by_ordinal: self.by_ordinal,
+            detect_conflicts,
         })
     }
 
@@ -188,6 +208,7 @@ impl Keys {
             range_start: lenient::addr(&self.range_start).ok(),
             range_end: lenient::addr(&self.range_end).ok(),
             exclude: self.exclude.clone(),
+            ..Default::default()
         };
         let top = (!self.range.is_empty()).then(|| range("ipam", &top, &gateways));
         let listed =
@@ -241,6 +262,9 @@ impl Keys {
         }
         if self.range.is_empty() && !self.exclude.is_empty() {
             findings.push(Finding::warning("ipam.exclude applies to ipam.range alone; move it into ipam.ipRanges"));
+        }
+        if self.node_selector.is_some() {
+            findings.push(Finding::warning("ipam.nodeSelector is ignored; move it into an element of ipam.ipRanges"));
         }
         findings
     }
@@ -299,7 +323,8 @@ fn range(path: &str, keys: &keys::RangeKeys, gateways: &[IpNet]) -> Result<Range
     for (n, text) in keys.exclude.iter().enumerate() {
         excluded.push(exclusion(text).map_err(|error| error.within(format_args!("{path}.exclude[{n}]")))?);
     }
-    Range::new(subnet, start, end, excluded).ok_or_else(|| {
+    let range = Range::new(subnet, start, end, excluded).map(|range| range.on_nodes(keys.node_selector.clone()));
+    range.ok_or_else(|| {
         here(Error::config(format!("{subnet} has no address between its first and its last; use a shorter prefix")))
     })
 }

@@ -1,5 +1,6 @@
 //! Which addresses a range may issue.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -14,6 +15,7 @@ pub struct Range {
     first: IpAddr,
     last: IpAddr,
     excluded: Vec<IpNet>,
+    node_selector: BTreeMap<String, String>,
 }
 
 impl Range {
@@ -25,7 +27,36 @@ impl Range {
         let (lowest, highest) = usable(subnet)?;
         let first = start.map(number).filter(|n| (lowest..=highest).contains(n)).unwrap_or(lowest);
         let last = end.map(number).filter(|n| (first..=highest).contains(n)).unwrap_or(highest);
-        Some(Self { subnet, first: address(first), last: address(last), excluded })
+        Some(Self { subnet, first: address(first), last: address(last), excluded, node_selector: BTreeMap::new() })
+    }
+
+    /// The same range, for only the nodes that have all of these labels.
+    pub fn on_nodes(self, node_selector: BTreeMap<String, String>) -> Self {
+        Self { node_selector, ..self }
+    }
+
+    /// Empty if the range applies to every node.
+    pub fn node_selector(&self) -> &BTreeMap<String, String> {
+        &self.node_selector
+    }
+
+    /// The selector as `kubectl get nodes -l` takes it.
+    pub fn node_selector_text(&self) -> String {
+        Vec::from_iter(self.node_selector.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
+    }
+
+    /// Whether the range applies to a node, whose labels `label` looks up.
+    pub fn applies_to<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.node_selector.iter().all(|(key, value)| label(key) == Some(value))
+    }
+
+    /// The address at this position among those that the range issues, counted from 0.
+    pub fn nth(&self, mut position: u128) -> Option<IpAddr> {
+        self.free_runs(&[]).find_map(|(first, last)| {
+            let found = (position <= last - first).then(|| address(first + position));
+            position = position.saturating_sub(last - first + 1);
+            found
+        })
     }
 
     /// All of a subnet, for a pool whose network is no longer defined.
@@ -203,6 +234,7 @@ mod tests {
                 return Ok(());
             };
             prop_assert_eq!(range.capacity(), issued.len() as u128);
+            prop_assert_eq!((0..size).map_while(|n| range.nth(n)).collect::<Vec<_>>(), issued.clone());
             prop_assert_eq!((0..size).map(at).filter(|&a| range.issues(a)).collect::<Vec<_>>(), issued.clone());
             let free: Vec<_> = issued.into_iter().filter(|&a| !taken.contains(a)).collect();
             prop_assert_eq!(range.count_held([&taken]), range.capacity() - free.len() as u128);

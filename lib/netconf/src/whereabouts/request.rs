@@ -48,6 +48,9 @@ impl Request {
             ips.push(IpConfig { interface: None, address, gateway: fixed.gateway });
         }
         let mut wanted = vec![None; network.ranges.len()];
+        if network.by_ordinal && !requested(config, args)?.is_empty() {
+            return Err(Error::config("the pod's \"ips\" and ipam.by_ordinal each choose its address; remove one"));
+        }
         if keys.reserve_requested_ips == Some(true) {
             wanted = place_in_ranges(network, &requested(config, args)?)?;
         } else {

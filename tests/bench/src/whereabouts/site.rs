@@ -51,11 +51,11 @@ pub(super) struct Site<'a> {
     pub(super) api: &'a ApiServer,
     namespace: String,
     storage: Storage,
-    config: Value,
+    pub(super) config: Value,
 }
 
 pub(super) struct Node<'a> {
-    host: Host,
+    pub(super) host: Host,
     name: String,
     side: Side<'a>,
     call: Cni,
