@@ -106,6 +106,28 @@ fn a_pod_that_started_with_the_key_gets_the_primarys_default_routes_when_the_net
 }
 
 #[test]
+fn check_names_a_route_a_table_or_a_rule_that_has_gone() {
+    let node = Node::new();
+    let _daemon = node.daemon(&json!({"clusterRoutes": "10.200.0.0/16", "cniVersion": "1.0.0"}));
+    node.network("a", &lan(&node, 1, true, false));
+    let pod = node.pod("p", "a");
+    pod.start();
+    // Neither is Multus's to route.
+    pod.sandbox.sh("ip address add fd01:1::99/64 dev net1 nodad; ip route add 198.51.100.0/24 dev net1");
+    pod.cni.must("CHECK");
+    let table = 10_000 + pod.sandbox.ip("link show net1")[0]["ifindex"].as_u64().unwrap();
+    for (script, missing) in [
+        ("ip route del 10.200.0.0/16".to_owned(), "the route to 10.200.0.0/16".to_owned()),
+        (format!("ip -6 route flush table {table}"), format!("table {table} for fd01:1::2")),
+        ("ip rule del from 192.168.1.2".to_owned(), format!("the rule from 192.168.1.2 to table {table}")),
+    ] {
+        pod.sandbox.sh(&script);
+        let error = pod.cni.must_fail("CHECK");
+        assert!(error.msg.contains(&missing) && error.msg.contains("keepClusterRoutes"), "{error:?}");
+    }
+}
+
+#[test]
 fn sbr_keeps_its_own_rules_and_a_network_attached_by_another_program_is_served_too() {
     let node = Node::new();
     node.host.install(&braid("sbr"));

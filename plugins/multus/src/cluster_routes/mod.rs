@@ -49,6 +49,29 @@ pub(crate) fn update_ranges(pod: &Netlink, primary: &Interface, ranges: &[IpNet]
     converge(pod, &routes, plan::is_range_route, &plan::range_routes(primary, ranges, &routes))
 }
 
+/// Names a rule, a table or a route that [`apply`] made and the pod no longer has.
+pub(crate) fn find_missing(pod: &Netlink, interfaces: &[Interface], ranges: &[IpNet]) -> Result<Option<String>> {
+    let (routes, rules) = (pod.all_routes()?, pod.rules()?);
+    for interface in plan::source_routed(interfaces, &rules) {
+        for (source, table) in plan::source_rules(interface) {
+            if !rules.iter().any(|rule| (rule.source, rule.table) == (Some(source), table)) {
+                return Ok(Some(format!("the rule from {} to table {table}", source.addr())));
+            }
+            // Single routes are not compared, since the pod may have added its own to the main table.
+            let is_for_source = |route: &Route| route.table == table && plan::is_of_family(route, source.addr());
+            if plan::source_table(interface, &routes).iter().any(is_for_source) && !routes.iter().any(is_for_source) {
+                return Ok(Some(format!("table {table} for {}", source.addr())));
+            }
+        }
+    }
+    let primary = interfaces.iter().find(|each| each.role == Role::Primary);
+    let wanted = primary.map(|primary| plan::range_routes(primary, ranges, &routes)).unwrap_or_default();
+    let is_present = |wanted: &Route| {
+        routes.iter().any(|route| plan::is_range_route(route) && route.destination == wanted.destination)
+    };
+    Ok(wanted.iter().find(|route| !is_present(route)).map(|route| format!("the route to {route}")))
+}
+
 /// Puts back the default routes that none of the remaining `interfaces` stands in the way of, and returns them.
 pub(crate) fn restore_default_routes(pod: &Netlink, interfaces: &[Interface]) -> Result<Vec<Route>> {
     let restored = plan::restored_default_routes(interfaces, &pod.all_routes()?);

@@ -149,7 +149,7 @@ fn defaults(routes: &[Route], table: u32) -> impl Iterator<Item = &Route> {
     routes.iter().filter(move |route| route.table == table && route.is_default())
 }
 
-fn is_of_family(route: &Route, family: IpAddr) -> bool {
+pub(super) fn is_of_family(route: &Route, family: IpAddr) -> bool {
     route.destination.addr().is_ipv4() == family.is_ipv4()
 }
 

@@ -113,6 +113,22 @@ impl Engine<'_> {
         cluster_routes::update_ranges(&netlink, primary, &ranges).map_err(kernel_error)
     }
 
+    /// CHECK of what [`Self::apply_cluster_routes`] made. Ranges that cannot be learnt now are not checked.
+    pub(super) fn check_cluster_routes(&self, delegates: &[Delegate]) -> Result<()> {
+        let Some(first) = delegates.iter().find(|each| has_key(each)) else { return Ok(()) };
+        let netlink = self.open_netns(&first.attachment.netns)?;
+        let mut interfaces = self.interfaces(&netlink, delegates)?;
+        // One that a router has advertised since the ADD never had a rule.
+        let results = delegates.iter().filter_map(|each| self.result_of(each));
+        let assigned: Vec<_> = results.flat_map(|result| result.ips).map(|ip| ip.address.addr()).collect();
+        interfaces.iter_mut().for_each(|each| each.addresses.retain(|address| assigned.contains(address)));
+        let ranges = self.cluster_ranges(Importance::Optional).unwrap_or_default();
+        match cluster_routes::find_missing(&netlink, &interfaces, &ranges).map_err(kernel_error)? {
+            Some(missing) => Err(Error::other(format!("{missing} is missing; recreate the pod")).within(KEY)),
+            None => Ok(()),
+        }
+    }
+
     fn cluster_ranges(&self, importance: Importance) -> Result<Vec<IpNet>> {
         let discover = || self.api.map_or(Ok(Vec::new()), |api| api.service_ranges(importance));
         ranges::resolve(self.settings, || discover().map_err(|error| error.within(KEY)))
