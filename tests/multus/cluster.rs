@@ -2,6 +2,7 @@
 
 mod device_plugin;
 mod devices;
+mod repair;
 mod scenarios;
 mod stream;
 mod teardown;

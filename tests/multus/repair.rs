@@ -94,6 +94,22 @@ impl Site {
         server.wait_for_log("IP range");
         server
     }
+
+    /// A real Kea, which lends 192.0.2.100 for six seconds. dnsmasq grants no lease this short.
+    fn short_lease_server(&self) -> Daemon {
+        let config = json!({"Dhcp4": {"interfaces-config": {"interfaces": ["lan0"]}, "valid-lifetime": 6,
+            "lease-database": {"type": "memfile", "persist": false},
+            "subnet4": [{"id": 1, "subnet": "192.0.2.0/24", "pools": [{"pool": "192.0.2.100/32"}]}],
+            "loggers": [{"name": "kea-dhcp4", "severity": "INFO", "output_options": [{"output": "stderr"}]}]}});
+        self.host.write("/etc/kea/kea-dhcp4.conf", config.to_string());
+        self.host.sh("mkdir -p -m 750 /run/kea /var/lib/kea");
+        wait_until("a carrier", || self.router.ip("link show lan0")[0]["operstate"] == "UP");
+        let mut kea = self.router.command(tool("kea-dhcp4"));
+        kea.args(["-c", "/etc/kea/kea-dhcp4.conf"]).env("KEA_LOCKFILE_DIR", "none");
+        let server = Daemon::start(kea);
+        server.wait_for_log("DHCP4_STARTED");
+        server
+    }
 }
 
 fn host_local() -> Value {
@@ -219,18 +235,7 @@ fn a_dhcp_lease_outlasts_the_parent_and_its_daemon_and_goes_on_being_renewed() {
 #[test]
 fn a_lease_that_ran_out_meanwhile_is_used_only_once_the_server_grants_it_again() {
     let site = Site::new();
-    // dnsmasq grants no lease this short.
-    let config = json!({"Dhcp4": {"interfaces-config": {"interfaces": ["lan0"]}, "valid-lifetime": 6,
-        "lease-database": {"type": "memfile", "persist": false},
-        "subnet4": [{"id": 1, "subnet": "192.0.2.0/24", "pools": [{"pool": "192.0.2.100/32"}]}],
-        "loggers": [{"name": "kea-dhcp4", "severity": "INFO", "output_options": [{"output": "stderr"}]}]}});
-    site.host.write("/etc/kea/kea-dhcp4.conf", config.to_string());
-    site.host.sh("mkdir -p -m 750 /run/kea /var/lib/kea");
-    wait_until("a carrier", || site.router.ip("link show lan0")[0]["operstate"] == "UP");
-    let mut kea = site.router.command(tool("kea-dhcp4"));
-    kea.args(["-c", "/etc/kea/kea-dhcp4.conf"]).env("KEA_LOCKFILE_DIR", "none");
-    let (_daemon, _dhcp, mut server) = (site.daemon(&json!({})), site.dhcp_daemon(), Daemon::start(kea));
-    server.wait_for_log("DHCP4_STARTED");
+    let (_daemon, _dhcp, mut server) = (site.daemon(&json!({})), site.dhcp_daemon(), site.short_lease_server());
     site.lan("lan", json!({"type": "dhcp"}), &[]);
     let pod = site.started("p", "lan");
 
@@ -293,6 +298,22 @@ fn an_interface_that_was_taken_over_or_removed_is_left_alone() {
     assert_eq!((dpdk.sandbox.links(), annotation(&dpdk)), (vec!["eth0".into()], None));
     [vm, unseen_vm, dpdk, plain].iter().for_each(|pod| pod.cni.del());
     site.wait_for_counts(0, 1);
+}
+
+#[test]
+fn an_interface_that_was_removed_under_another_mac_does_not_return_with_its_parent() {
+    let site = Site::new();
+    let _daemon = site.daemon(&json!({}));
+    site.lan("lan", host_local(), &[]);
+    let [removed, plain] = ["removed", "plain"].map(|name| site.started(name, "lan"));
+    removed.sandbox.sh("ip link set net1 address 02:00:00:00:00:77; ip link delete net1");
+    let record = || site.host.read(&format!("{STATE}/results/lan-{}-net1", removed.id)).unwrap();
+    wait_until("the daemon to notice", || !record().contains("parentIndex"));
+    site.delete_parent();
+    site.make_parent();
+    site.wait_for_counts(0, 1);
+    assert_reaches_router(&plain);
+    assert_eq!(removed.sandbox.links(), ["eth0"]);
 }
 
 #[test]
@@ -375,28 +396,105 @@ fn with_repair_off_a_broken_interface_is_only_reported() {
     assert_reaches_router(&pod);
 }
 
+/// Waits until the node and the pod each reach the other's address of every pair.
+fn wait_for_node_access(site: &Site, pod: &Pod, pairs: &[(&str, &str)]) {
+    for (of_node, of_pod) in pairs {
+        wait_until(&format!("the node to reach {of_pod}"), || {
+            site.host.try_sh(&format!("ping -c1 -W1 {of_pod}")).is_ok()
+        });
+        wait_until(&format!("the pod to reach {of_node}"), || {
+            pod.sandbox.try_sh(&format!("ping -c1 -W1 {of_node}")).is_ok()
+        });
+    }
+}
+
 #[test]
-fn node_access_returns_once_the_parent_has_its_address_again() {
+fn node_access_beside_cluster_routes_outlasts_a_repair_and_follows_the_parents_addresses() {
     let site = Site::new();
-    let _daemon = site.daemon(&json!({}));
-    // The nodes of these tests share a routing table, so this one has a subnet of its own.
-    let ipam = json!({"type": "host-local", "subnet": "203.0.113.0/24", "rangeStart": "203.0.113.10"});
-    let macvlan =
-        json!({"cniVersion": "1.0.0", "type": "macvlan", "master": site.parent, "nodeAccess": true, "ipam": ipam});
+    let keys = json!({"serviceCIDR": "10.43.0.0/24", "clusterCIDR": "10.42.0.0/16"});
+    let mut daemon = site.daemon(&keys);
+    // The nodes of these tests share a routing table, so this one has subnets of its own.
+    let pairs = [("203.0.113.2", "203.0.113.10"), ("2001:db8:1::2", "2001:db8:1::10")];
+    let ranges = json!([[{"subnet": "203.0.113.0/24", "rangeStart": pairs[0].1}],
+        [{"subnet": "2001:db8:1::/64", "rangeStart": pairs[1].1}]]);
+    let ipam = json!({"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]});
+    let macvlan = json!({"cniVersion": "0.3.1", "type": "macvlan", "master": site.parent, "nodeAccess": true,
+        "keepClusterRoutes": true, "ipam": ipam});
     site.network("lan", &macvlan);
-    let add_address = || site.host.sh(&format!("ip address add 203.0.113.2/24 dev {}", site.parent));
-    add_address();
+    let on_parent = |script: &str| site.host.sh(&script.replace("PARENT", &site.parent));
+    let add_addresses = "ip address add 203.0.113.2/24 dev PARENT; ip address add 2001:db8:1::2/64 dev PARENT";
+    on_parent(add_addresses);
     let pod = site.started("p", "lan");
+    let before = kernel_state(&pod);
 
     site.delete_parent();
     site.make_parent();
-    pod.wait_for_event("InterfaceBroken");
-    wait_for("the annotation", || annotation(&pod));
-    add_address();
     site.wait_for_counts(0, 1);
     site.host.sh("ping -c1 -w10 203.0.113.10");
-    pod.sandbox.sh("ping -c1 -w10 203.0.113.2");
+    on_parent(add_addresses);
+    wait_for_node_access(&site, &pod, &pairs);
+    let without_link_local = |state: &str| state.lines().filter(|line| !line.contains("169.254.")).collect::<String>();
+    assert_eq!(without_link_local(&kernel_state(&pod)), without_link_local(&before));
+
+    // What a network manager does when it applies its config again.
+    let index = pod.sandbox.ip("link show net1")[0]["ifindex"].take();
+    daemon.terminate();
+    on_parent(&format!("ip address flush dev PARENT scope global; {add_addresses}"));
+    assert_eq!(site.host.sh("ip route show 203.0.113.10"), "");
+    let _daemon = site.daemon(&keys);
+    wait_for_node_access(&site, &pod, &pairs);
+    pod.sandbox.sh("ip link set net1 address 02:00:00:00:00:77");
+    wait_for_node_access(&site, &pod, &pairs);
+    assert_eq!(pod.sandbox.ip("link show net1")[0]["ifindex"], index, "the interface was not made again");
+
+    site.host.sh("mv /opt/cni/bin/macvlan /run/; ip route del 203.0.113.10");
+    pod.wait_for_event("Warning InterfaceBroken: nodeAccess on net1 of network");
+    site.host.sh("mv /run/macvlan /opt/cni/bin/");
+    wait_for_node_access(&site, &pod, &pairs);
     pod.cni.del();
     assert_eq!(site.host.sh("ip route show 203.0.113.10"), "");
     site.assert_clean();
+}
+
+#[test]
+fn node_access_goes_and_returns_with_a_dhcp_lease() {
+    let site = Site::new();
+    let (_daemon, _dhcp, mut server) = (site.daemon(&json!({})), site.dhcp_daemon(), site.short_lease_server());
+    site.host.sh(&format!("ip address add 192.0.2.2/24 dev {}", site.parent));
+    let ipam = json!({"type": "dhcp"});
+    let macvlan =
+        json!({"cniVersion": "1.0.0", "type": "macvlan", "master": site.parent, "nodeAccess": true, "ipam": ipam});
+    site.network("lan", &macvlan);
+    let (pod, pairs) = (site.started("p", "lan"), [("192.0.2.2", "192.0.2.100")]);
+    wait_for_node_access(&site, &pod, &pairs);
+
+    server.signal(Signal::SIGSTOP);
+    // The address's next holder may be another host.
+    wait_until("the node's route to go", || site.host.sh("ip route show 192.0.2.100").is_empty());
+    assert_eq!(pod.sandbox.addresses("net1"), [""; 0]);
+    server.signal(Signal::SIGCONT);
+    wait_for_node_access(&site, &pod, &pairs);
+}
+
+#[test]
+fn a_chain_with_a_second_ipam_is_reported_with_the_way_out_and_no_plugin_runs() {
+    let site = Site::new();
+    let _daemon = site.daemon(&json!({}));
+    let mut second = site.stand_in("second");
+    second["ipam"] = host_local();
+    site.lan("lan", host_local(), &[second]);
+    let pod = site.started("p", "lan");
+    let before = (site.history(), site.leases());
+    site.delete_parent();
+    pod.wait_for_event("the chained plugin \"second\" has an IPAM of its own, so delete the pod");
+    // Its repair shows that the daemon has seen the parent return.
+    site.make_parent();
+    site.lan("plain", json!({}), &[]);
+    let plain = site.started("plain", "plain");
+    site.delete_parent();
+    site.make_parent();
+    site.wait_for_counts(1, 1);
+    plain.cni.del();
+    assert_eq!((site.history(), site.leases()), before);
+    assert_eq!(pod.sandbox.links(), ["eth0"]);
 }

@@ -167,9 +167,76 @@ fn access_outlasts_a_new_mac_from_tuning_sbr_and_a_loss_of_carrier() {
 pub fn node_access_follows_a_pods_link_into_a_vrf() {
     let node = Node::new();
     let pod = node.pod("pod");
-    let (_, result) = attach(&pod, &network("macvlan", 9));
+    let (call, result) = attach(&pod, &network("macvlan", 9));
     chain(&pod, &result, &config("vrf", json!({"vrfname": "red"})));
     POD.iter().for_each(|address| node.host.reaches(address));
+    node.host.sh("ip address flush dev eth1");
+    restore(&call, &result);
+    POD.iter().for_each(|address| node.host.reaches(address));
+}
+
+/// The call that Multus's daemon makes when it sees a change.
+fn restore(call: &Cni, result: &Value) {
+    let link = json!({"name": "net1", "sandbox": result["interfaces"][0]["sandbox"]});
+    let bare = json!({"cniVersion": result["cniVersion"], "interfaces": [link]});
+    call.clone().with("restoreNodeAccess", true).with("ipam", json!({})).with("prevResult", bare).must("CHECK");
+}
+
+#[test]
+fn a_restore_mends_each_loss_and_follows_the_parent_to_another_address() {
+    let node = Node::new();
+    let pod = node.pod("pod");
+    let (call, result) = attach(&pod, &network("macvlan", 9));
+    let child = &shared_links(&node.host)[0];
+    for (on_node, in_pod) in [
+        ("ip address del 192.168.50.2/24 dev eth1; ip address add 192.168.50.2/24 dev eth1", ""),
+        (&format!("ip link set {child} down"), ""),
+        (&format!("ip link del {child}"), ""),
+        ("", "ip -4 address flush dev net1; ip address add 192.168.50.9/24 dev net1"),
+    ] {
+        node.host.sh(on_node);
+        pod.sh(in_pod);
+        call.must_fail("CHECK");
+        restore(&call, &result);
+        call.must("CHECK");
+        assert_connected(&node.host, &pod, POD);
+    }
+
+    // The node's old address passes to another host.
+    node.host.sh("ip -4 address flush dev eth1; ip address add 192.168.50.4/24 dev eth1");
+    node.lan.sh("ip address add 192.168.50.2/24 dev eth0");
+    restore(&call, &result);
+    assert_eq!(pod.source_seen_by("192.168.50.4:80", &node.host, 80), POD[0]);
+    assert_eq!(pod.source_seen_by("192.168.50.2:80", &node.lan, 80), POD[0]);
+    call.del();
+    assert_nothing_is_left(&node.host);
+}
+
+#[test]
+fn a_restore_finds_the_routes_that_sbr_has_moved() {
+    let node = Node::new();
+    let pod = node.pod("pod");
+    let addresses = json!([{"address": "10.7.0.9/24", "gateway": "10.7.0.1"}]);
+    let ipam = json!({"type": "static", "addresses": addresses, "routes": [{"dst": "192.168.50.0/24"}]});
+    let (call, result) = attach(&pod, &merged(network("macvlan", 9), json!({"ipam": ipam})));
+    chain(&pod, &result, &config("sbr", json!({})));
+    node.host.sh("ip -4 address flush dev eth1");
+    restore(&call, &result);
+    assert!(node.host.source_seen_by("10.7.0.9:80", &pod, 80).starts_with("169.254."));
+    node.host.sh("ip address add 192.168.50.2/24 dev eth1");
+    restore(&call, &result);
+    assert_eq!(node.host.source_seen_by("10.7.0.9:80", &pod, 80), NODE[0]);
+}
+
+#[test]
+fn a_restore_leaves_an_address_that_the_pod_has_lost_to_its_next_holder() {
+    let node = Node::new();
+    let (first, next) = (node.pod("first"), node.pod("next"));
+    let (call, result) = attach(&first, &network("macvlan", 9));
+    first.sh("ip address flush dev net1 scope global");
+    attach(&next, &network("macvlan", 9));
+    restore(&call, &result);
+    assert_connected(&node.host, &next, POD);
 }
 
 #[test]

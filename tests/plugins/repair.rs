@@ -56,6 +56,13 @@ pub fn multus_repairs_an_ipvlan_with_vlan_id_and_node_access_and_a_vlan_in_a_vrf
     assert_ne!(mac("net1"), ipvlans_mac, "it has its new parent's");
     // This compares the links with the cached results.
     call.must("CHECK");
+    // An ipvlan's MAC follows its parent's, which empties the neighbour tables at both ends.
+    node.host.sh("ip link set eth1 address 02:00:00:00:00:42");
+    assert_eq!(mac("net1"), "02:00:00:00:00:42");
+    wait_until("the node's new entry", || {
+        node.host.sh("ip neighbour show 10.7.0.9").contains("02:00:00:00:00:42 PERM")
+    });
+    node.host.reaches("10.7.0.9");
     call.del();
     crate::node_access::assert_nothing_is_left(&node.host);
 }

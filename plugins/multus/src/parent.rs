@@ -32,8 +32,9 @@ pub(crate) struct ParentRecord {
     pub(crate) parent_index: u32,
     /// The name of the link that a repair waits for: the parent, or the one that carries it if `vlanId` made the parent.
     pub(crate) master: String,
-    /// With `nodeAccess`, how many addresses the master had. The plugin picks the node's address from among them.
-    pub(crate) master_addresses: usize,
+    /// Whether its network has `nodeAccess`.
+    #[serde(default)]
+    pub(crate) node_access: bool,
     pub(crate) state: State,
     /// For a sandbox whose own record lacks it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -68,6 +69,11 @@ impl ParentRecord {
             }
             LinkEvent::Changed(_) => false,
         }
+    }
+
+    /// Whether `link` may be this one under another MAC. The first extra link of every pod on a parent passes for it.
+    pub(crate) fn resembles(&self, link: &Link) -> bool {
+        (link.index, link.parent) == (self.index, Some(self.parent_index))
     }
 }
 
@@ -125,7 +131,7 @@ mod tests {
             ("repairing", State::Repairing),
         ] {
             let stored = json!({"containerID": "c", "ifname": "net1", "index": 3, "mac": "02:00:00:00:00:01",
-                "parentIndex": 7, "master": "eth1", "masterAddresses": 1, "state": text});
+                "parentIndex": 7, "master": "eth1", "nodeAccess": true, "state": text});
             let record: ParentRecord = serde_json::from_value(stored.clone()).unwrap();
             assert_eq!((record.state, json!(record)), (state, stored));
         }

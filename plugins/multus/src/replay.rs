@@ -29,6 +29,11 @@ pub(crate) fn has_node_access(network: &Network) -> bool {
         .is_some_and(|(plugin, _)| json::get(&plugin.config, "nodeAccess") == Some(&Value::Bool(true)))
 }
 
+/// A chained plugin with an IPAM of its own, whose DEL and ADD would release and allocate. It rules a replay out.
+pub(crate) fn chained_with_ipam(network: &Network) -> Option<&PluginConfig> {
+    child_plugins(network)?.1.iter().find(|plugin| ipam_type(&plugin.config).is_some())
+}
+
 pub(crate) struct Replay {
     /// For its name and version.
     pub(crate) network: Network,
@@ -48,9 +53,6 @@ impl Replay {
     pub(crate) fn new(delegate: &Delegate, cached: Cached, parent: &ParentRecord) -> Result<Self> {
         let Cached { network, attachment, result } = cached;
         let (original, chained) = child_plugins(&network).ok_or_else(|| Error::config("no plugin makes the link"))?;
-        if let Some(second) = chained.iter().find(|plugin| ipam_type(&plugin.config).is_some()) {
-            return Err(Error::config(format!("the chained plugin {} has an IPAM of its own", second.kind)));
-        }
         let is_requested = |route: &&Route| {
             route.dst.prefix_len() == 0 && delegate.default_route.iter().flatten().any(|each| route.gw == Some(*each))
         };

@@ -3,7 +3,7 @@
 use braid_testkit::{Cluster, ClusterPod, NODES, in_parallel};
 use serde_json::{Value, json};
 
-use super::{apply_all, delete_pods_without_trace, devices, interfaces, macvlan, teardown};
+use super::{apply_all, delete_pods_without_trace, devices, interfaces, macvlan, repair, teardown};
 use crate::node::NETWORKS;
 
 const DROP_INS: [(&str, &str); 2] = [("primary", "eth0.arp_filter"), ("last", "eth0.arp_ignore")];
@@ -30,6 +30,7 @@ pub fn in_thick_mode(cluster: &Cluster) {
         default_route,
         drop_ins,
         hot_plug,
+        repair::follows_a_parent_and_its_address,
         devices::go_to_their_attachments,
         teardown::a_failed_add_is_cleaned_up_although_its_del_failed,
         teardown::a_del_that_says_not_found_is_repeated,

@@ -3,6 +3,7 @@
 mod config;
 mod limiter;
 mod metrics;
+mod node_access;
 mod pod_reconciler;
 mod queue;
 mod repair;

@@ -10,7 +10,7 @@ use braid_netlink::{LinkEvent, LinkMonitor, Netlink};
 
 use super::Daemon;
 use crate::deadline::Deadline;
-use crate::engine::repair::{Faults, INTERFACE_BROKEN, Master};
+use crate::engine::repair::{Faults, INTERFACE_BROKEN, is_master_up};
 use crate::parent::{ParentIndex, ParentRecord};
 use crate::pod::PodId;
 use crate::store::Store;
@@ -23,9 +23,8 @@ const VISIT_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 /// Between two looks while no event comes and no visit is due.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// For a master that is up to get its addresses back. No event tells of those, so they are polled for.
-const ADDRESS_TIMEOUT: Duration = Duration::from_secs(10);
-const ADDRESS_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Before a visit to the pods that may have lost a link of an unknown MAC. They are many, and other pods' DELs cause it.
+const DOUBTFUL_VISIT_DELAY: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const ANNOTATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,16 +47,11 @@ struct Sandbox {
     faults: Option<Faults>,
 }
 
-/// What the scheduling thread remembers from one look at the links to the next.
-#[derive(Default)]
-struct Observations {
-    parents: ParentIndex,
-    /// Since when each master has been up without its addresses.
-    unaddressed: HashMap<String, Instant>,
-}
-
 pub(super) fn start(daemon: &Arc<Daemon>, enabled: bool) -> std::io::Result<()> {
     let repairer = Arc::new(Repairer { daemon: Arc::clone(daemon), enabled, sandboxes: Mutex::default() });
+    if enabled {
+        super::node_access::start(daemon)?;
+    }
     std::thread::Builder::new().name("repair".into()).spawn(move || repairer.run()).map(drop)
 }
 
@@ -70,11 +64,10 @@ impl Repairer {
         if let Err(error) = std::thread::Builder::new().name("annotate".into()).spawn(move || annotating.annotate()) {
             tracing::error!("broken interfaces will not be listed on their pods: {error}");
         }
-        let (mut events, mut observations) = (vec![LinkEvent::Overflow], Observations::default());
+        let (mut events, mut parents) = (vec![LinkEvent::Overflow], ParentIndex::default());
         loop {
-            self.schedule(&mut observations, &events).unwrap_or_else(|error| tracing::warn!("{error}"));
-            let longest = if observations.unaddressed.is_empty() { LONGEST_PAUSE } else { ADDRESS_POLL_INTERVAL };
-            let pause = self.start_visits().min(longest);
+            self.schedule(&mut parents, &events).unwrap_or_else(|error| tracing::warn!("{error}"));
+            let pause = self.start_visits();
             std::thread::sleep(SHORTEST_PAUSE);
             events = monitor.as_ref().and_then(|monitor| monitor.wait(pause).ok()).unwrap_or_else(|| {
                 std::thread::sleep(pause);
@@ -91,29 +84,27 @@ impl Repairer {
     }
 
     /// Makes a visit due for each sandbox that `events` may concern, or whose parents have gone or returned.
-    fn schedule(&self, observations: &mut Observations, events: &[LinkEvent]) -> Result<()> {
-        observations.parents.refresh(&self.store().results())?;
-        let (node, earlier) = (Netlink::open()?, std::mem::take(&mut observations.unaddressed));
+    fn schedule(&self, parents: &mut ParentIndex, events: &[LinkEvent]) -> Result<()> {
+        let mut strangers: Vec<_> = events
+            .iter()
+            .filter_map(|event| if let LinkEvent::Removed(link) = event { Some(link) } else { None })
+            .collect();
+        // Before the refresh, which forgets the pods that have been deleted.
+        let macs: HashSet<_> = parents.records().map(|parent| parent.mac.as_str()).collect();
+        strangers.retain(|link| !macs.contains(link.mac.to_string().as_str()));
+        parents.refresh(&self.store().results())?;
+        let (node, now) = (Netlink::open()?, Instant::now());
         // Most pods share a few parents.
         let (mut names, mut masters) = (HashMap::new(), HashMap::new());
         let (mut orphans, mut affected) = (HashMap::<_, BTreeMap<_, _>>::new(), Vec::new());
-        for parent in observations.parents.records() {
+        for parent in parents.records() {
             let ParentRecord { container_id, ifname, parent_index, master, .. } = parent;
             let name = names.entry(*parent_index).or_insert_with(|| {
                 node.link_by_index(*parent_index).map(|link| link.map(|link| link.name)).map_err(Error::from)
             });
             let name = name.clone()?;
             if parent.is_broken() || name.is_none() {
-                let state =
-                    masters.entry((master, parent.master_addresses)).or_insert_with(|| Master::of(&node, parent));
-                let is_ready = match state.clone()? {
-                    Master::Unaddressed => {
-                        let since = earlier.get(master).copied().unwrap_or_else(Instant::now);
-                        observations.unaddressed.insert(master.clone(), since);
-                        since.elapsed() >= ADDRESS_TIMEOUT
-                    }
-                    state => state == Master::Ready,
-                };
+                let is_ready = masters.entry(master).or_insert_with(|| is_master_up(&node, parent)).clone()?;
                 orphans.entry(container_id).or_default().insert(ifname.clone(), is_ready);
             }
             let is_renamed = |event: &LinkEvent| {
@@ -121,12 +112,15 @@ impl Repairer {
                 is_parent && name.as_ref() != Some(master)
             };
             if !parent.is_broken() && events.iter().any(|event| parent.is_affected_by(event) || is_renamed(event)) {
-                affected.push(container_id);
+                affected.push((container_id, now));
+            } else if strangers.iter().any(|link| parent.resembles(link)) {
+                affected.push((container_id, now + DOUBTFUL_VISIT_DELAY));
             }
         }
         let mut sandboxes = self.sandboxes();
-        for container_id in affected {
-            sandboxes.entry(container_id.clone()).or_default().due = Some(Instant::now());
+        for (container_id, time) in affected {
+            let due = &mut sandboxes.entry(container_id.clone()).or_default().due;
+            *due = Some(due.map_or(time, |due| due.min(time)));
         }
         for container_id in orphans.keys() {
             sandboxes.entry((*container_id).clone()).or_default();

@@ -19,7 +19,8 @@ impl Engine<'_> {
         }
         let check =
             |each: &Delegate| self.runtime.check(&each.network, &each.attachment).map_err(|e| each.add_context(e));
-        record.delegates.iter().try_for_each(check)
+        record.delegates.iter().try_for_each(check)?;
+        self.check_cluster_routes(&record.delegates)
     }
 
     /// A failure makes the node unready, so the primary's answer decides. A default network that only cannot take new

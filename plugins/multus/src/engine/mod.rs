@@ -6,6 +6,7 @@ mod cluster_routes;
 mod del;
 mod external;
 mod hot_plug;
+pub(crate) mod node_access;
 pub(crate) mod repair;
 pub(crate) mod sweep;
 

@@ -38,22 +38,9 @@ pub(crate) struct Outcome {
     pub(crate) failed: bool,
 }
 
-/// How far the link that a repair waits for has come back.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Master {
-    /// One that is down may not be configured yet.
-    AbsentOrDown,
-    /// It has fewer addresses than before, and `nodeAccess` uses them.
-    Unaddressed,
-    Ready,
-}
-
-impl Master {
-    pub(crate) fn of(node: &Netlink, parent: &ParentRecord) -> Result<Self> {
-        let Some(link) = node.find_link(&parent.master)?.filter(|link| link.up) else { return Ok(Self::AbsentOrDown) };
-        let lacks_some = parent.master_addresses > 0 && count_addresses(node, &link)? < parent.master_addresses;
-        Ok(if lacks_some { Self::Unaddressed } else { Self::Ready })
-    }
+/// Whether the link that a repair waits for is back. One that is down may not be configured yet.
+pub(crate) fn is_master_up(node: &Netlink, parent: &ParentRecord) -> Result<bool> {
+    Ok(node.find_link(&parent.master)?.is_some_and(|link| link.up))
 }
 
 impl Engine<'_> {
@@ -85,13 +72,13 @@ impl Engine<'_> {
 
         let (mut faults, mut repairable) = (Faults { pod, ..Faults::default() }, Vec::new());
         for (delegate, parent) in self.broken_attachments(&node, &record)? {
-            let (remedy, can_repair) = match parent.state {
-                State::TakenOver => (format!("it had been taken over inside the pod, so {RESTART_POD}"), false),
+            let (remedy, can_repair) = match (parent.state, replay::chained_with_ipam(&delegate.network)) {
+                (State::TakenOver, _) => (format!("it had been taken over inside the pod, so {RESTART_POD}"), false),
                 _ if ready.is_none() => (format!("repair is turned off, so {RESTART_POD}"), false),
-                _ => (
-                    "it is repaired once that link is back and up".to_owned(),
-                    Master::of(&node, &parent)? != Master::AbsentOrDown,
-                ),
+                (_, Some(PluginConfig { kind, .. })) => {
+                    (format!("the chained plugin {} has an IPAM of its own, so {RESTART_POD}", quote(kind)), false)
+                }
+                _ => ("it is repaired once that link is back and up".to_owned(), is_master_up(&node, &parent)?),
             };
             let is_due = can_repair && ready.is_some_and(|ready| ready.contains(&parent.ifname));
             // Why the last try failed holds until this one has ended.
@@ -134,12 +121,7 @@ impl Engine<'_> {
         for delegate in record.delegates.iter().filter(has_parent) {
             let (netns, known) = (&delegate.attachment.netns, parent::get(&self.runtime.cache, delegate));
             let identity = record.identity.as_ref().or(known.as_ref().and_then(|parent| parent.sandbox.as_ref()));
-            // Without a result, its ADD was cut short.
-            if self.result_of(delegate).is_none() || !self.is_alive(netns) {
-                continue;
-            }
-            // The namespace's path may have passed to another since a reboot.
-            if identity.is_some_and(|sandbox| sandbox.liveness(self.host) == Liveness::Gone) {
+            if !self.is_running(delegate, identity) {
                 continue;
             }
             let pod = self.open_netns(netns)?;
@@ -156,6 +138,14 @@ impl Engine<'_> {
             broken.extend(is_broken.then_some((delegate, parent)));
         }
         Ok(broken)
+    }
+
+    /// Whether the attachment's ADD ended, and its sandbox still exists.
+    pub(super) fn is_running(&self, delegate: &Delegate, identity: Option<&SandboxIdentity>) -> bool {
+        // The namespace's path may have passed to another since a reboot.
+        self.result_of(delegate).is_some()
+            && self.is_alive(&delegate.attachment.netns)
+            && identity.is_none_or(|sandbox| sandbox.liveness(self.host) != Liveness::Gone)
     }
 
     fn save_parent(&self, delegate: &Delegate, parent: &ParentRecord) -> Result<()> {
@@ -271,8 +261,6 @@ fn find_parent(pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord
     let Some(parent_index) = pod.parent_on_node(&link)? else { return Ok(None) };
     let node = Netlink::open()?;
     let Some(master) = master_of(&node, parent_index)? else { return Ok(None) };
-    let master_addresses =
-        if replay::has_node_access(&delegate.network) { count_addresses(&node, &master)? } else { 0 };
     Ok(Some(ParentRecord {
         container_id: delegate.attachment.container_id.clone(),
         ifname: delegate.ifname().to_owned(),
@@ -280,7 +268,7 @@ fn find_parent(pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord
         mac: link.mac.to_string(),
         parent_index,
         master: master.name,
-        master_addresses,
+        node_access: replay::has_node_access(&delegate.network),
         state: state_of(pod, &link, delegate)?,
         sandbox: None,
     }))
@@ -294,10 +282,6 @@ fn master_of(node: &Netlink, parent_index: u32) -> Result<Option<Link>> {
         Some(index) => Ok(node.link_by_index(index)?),
         None => Ok(Some(parent)),
     }
-}
-
-fn count_addresses(node: &Netlink, link: &Link) -> Result<usize> {
-    Ok(node.addresses(link)?.iter().filter(|address| address.global).count())
 }
 
 /// A VRF is the work of a chained plugin, which a repair repeats.

@@ -33,9 +33,9 @@ pub(super) fn acquire(pod: &Pod, master: Link, wanted: SharedLinks, kind: &LinkK
     if wanted.node_access {
         let link = node_access::link_name(&parent);
         owner.shared_links.push(link.clone());
-        owner.node_access = Some(NodeAccess { parent: parent.name.clone(), link, node_addresses: Vec::new() });
+        owner.node_access = Some(NodeAccess { parent: parent.name.clone(), link: link.clone(), ..Default::default() });
         OWNERS.write(&owner)?;
-        node_access::ensure_link(&pod.host, &parent, kind).map_err(|error| error.within("nodeAccess"))?;
+        node_access::ensure_link(&pod.host, &link, &parent, kind).map_err(|error| error.within("nodeAccess"))?;
     }
     Ok(parent)
 }
@@ -64,6 +64,9 @@ pub(super) fn keep_unaddressed(link: &Link) -> Result<()> {
 }
 
 pub(super) fn verify(pod: &Pod, link: &Link, wanted: SharedLinks) -> Result<()> {
+    if pod.call.member(node_access::RESTORE_KEY) == Some(&true.into()) {
+        return node_access::restore(pod, link);
+    }
     wanted.vlan_id.map_or(Ok(()), |id| vlan_parent::verify(&pod.host, link, id))?;
     if wanted.node_access { node_access::verify(pod, link).map_err(|error| error.within("nodeAccess")) } else { Ok(()) }
 }
@@ -82,11 +85,14 @@ pub(super) fn gc(call: &Call) -> Result<()> {
     failures.finish()
 }
 
+pub(super) fn others(owner: &Owner) -> Result<Vec<Owner>> {
+    Ok(OWNERS.all()?.into_iter().filter(|other| !other.is(owner)).collect())
+}
+
 fn release(owner: &Owner) -> Result<()> {
     let _lock = owners::lock(OWNERS.0)?;
-    let (host, mut others) = (Netlink::open()?, OWNERS.all()?);
-    others.retain(|other| !other.is(owner));
-    node_access::remove_routes(&host, owner, &others)?;
+    let (host, others) = (Netlink::open()?, others(owner)?);
+    node_access::remove_routes(&host, owner, &owner.addresses, &others)?;
     let is_unused = |name: &&String| others.iter().all(|other| !other.shared_links.contains(name));
     for name in owner.shared_links.iter().rev().filter(is_unused) {
         find(&host, name)?.map_or(Ok(()), |link| host.delete_link(&link))?;
