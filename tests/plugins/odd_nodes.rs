@@ -4,7 +4,9 @@ use braid_testkit::Cni;
 use serde_json::{Value, json};
 
 use crate::lifecycle::{add_all, del_all, stateful_plugins};
-use crate::rig::{Endpoint, Node, assert_fails, attach, chain, config, reservations, run_gc, static_ipam};
+use crate::rig::{
+    Endpoint, Node, assert_fails, attach, chain, config, reservations, routed_bridge, run_gc, static_ipam,
+};
 
 /// Names that are not UTF-8, a link too large for any usual buffer, and routes with rare attributes.
 const UNUSUAL_SETUP: &str = r#"
@@ -82,4 +84,17 @@ fn other_files_and_firewall_rules_that_are_not_utf8_fail_no_call() {
     assert_eq!(node.host.sh("iptables-save | grep -ac '10\\.1\\.0\\.' || true"), "0\n");
     node.host.sh("rm /var/lib/cni/networks/net/odd*");
     assert_eq!(reservations(&node.host), [""; 0]);
+}
+
+#[test]
+fn nftables_rules_come_and_go_on_a_node_with_no_dev_stdin() {
+    let node = Node::new();
+    let pod = node.pod("pod");
+    node.host.sh("mount -t tmpfs tmpfs /dev; mknod -m 666 /dev/null c 1 3; [ ! -e /dev/stdin ]");
+    let keys = json!({"macspoofchk": true, "ipMasq": true, "ipMasqBackend": "nftables"});
+    let (call, _) = attach(&pod, &routed_bridge(keys));
+    let rules = || node.host.sh("nft list ruleset");
+    assert!(["macspoofchk-pod-net1", "10.1.0.2"].iter().all(|text| rules().contains(text)), "{}", rules());
+    call.del();
+    assert!(!["macspoofchk-pod-net1", "10.1.0.2"].iter().any(|text| rules().contains(text)), "{}", rules());
 }

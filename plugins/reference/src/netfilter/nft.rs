@@ -1,5 +1,7 @@
 //! Changing nftables rules. They are read over netlink, as [`braid_netlink::NftTable`].
 
+use std::path::Path;
+
 use braid_cni::Result;
 use braid_netlink::NftRule;
 use serde_json::{Value, json};
@@ -17,7 +19,7 @@ pub(crate) fn apply(commands: &[String]) -> Result<()> {
     if commands.is_empty() {
         return Ok(());
     }
-    program::run("nft", &["-f", "/dev/stdin"], &(commands.join("\n") + "\n"))?.success().map(drop)
+    program::run("nft", &["-f", stdin_path()], &(commands.join("\n") + "\n"))?.success().map(drop)
 }
 
 /// The same in JSON, which unlike the text syntax can carry any name.
@@ -25,7 +27,12 @@ pub(super) fn apply_json(commands: &[Value]) -> Result<()> {
     if commands.is_empty() {
         return Ok(());
     }
-    program::run("nft", &["-j", "-f", "/dev/stdin"], &json!({"nftables": commands}).to_string())?.success().map(drop)
+    program::run("nft", &["-j", "-f", stdin_path()], &json!({"nftables": commands}).to_string())?.success().map(drop)
+}
+
+/// nft opens `/dev/stdin` even for `-`, and a node's `/dev` may lack it. Only under that name does it quote a faulty line.
+fn stdin_path() -> &'static str {
+    if Path::new("/dev/stdin").is_symlink() { "/dev/stdin" } else { "/proc/self/fd/0" }
 }
 
 /// `table` is a family and a name.
