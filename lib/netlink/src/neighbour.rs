@@ -38,15 +38,21 @@ impl Netlink {
     /// The MAC address in the link's permanent entry for `address`, if it has one.
     pub fn permanent_neighbour(&self, link: &Link, address: IpAddr) -> Result<Option<Mac>> {
         // Kernels before 5.0 cannot be asked for one entry.
-        let answers = self.socket().dump("listing neighbours", RTM_GETNEIGH, &header(address, 0, 0))?;
-        Ok(answers.iter().find_map(|payload| {
+        Ok(self.permanent_neighbours(link)?.into_iter().find(|(found, _)| *found == address).map(|(_, mac)| mac))
+    }
+
+    /// The link's permanent entries, of both families.
+    pub fn permanent_neighbours(&self, link: &Link) -> Result<Vec<(IpAddr, Mac)>> {
+        let answers = self.socket().dump("listing neighbours", RTM_GETNEIGH, &[0; HEADER_LEN])?;
+        let entries = answers.iter().filter_map(|payload| {
             let (&[_, _, _, _, index @ .., state_0, state_1, _, _], attributes) =
                 payload.split_first_chunk::<HEADER_LEN>()?;
-            let is_wanted = u32::from_ne_bytes(index) == link.index
-                && u16::from_ne_bytes([state_0, state_1]) == NUD_PERMANENT
-                && attribute::find(attributes, &[NDA_DST]).and_then(attribute::ip) == Some(address);
-            attribute::find(attributes, &[NDA_LLADDR]).filter(|_| is_wanted).map(|mac| mac.to_vec().into())
-        }))
+            let is_wanted =
+                u32::from_ne_bytes(index) == link.index && u16::from_ne_bytes([state_0, state_1]) == NUD_PERMANENT;
+            let address = attribute::find(attributes, &[NDA_DST]).filter(|_| is_wanted).and_then(attribute::ip)?;
+            Some((address, attribute::find(attributes, &[NDA_LLADDR])?.to_vec().into()))
+        });
+        Ok(entries.collect())
     }
 }
 

@@ -1,8 +1,11 @@
-//! Traffic shaping. rtnetlink has no token bucket, so these messages follow `linux/pkt_sched.h` and `pkt_cls.h`.
+//! Traffic shaping and filtering. rtnetlink has no token bucket, so these messages follow `linux/pkt_sched.h` and `pkt_cls.h`.
 
 use netlink_packet_core::{NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL};
 use nix::errno::Errno;
-use nix::libc::{ETH_P_ALL, RTM_DELQDISC, RTM_GETQDISC, RTM_NEWQDISC, RTM_NEWTFILTER, TCA_KIND, TCA_OPTIONS};
+use nix::libc::{
+    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, ETH_P_ALL, RTM_DELQDISC, RTM_DELTFILTER, RTM_GETQDISC,
+    RTM_GETTFILTER, RTM_NEWQDISC, RTM_NEWTFILTER, SKF_AD_OFF, SKF_AD_PKTTYPE, TCA_KIND, TCA_OPTIONS,
+};
 
 use crate::attribute::{array, encode, find};
 use crate::error::ignore_errors;
@@ -13,6 +16,18 @@ const ROOT: u32 = 0xffff_ffff;
 const ROOT_HANDLE: u32 = 0x0001_0000;
 const INGRESS: u32 = 0xffff_fff1;
 const INGRESS_HANDLE: u32 = 0xffff_0000;
+const EGRESS: u32 = 0xffff_fff3;
+/// "brai" in ASCII.
+const SILENCE_HANDLE: u32 = 0x6272_6169;
+/// A filter's priority, 1, and the protocol that it applies to.
+const FIRST_FOR_ALL_PROTOCOLS: u32 = 1 << 16 | (ETH_P_ALL as u16).to_be() as u32;
+const PACKET_HOST: u32 = 0;
+const TCA_BPF_OPS_LEN: u16 = 4;
+const TCA_BPF_OPS: u16 = 5;
+const TCA_BPF_FLAGS: u16 = 8;
+const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
+const TC_ACT_UNSPEC: u32 = u32::MAX;
+const TC_ACT_SHOT: u32 = 2;
 const TCA_TBF_PARMS: u16 = 1;
 const TCA_TBF_RATE64: u16 = 4;
 const TCA_TBF_BURST: u16 = 6;
@@ -114,9 +129,8 @@ impl Netlink {
             encode(TCA_U32_CLASSID, &(ROOT_HANDLE | 1).to_ne_bytes()),
             encode(TCA_U32_ACT, &encode(1, &action.concat())),
         ];
-        let priority_and_protocol = 1 << 16 | u32::from((ETH_P_ALL as u16).to_be());
         let request = [
-            header(link, 0, INGRESS_HANDLE, priority_and_protocol),
+            header(link, 0, INGRESS_HANDLE, FIRST_FOR_ALL_PROTOCOLS),
             kind("u32"),
             encode(TCA_OPTIONS, &options.concat()),
         ];
@@ -132,6 +146,48 @@ impl Netlink {
         self.delete_qdisc(&format!("removing the redirection of link {:?}", link.name), &request)
     }
 
+    /// Drops every frame that the link's own namespace sends over it, and passes those that a bridge forwards to it.
+    ///
+    /// A frame that was made here has the packet type `PACKET_HOST`. A bridged one keeps the type that it arrived with,
+    /// which is another. The filter outlasts a new name, MAC address or controller, but not a move to another namespace.
+    pub fn silence(&self, link: &Link) -> Result<()> {
+        let operation =
+            format!("silencing link {:?}, which needs the kernel modules sch_ingress and cls_bpf", link.name);
+        self.create(&operation, RTM_NEWQDISC, &[header(link, INGRESS_HANDLE, INGRESS, 0), kind("clsact")].concat())?;
+        // Classic BPF, which unlike eBPF may be loaded wherever a filter may be added.
+        let instruction = |code: u32, skip_if_false: u8, constant: u32| {
+            [&(code as u16).to_ne_bytes()[..], &[0, skip_if_false], &constant.to_ne_bytes()].concat()
+        };
+        let program = [
+            instruction(BPF_LD | BPF_W | BPF_ABS, 0, (SKF_AD_OFF + SKF_AD_PKTTYPE) as u32),
+            instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, PACKET_HOST),
+            instruction(BPF_RET | BPF_K, 0, TC_ACT_SHOT),
+            instruction(BPF_RET | BPF_K, 0, TC_ACT_UNSPEC),
+        ];
+        let options = [
+            encode(TCA_BPF_OPS_LEN, &(program.len() as u16).to_ne_bytes()),
+            encode(TCA_BPF_OPS, &program.concat()),
+            encode(TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+        ];
+        self.create(
+            &operation,
+            RTM_NEWTFILTER,
+            &[silence_filter(link), encode(TCA_OPTIONS, &options.concat())].concat(),
+        )
+    }
+
+    pub fn is_silenced(&self, link: &Link) -> Result<bool> {
+        let operation = format!("listing the filters of link {:?}", link.name);
+        let filters = self.socket().dump(&operation, RTM_GETTFILTER, &header(link, 0, EGRESS, 0))?;
+        Ok(filters.iter().any(|filter| array(filter, 8) == Some(SILENCE_HANDLE.to_ne_bytes())))
+    }
+
+    /// Undoes [`Self::silence`].
+    pub fn unsilence(&self, link: &Link) -> Result<()> {
+        let operation = format!("letting link {:?} send again", link.name);
+        self.socket().request(&operation, RTM_DELTFILTER, 0, &silence_filter(link)).map(drop)
+    }
+
     fn create(&self, operation: &str, message_type: u16, request: &[u8]) -> Result<()> {
         self.socket().request(operation, message_type, NLM_F_CREATE | NLM_F_EXCL, request).map(drop)
     }
@@ -145,6 +201,10 @@ impl Netlink {
 
 fn header(link: &Link, handle: u32, parent: u32, info: u32) -> Vec<u8> {
     words(&[0, link.index, handle, parent, info])
+}
+
+fn silence_filter(link: &Link) -> Vec<u8> {
+    [header(link, SILENCE_HANDLE, EGRESS, FIRST_FOR_ALL_PROTOCOLS), kind("bpf")].concat()
 }
 
 fn kind(name: &str) -> Vec<u8> {
