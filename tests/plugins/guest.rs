@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::announcements::{Neighbour, dual_stack, link_raising_ipam, switch};
 use crate::differential::Case;
+use crate::live_migration::a_migrations_target_is_silent_on_an_ipvlan_and_a_vlan;
 use crate::node_access::{
     node_access_follows_a_pods_link_into_a_vrf, node_access_reaches_local_and_remote_ipvlans,
     node_access_works_in_each_ipvlan_mode_or_names_the_strict_filter,
@@ -15,6 +16,7 @@ use crate::node_access::{
 use crate::repair::multus_repairs_an_ipvlan_with_vlan_id_and_node_access_and_a_vlan_in_a_vrf;
 use crate::rig::{Endpoint, Node, added, assert_fails, attach, chain, config, merged, pool, reservations, static_ipam};
 use crate::snapshot::Snapshot;
+use crate::stable_mac::a_vlan_a_dummy_and_a_bond_take_a_stable_mac;
 use crate::vlan_parents::{
     a_vlan_parent_and_its_node_access_are_made_again_after_the_master,
     the_nodes_own_vlan_parent_is_used_and_kept_and_a_failed_add_leaves_none,
@@ -47,6 +49,8 @@ fn the_scenarios_pass_on_a_kernel_that_has_every_kind_of_link() {
         each_kind_of_link_announces_its_addresses,
         a_vrf_announces_its_member_again_and_leaving_is_silent,
         a_bond_announces_nothing_as_it_goes,
+        a_migrations_target_is_silent_on_an_ipvlan_and_a_vlan,
+        a_vlan_a_dummy_and_a_bond_take_a_stable_mac,
         node_access_reaches_local_and_remote_ipvlans,
         node_access_works_in_each_ipvlan_mode_or_names_the_strict_filter,
         node_access_follows_a_pods_link_into_a_vrf,

@@ -22,6 +22,7 @@ pub mod loopback;
 pub mod macvlan;
 pub mod master;
 pub mod netfilter;
+pub mod pod_identity;
 pub mod portmap;
 pub mod ptp;
 mod reference;

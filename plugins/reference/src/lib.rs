@@ -10,6 +10,7 @@ mod chained;
 mod install;
 mod interface;
 mod ipam;
+mod kubevirt;
 mod netfilter;
 mod owners;
 mod pod;

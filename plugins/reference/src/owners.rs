@@ -41,6 +41,15 @@ pub(crate) struct Owner {
     pub(crate) shared_links: Vec<String>,
     #[serde(rename = "nodeAccess", skip_serializing_if = "Option::is_none")]
     pub(crate) node_access: Option<NodeAccess>,
+    #[serde(rename = "changedMac", skip_serializing_if = "Option::is_none")]
+    pub(crate) changed_mac: Option<ChangedMac>,
+}
+
+/// The MAC addresses of a link of the node's that `stableMac` has changed. Part of the stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ChangedMac {
+    pub(crate) original: String,
+    pub(crate) assigned: String,
 }
 
 /// How the node and a pod with `nodeAccess` reach each other. Part of the stored format.

@@ -68,7 +68,8 @@ impl ChainedPlugin for Bandwidth {
             Err(Error::other(format!("the rate limit on {} is missing or differs", quote(&link.name))))
         };
         if let Some(limit) = ingress {
-            expect(node_end(&pod, &pod.link()?, result)?, limit)?;
+            let link = crate::kubevirt::bridged_link(&pod)?.map_or_else(|| pod.link(), Ok)?;
+            expect(node_end(&pod, &link, result)?, limit)?;
         }
         let Some(limit) = egress else { return Ok(()) };
         let owner = OWNERS.owner(call)?;

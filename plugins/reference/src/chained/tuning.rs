@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::ChainedPlugin;
 use crate::interface::node_access;
 use crate::pod::{Pod, expect};
-use crate::{announce, sysctl};
+use crate::{announce, kubevirt, sysctl};
 
 const ALLOW_LIST: &str = "/etc/cni/tuning/allowlist.conf";
 
@@ -98,6 +98,10 @@ impl ChainedPlugin for Tuning {
 
     fn verify(&self, call: &Call, _result: &CniResult) -> Result<()> {
         let pod = Pod::open(call)?;
+        // The link's name and attributes are KubeVirt's to choose from then on.
+        if kubevirt::bridged_link(&pod)?.is_some() {
+            return Ok(());
+        }
         for (key, wanted) in self.sysctls() {
             let path = sysctl_path(key, &call.ifname)?;
             let found = pod.inside(|| sysctl::read(&path))?;

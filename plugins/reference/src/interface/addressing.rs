@@ -9,7 +9,7 @@ use nix::errno::Errno;
 
 use super::routes;
 use crate::pod::{Pod, addresses_on};
-use crate::{sysctl, wait};
+use crate::{kubevirt, sysctl, wait};
 
 const DAD_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -23,7 +23,9 @@ pub(super) fn assign(pod: &Pod, link: &Link, ips: &[IpConfig], ipv6_settings: &[
     let addresses: Vec<_> = ips.iter().map(|ip| ip.address).collect();
     if !addresses.is_empty() {
         let ipv6 = addresses.iter().any(|address| address.addr().is_ipv6());
-        pod.inside(|| prepare(&link.name, ipv6, ipv6_settings))?;
+        // The guest that a migration's target waits for has these addresses, and may announce them at any time.
+        let no_detection: &[_] = if kubevirt::must_be_silent(pod.call)? { &[("accept_dad", "0")] } else { &[] };
+        pod.inside(|| prepare(&link.name, ipv6, &[ipv6_settings, no_detection].concat()))?;
     }
     for address in &addresses {
         pod.netlink.add_address(link, *address)?;
@@ -77,15 +79,19 @@ pub(crate) fn ignore_exists(outcome: braid_netlink::Result<()>) -> Result<()> {
     }
 }
 
-/// Routes count in any table, because `sbr` and `vrf` move them.
-pub(super) fn verify(pod: &Pod, link: &Link, result: &CniResult) -> Result<()> {
-    let missing = |what: String| Err(Error::other(format!("{what} is missing from {}", quote(&link.name))));
+pub(super) fn verify_addresses(pod: &Pod, link: &Link, result: &CniResult) -> Result<()> {
     let held = pod.netlink.addresses(link)?;
+    match addresses_on(result, &link.name).iter().find(|ip| !held.iter().any(|held| held.net == ip.address)) {
+        Some(ip) => Err(Error::other(format!("address {} is missing from {}", ip.address, quote(&link.name)))),
+        None => Ok(()),
+    }
+}
+
+/// Routes count in any table, because `sbr` and `vrf` move them.
+pub(super) fn verify_routes(pod: &Pod, link: &Link, result: &CniResult) -> Result<()> {
+    let missing = |what: String| Err(Error::other(format!("{what} is missing from {}", quote(&link.name))));
     let routes = pod.netlink.all_routes()?;
     for ip in addresses_on(result, &link.name) {
-        if !held.iter().any(|held| held.net == ip.address) {
-            return missing(format!("address {}", ip.address));
-        }
         let subnet = ip.address.trunc();
         let routed = routes.iter().any(|route| route.link == link.index && route.destination == subnet);
         if !routed && subnet.prefix_len() < subnet.max_prefix_len() {

@@ -2,14 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use braid_cni::{Error, Interface, Result, Undo, names, quote};
+use braid_cni::{Call, Error, Interface, Mac, Result, Undo, names, quote};
 use braid_host::file;
 use braid_netconf::host_device::HostDevice;
-use braid_netlink::{Link, Netlink};
+use braid_netlink::{Link, Netlink, Setting};
 
 use super::{Driver, node_link};
+use crate::kubevirt;
+use crate::owners::{ChangedMac, Owner, OwnerStore};
 use crate::pod::Pod;
 
+const OWNERS: OwnerStore = OwnerStore("host-device");
 const USER_SPACE_DRIVERS: [&str; 3] = ["vfio-pci", "uio_pci_generic", "igb_uio"];
 const SYSFS: &str = "/sys";
 
@@ -31,19 +34,59 @@ impl Driver for HostDevice {
         Ok(Vec::new())
     }
 
+    fn save_mac(pod: &Pod, link: &Link, new: &Mac) -> Result<()> {
+        let mut owner = OWNERS.owner(pod.call)?;
+        owner.changed_mac = Some(ChangedMac { original: link.mac.to_string(), assigned: new.to_string() });
+        OWNERS.write(&owner)
+    }
+
     fn has_user_space_driver(&self) -> Result<bool> {
         in_user_space(self, Path::new(SYSFS))
     }
 
     /// A link whose alias is no link's name did not come from the node, and belongs to another network.
     fn remove(pod: &Pod) -> Result<()> {
-        match pod.find_link()? {
-            Some(link) if names::check_interface(&link.alias).is_ok() => {
-                node_link::move_to_node(pod, &link, &link.alias)
-            }
-            _ => Ok(()),
+        let (named, bridged) = (pod.find_link()?, kubevirt::bridged_link(pod)?);
+        if let Some(dummy) = named.as_ref().filter(|_| bridged.is_some()) {
+            pod.netlink.delete_link(dummy)?;
         }
+        let Some(link) = bridged.or(named).filter(|link| names::check_interface(&link.alias).is_ok()) else {
+            return Ok(());
+        };
+        if let Some(changed) = OWNERS.owner(pod.call)?.changed_mac {
+            // A link that is up would announce the change.
+            pod.netlink.set_down(&link)?;
+            restore_mac(&pod.netlink, &link, &changed)?;
+        }
+        node_link::move_to_node(pod, &link, &link.alias)
     }
+
+    fn clean_node(call: &Call) -> Result<()> {
+        release(&OWNERS.owner(call)?)
+    }
+
+    fn gc(call: &Call) -> Result<()> {
+        OWNERS.stale(call)?.iter().try_for_each(release)
+    }
+}
+
+/// Removes the record. If the namespace ended before DEL, the kernel has returned the link with the pod's address, and
+/// under another name.
+fn release(owner: &Owner) -> Result<()> {
+    let Some(changed) = &owner.changed_mac else { return Ok(()) };
+    let host = Netlink::open()?;
+    if let Some(link) = host.links()?.iter().find(|link| link.mac.to_string() == changed.assigned) {
+        restore_mac(&host, link, changed)?;
+    }
+    OWNERS.remove(owner)
+}
+
+/// A driver that refuses the value will always refuse it, and the pod must still be able to go.
+fn restore_mac(netlink: &Netlink, link: &Link, changed: &ChangedMac) -> Result<()> {
+    if let Err(error) = netlink.set(link, &[Setting::Mac(&changed.original.parse()?)]) {
+        crate::print_to_stderr(format_args!("warning: {error}"));
+    }
+    Ok(())
 }
 
 fn bus_device(config: &HostDevice, sysfs: &Path) -> Result<Option<BusDevice>> {

@@ -3,6 +3,7 @@
 use braid_cni::{Call, CniResult, Interface, Result, Undo};
 use braid_netconf::config::{choose_mac, nonzero};
 use braid_netconf::macvlan::{Macvlan, Mode};
+use braid_netconf::pod_identity::interface_mac;
 use braid_netlink::{Link, LinkKind, MacVlanMode, NewLink};
 
 use super::{Driver, addressing, master, node_access, shared_links};
@@ -12,10 +13,13 @@ impl Driver for Macvlan {
     const KIND: Option<&'static str> = Some("macvlan");
 
     fn create(&self, pod: &Pod, _undo: &mut Undo) -> Result<Vec<Interface>> {
+        let requested = choose_mac(pod.call, &self.mac, &[&self.runtime_config.mac])?;
+        // The kernel notices that a sibling has an address when it is changed, but not when the link is made with it.
+        let is_set_later = interface_mac(pod.call)?.is_some();
         let child = NewLink {
             kind: LinkKind::Macvlan { mode: kernel_mode(self)?, broadcast_queue_len: nonzero(self.bcqueuelen) },
             mtu: nonzero(self.mtu),
-            mac: choose_mac(pod.call, &self.mac, &[&self.runtime_config.mac])?,
+            mac: requested.filter(|_| !is_set_later),
             ..NewLink::default()
         };
         master::create_child(&self.master, pod, self.link_in_container, self.shared_links(), child).map(|()| Vec::new())

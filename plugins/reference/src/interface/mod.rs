@@ -23,16 +23,18 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 
 use braid_cni::ipam::Ipam;
-use braid_cni::{Call, CniResult, Dns, Error, Failures, Interface, Plugin, Result, Undo, Verb, json, quote};
+use braid_cni::{Call, CniResult, Code, Dns, Error, Failures, Interface, Mac, Plugin, Result, Undo, Verb, json, quote};
 use braid_netconf::config::Config;
-use braid_netlink::{Link, LinkKind};
+use braid_netconf::pod_identity::interface_mac;
+use braid_netlink::{Link, LinkKind, Setting};
+use nix::errno::Errno;
 
 pub(crate) use self::addressing::{ignore_exists, wait_for_dad};
 pub(crate) use self::loopback::Loopback;
 pub(crate) use self::tap::{HELPER as TAP_HELPER, run_helper as run_tap_helper};
 pub(crate) use self::veth::node_end;
-use crate::announce;
 use crate::pod::{Pod, expect, previous_result};
+use crate::{announce, kubevirt};
 
 /// What is particular to one kind of interface. The implementing type is the plugin's config.
 ///
@@ -48,6 +50,11 @@ pub(crate) trait Driver: Config {
     ///
     /// After a failure the skeleton does all that DEL does, so `undo` is only for what DEL would leave.
     fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>>;
+
+    /// Records what DEL needs to undo a change of the link's MAC address, if the link outlives the pod.
+    fn save_mac(_pod: &Pod, _link: &Link, _new: &Mac) -> Result<()> {
+        Ok(())
+    }
 
     /// The addresses and routes to use when there is no IPAM plugin.
     fn without_ipam(&self, _call: &Call) -> Result<CniResult> {
@@ -72,10 +79,8 @@ pub(crate) trait Driver: Config {
     /// Takes the link out of the pod, if it is there.
     fn remove(pod: &Pod) -> Result<()> {
         // Hardware cannot be deleted. Under this name it belongs to another network, and is why ADD failed.
-        match pod.find_link()? {
-            Some(link) if link.kind != LinkKind::Device => Ok(pod.netlink.delete_link(&link)?),
-            _ => Ok(()),
-        }
+        let links = [kubevirt::bridged_link(pod)?, pod.find_link()?].into_iter().flatten();
+        Ok(links.filter(|link| link.kind != LinkKind::Device).try_for_each(|link| pod.netlink.delete_link(&link))?)
     }
 
     /// Removes what the attachment has on the node, whether or not the pod still exists.
@@ -118,6 +123,7 @@ impl<D: Driver> Plugin for Skeleton<D> {
             Undo::on_failure(|undo| {
                 undo.push(|| tear_down::<D>(call, Some(&pod), called_ipam.get()));
                 let on_node = driver.create(&pod, after_teardown)?;
+                prepare_link(&driver, &pod)?;
                 called_ipam.set(ipam.as_ref());
                 let addresses = ipam.as_ref().map_or_else(|| driver.without_ipam(call), allocate)?;
                 attach(&driver, &pod, on_node, addresses)
@@ -147,13 +153,18 @@ impl<D: Driver> Plugin for Skeleton<D> {
         if driver.has_user_space_driver()? {
             return Ok(());
         }
-        let link = pod.link()?;
-        expect(&link, "the kind", link.kind.name(), D::KIND.unwrap_or(link.kind.name()))?;
+        let (link, bridged) = (pod.link()?, kubevirt::bridged_link(&pod)?);
+        let made = bridged.as_ref().unwrap_or(&link);
+        expect(made, "the kind", made.kind.name(), D::KIND.unwrap_or(made.kind.name()))?;
         if !listed.mac.is_empty() {
             expect(&link, "the MAC address", link.mac.to_string(), listed.mac.to_ascii_lowercase())?;
         }
-        addressing::verify(&pod, &link, &result)?;
-        driver.verify(&pod, &link, &result)
+        addressing::verify_addresses(&pod, &link, &result)?;
+        if bridged.is_none() {
+            addressing::verify_routes(&pod, &link, &result)?;
+        }
+        kubevirt::verify_silence(&pod, made)?;
+        driver.verify(&pod, made, &result)
     }
 
     fn gc(&self, call: &Call) -> Result<()> {
@@ -166,6 +177,30 @@ impl<D: Driver> Plugin for Skeleton<D> {
     fn status(&self, call: &Call) -> Result<()> {
         forward_to_ipam(call)
     }
+}
+
+/// What must be in place before IPAM runs, since that may set the link up and send from it.
+fn prepare_link<D: Driver>(driver: &D, pod: &Pod) -> Result<()> {
+    let (is_silent, mac) = (kubevirt::must_be_silent(pod.call)?, interface_mac(pod.call)?);
+    if (!is_silent && mac.is_none()) || driver.has_user_space_driver()? {
+        return Ok(());
+    }
+    let link = pod.link()?;
+    if is_silent {
+        kubevirt::silence(pod, &link)?;
+    }
+    let Some(mac) = mac.filter(|mac| *mac != link.mac) else { return Ok(()) };
+    D::save_mac(pod, &link, &mac)?;
+    pod.netlink.set(&link, &[Setting::Mac(&mac)]).map_err(|error| match error.errno() {
+        Some(Errno::EADDRINUSE) => Error::new(
+            Code::TRY_AGAIN,
+            format!(
+                "MAC address {mac} is in use on the parent link, as by an earlier sandbox of this pod; the pod starts \
+                 once that is gone"
+            ),
+        ),
+        _ => Error::from(error).within("stableMac"),
+    })
 }
 
 fn allocate(ipam: &Ipam) -> Result<CniResult> {

@@ -9,6 +9,7 @@ use braid_cni::{Call, CniResult, Error, Failures, Interface, Result, Undo, quote
 use braid_host::lock::Lock;
 use braid_netconf::bridge::{self, Bridge};
 use braid_netconf::config::{choose_mac, key_or_default, nonzero};
+use braid_netconf::pod_identity::interface_mac;
 use braid_netlink::{Link, LinkKind, Netlink, NewLink, PortVlan, Setting};
 
 use super::addressing::{self, ignore_exists};
@@ -23,7 +24,8 @@ impl Driver for Bridge {
     const KIND: Option<&'static str> = Some("veth");
 
     fn create<'a>(&self, pod: &'a Pod, undo: &mut Undo<'a>) -> Result<Vec<Interface>> {
-        let mac = choose_mac(pod.call, &None, &[&self.args.cni.mac, &self.runtime_config.mac])?;
+        let mac =
+            choose_mac(pod.call, &None, &[&self.args.cni.mac, &self.runtime_config.mac, &interface_mac(pod.call)?])?;
         let vlans = port_vlans(self)?;
         let port = veth::create(pod, nonzero(self.mtu), mac)?;
         if self.macspoofchk {
