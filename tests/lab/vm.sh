@@ -15,7 +15,7 @@ shopt -s inherit_errexit
 
 [[ " $* " == *" -- "?* ]] || die "usage: [FILE...] -- COMMAND [ARGUMENT...]"
 prepare_guest
-add_modules 'net/(802|8021q|bridge|llc|tls)/|fs/overlayfs/|drivers/net/(ipvlan/|bonding/|(dummy|vrf|veth|macvlan)\.)'
+add_modules 'net/(802|8021q|bridge|llc|tls)/|net/sched/(sch_ingress|cls_bpf)\.|fs/overlayfs/|drivers/net/(ipvlan/|bonding/|(dummy|vrf|veth|macvlan)\.)'
 
 copy() {
     local path=$1

@@ -32,6 +32,7 @@ pub fn lint_network(network: &Network) -> Vec<Finding> {
         findings.push(Finding::warning("key \"ipam\" is ignored beside \"plugins\"; move it into the first plugin"));
     }
     findings.extend(crate::cluster_routes::lint(network));
+    findings.extend(crate::pod_identity::lint(network));
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };

@@ -33,6 +33,7 @@ pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> 
         .filter(|(key, _)| !has_other_route(key) && !declared(key))
         .map(|(key, _)| Finding::warning(format!("{key} is ignored: no plugin of {name} has that capability")))
         .chain(unreserved)
+        .chain(crate::ipam_claim::lint(&selection.request, &name, network))
         .collect()
 }
 
