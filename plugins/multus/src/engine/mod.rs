@@ -7,6 +7,7 @@ mod del;
 mod external;
 mod hot_plug;
 pub(crate) mod node_access;
+mod live_migration;
 pub(crate) mod repair;
 pub(crate) mod sweep;
 
