@@ -56,7 +56,7 @@ impl From<Error> for braid_cni::Error {
 }
 
 /// Probes for all of `addresses` at once from the link `ifname` in `netns`, which is raised for that long if it is down.
-/// Call it from the node's network namespace.
+/// Each has the prefix length of its subnet, if that is known. Call it from the node's network namespace.
 ///
 /// It takes about 100 ms, and longer when a host is slow to answer. Real owners come first in the list.
 pub fn probe(netns: &Path, ifname: &str, addresses: &[IpNet]) -> Result<Vec<Conflict>, Error> {
