@@ -16,12 +16,16 @@ const RESERVATIONS: [(&str, &str); 2] =
 fn networks() -> Vec<(&'static str, Value)> {
     let mut leased = macvlan(&json!({"type": "dhcp", "suppress": ["gateway"]}));
     leased["stableMac"] = true.into();
-    vec![("leased", leased)]
+    // The probe runs in the agent's pod, so this also shows that the chart gives it what it needs.
+    let numbered = macvlan(&json!({"type": "whereabouts", "by_ordinal": true, "detect_conflicts": true, "ipRanges": [
+        {"range": "10.77.1.10-10.77.1.19/24", "nodeSelector": {"kubernetes.io/os": "linux"}},
+        {"range": "10.77.2.0/24", "nodeSelector": {"kubernetes.io/os": "windows"}}]}));
+    vec![("leased", leased), ("numbered", numbered)]
 }
 
 /// Each line is an interface's `name address`.
 fn expected_addresses(ordinal: usize) -> String {
-    format!("net1 {}/24\n", RESERVATIONS[ordinal].1)
+    format!("net1 {}/24\nnet2 10.77.1.1{ordinal}/24\n", RESERVATIONS[ordinal].1)
 }
 
 pub fn keeps_its_macs_and_addresses(cluster: &Cluster) {
@@ -51,6 +55,8 @@ pub fn keeps_its_macs_and_addresses(cluster: &Cluster) {
             assert_eq!(addresses, expected_addresses(ordinal), "{revision}");
         }
     }
+    let unchecked = cluster.kubectl(&["get", "events", "-n", NAMESPACE, "--field-selector=reason=AddressNotChecked"]);
+    assert_eq!(unchecked, "");
     // The server has known each replica as one client throughout.
     let leases = std::fs::read_to_string(lease_file).unwrap();
     let client_id: String =
