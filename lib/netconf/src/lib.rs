@@ -15,6 +15,7 @@ pub mod firewall;
 mod fuzz;
 pub mod host_device;
 pub mod host_local;
+pub mod ipam_claim;
 pub mod ipvlan;
 mod lint;
 pub mod loopback;
