@@ -9,7 +9,7 @@ use braid_cluster::ApiError;
 use braid_cni::Code;
 use braid_host::file::FileError;
 
-use crate::protocol::Holder;
+use crate::protocol::{Holder, IpamClaimId};
 use crate::store::pools::MAX_ENTRIES;
 
 /// A failure of the store or the allocator.
@@ -34,6 +34,8 @@ pub enum Error {
     OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
     #[error("the pod's sticky address is not free yet: {0}")]
     Predecessor(Occupant),
+    #[error("IPAMClaim {name} {fault}")]
+    IpamClaim { name: String, fault: IpamClaimFault },
     #[error(
         "IPPool {0} is as large as the API server can store; run braid-controller, or set \"storage\": \"per-address\""
     )]
@@ -58,24 +60,63 @@ pub enum Error {
     Record(PathBuf),
 }
 
+/// Why a pod cannot have the addresses of the IPAMClaim that it names. It reads on from that name.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum IpamClaimFault {
+    #[error("does not exist yet; the pod starts once it does")]
+    Missing,
+    #[error(
+        "cannot exist: its CRD is not installed; set the chart's whereabouts.ipamClaimCRD, or install it with KubeVirt's ipam-extensions"
+    )]
+    NoCrd,
+    #[error("was deleted and made again while this sandbox was starting; the next sandbox uses the new one")]
+    Replaced,
+    #[error("kept changing while its status was written; the next attempt starts afresh")]
+    Changed,
+    #[error("is for network {its:?}, and this one is {ours:?}; correct its spec.network, or name another claim")]
+    OtherNetwork { its: String, ours: String },
+    #[error("is already used by this pod's interface {0}; each interface needs a claim of its own")]
+    SecondInterface(String),
+    #[error("asks in status.ips for an address that is taken: {0}. To get another address, empty status.ips")]
+    Taken(Box<Occupant>),
+    #[error(
+        "has a running pod with {0}, which no subnet of the network has any more; stop that pod first, or undo the edit"
+    )]
+    LeftBehind(IpAddr),
+    #[error(
+        "has no addresses, so the migrating guest's own would be freed under it; restart the VM to give it persistent ones"
+    )]
+    NothingToMigrate,
+}
+
 /// Who has an address, for a message.
 #[derive(Debug, Clone)]
 pub struct Occupant {
     address: IpAddr,
     pub(crate) podref: String,
-    node: String,
+    node: Box<str>,
     parked: bool,
+    ipam_claim: Option<Box<IpamClaimId>>,
 }
 
 impl Occupant {
     pub(crate) fn new(address: IpAddr, holder: Holder, node: String) -> Self {
-        Self { address, parked: holder.is_parked(), podref: holder.podref, node }
+        Self {
+            address,
+            parked: holder.is_parked(),
+            ipam_claim: holder.ipam_claim().map(Box::new),
+            podref: holder.podref,
+            node: node.into(),
+        }
     }
 }
 
 impl fmt::Display for Occupant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, podref, node, parked } = self;
+        let Self { address, podref, node, parked, ipam_claim } = self;
+        if let Some(id) = ipam_claim {
+            return write!(f, "{address} is held by IPAMClaim {id}, until that and its pods are gone");
+        }
         match (podref.is_empty(), parked, node.is_empty()) {
             (true, ..) => write!(f, "{address} is held in another pool; see `kubectl braid who`"),
             (_, true, _) => write!(f, "{address} is kept for pod {podref}; `kubectl braid release` frees it"),
@@ -93,6 +134,7 @@ impl Error {
     /// Whether the ADD would succeed if somebody released an address.
     pub(crate) fn is_for_want_of_an_address(&self) -> bool {
         matches!(self, Self::Full { .. } | Self::FullOf { .. } | Self::Requested(_) | Self::Predecessor(_))
+            || matches!(self, Self::IpamClaim { fault: IpamClaimFault::Taken(_), .. })
     }
 
     /// Whether the same call may succeed with nobody's help.
@@ -102,6 +144,9 @@ impl Error {
             Self::File(error) => error.kind() == ErrorKind::TimedOut,
             Self::Predecessor(_) | Self::NoSlice { .. } | Self::Contended(_) | Self::Abandoned => true,
             Self::TimedOut { .. } => true,
+            Self::IpamClaim { fault, .. } => {
+                matches!(fault, IpamClaimFault::Missing | IpamClaimFault::Replaced | IpamClaimFault::Changed)
+            }
             _ => false,
         }
     }

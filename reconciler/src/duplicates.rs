@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use braid_cluster::{NetworkStatus, PodRef};
 use braid_ipam::verdicts::{PodSummary, uses_reservations};
-use braid_netconf::whereabouts::Storage;
+use braid_netconf::whereabouts::{Storage, ipam_claim};
 use ipnet::IpNet;
 
-use crate::{Held, Inventory};
+use crate::{Held, Inventory, IpamClaimId};
 
 /// One address of one network, and the running pods that have it by the records or by their own status.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +48,9 @@ impl Inventory {
         }
         let disputed = |holders: &&[Held]| holders.len() > 1 || unrecorded.contains_key(&holders[0].key());
         for held in self.held.chunk_by(|a, b| a.key() == b.key()).filter(disputed).flatten() {
-            let Some(pod) = self.pod(held).filter(|pod| pod.is_settled() && !pod.disowns(held)) else { continue };
+            // The pods of one IPAMClaim are meant to share its address, so the first stands for them all.
+            let running = |user| Some((user, self.pod(user).filter(|pod| pod.is_settled() && !pod.disowns(user))?));
+            let Some((held, pod)) = held.users().find_map(running) else { continue };
             let alone = held
                 .pool
                 .as_ref()
@@ -75,14 +77,23 @@ impl Inventory {
         podref: &str,
         pod: &PodSummary,
         attachments: &[NetworkStatus],
+        networks_annotation: &str,
     ) -> Vec<Unrecorded> {
+        // A migration's target may have attached since the reservations were listed.
+        let is_named = |id: IpamClaimId| {
+            podref.split('/').next() == Some(&id.namespace)
+                && ipam_claim::items(networks_annotation).iter().any(|item| item.ipam_claim_reference == id.name)
+        };
         let addresses = attachments
             .iter()
             .flat_map(|attachment| attachment.addresses().into_iter().map(move |ip| (attachment, ip)));
         let unrecorded = addresses.filter_map(|(attachment, address)| {
             let mut defined = self.definitions.iter().filter(|definition| definition.name == attachment.name);
             let (network, subnet) = defined.find_map(|each| Some((&each.network, each.subnet_of(address)?)))?;
-            let is_own = |held: &Held| held.holder.podref == podref && pod.owns(held);
+            let is_own = |held: &Held| {
+                held.users().any(|user| user.holder.podref == podref && pod.owns(user))
+                    || held.ipam_claim().is_some_and(is_named)
+            };
             let subnet =
                 network.slice_length.map_or(Some(subnet), |length| Some(IpNet::new(address, length).ok()?.trunc()));
             // Its record may be under the `network_name` that the network had when the pod started.

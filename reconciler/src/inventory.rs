@@ -43,6 +43,8 @@ pub struct Inventory {
     nodes: HashMap<String, NodeState>,
     /// The pods, by name, whose parked addresses are still wanted, with the UID of their set.
     wanted: HashSet<(String, String)>,
+    /// The addresses that IPAMClaims hold and still list, each with the holder's ID.
+    listed: HashSet<(String, IpAddr)>,
     policy: Policy,
 }
 
@@ -64,7 +66,13 @@ impl Reclaimer {
         inventory.held.sort_unstable_by(|a, b| (a.key(), &a.holder.podref).cmp(&(b.key(), &b.holder.podref)));
 
         inventory.network_names = inventory.held.iter().map(|held| held.network_name.clone()).collect();
-        inventory.pods = inventory.held.iter().map(|held| (held.holder.podref.as_str().into(), None)).collect();
+        inventory.listed = self.listed(&inventory.held).await?;
+        inventory.pods = inventory
+            .held
+            .iter()
+            .flat_map(Held::users)
+            .map(|held| (held.holder.podref.as_str().into(), None))
+            .collect();
         reader.each::<Pod, _>(Query::default(), |pod| inventory.note_pod(&pod)).await?;
         inventory.taken = Timestamp::now();
         reader.each::<Node, _>(Query::default(), |node| inventory.note_node(&node)).await?;
@@ -98,6 +106,9 @@ impl Reclaimer {
 impl Inventory {
     /// Why the address is kept or may go, by what the inventory saw.
     pub fn verdict(&self, held: &Held) -> Verdict {
+        if held.holder.is_ipam_claim() {
+            return Verdict::of_ipam_claim(held.users().map(|user| self.verdict(user)), self.is_listed(held));
+        }
         let pod = self.namesake(held);
         let node = node_of(held, pod).and_then(|name| self.nodes.get(name)).copied();
         let set = held.owner().and_then(|owner| owner.stateful_set.as_ref());
@@ -108,6 +119,11 @@ impl Inventory {
             self.policy.unreachable_node_timeout,
             self.taken,
         )
+    }
+
+    /// Whether the holder is an IPAMClaim that exists and has the address in its status.
+    pub fn is_listed(&self, held: &Held) -> bool {
+        self.listed.contains(&(held.holder.id.clone(), held.address))
     }
 
     /// The holder's pod, if it exists. A later pod of the same name does not count.
@@ -208,6 +224,15 @@ impl Inventory {
             }
         };
         let held = &mut self.held[at];
+        let version = Version { uid: metadata.uid, resource_version: metadata.resource_version };
+        let created = metadata.creation_timestamp.unwrap_or_default();
+        let attachments = owner.iter().flat_map(|owner| owner.attachments(&metadata.annotations));
+        let attachments = attachments.map(|Ownership { holder, pod_uid, node, pool, mode, .. }| {
+            let owner = Some(Owner { pod_uid, node, mode, stateful_set: None, attachments: Box::default() });
+            let reservation = Some(Reserved { version: version.clone(), created, owner });
+            Held { holder, reservation, pool: Some(Arc::new(pool)), ..held.clone() }
+        });
+        let attachments = attachments.collect();
         let owner = owner.map(|Ownership { holder, pod_uid, node, pool, mode, stateful_set, .. }| {
             if held.pool.as_deref() != Some(&pool) {
                 (held.network_name, held.pool) = (pool.network_name.clone(), Some(Arc::new(pool)));
@@ -215,10 +240,9 @@ impl Inventory {
             if held.is_parked() {
                 held.holder = holder;
             }
-            Owner { pod_uid, node, mode, stateful_set: stateful_set.map(Box::new) }
+            Owner { pod_uid, node, mode, stateful_set: stateful_set.map(Box::new), attachments }
         });
-        let version = Version { uid: metadata.uid, resource_version: metadata.resource_version };
-        held.reservation = Some(Reserved { version, created: metadata.creation_timestamp.unwrap_or_default(), owner });
+        held.reservation = Some(Reserved { version, created, owner });
     }
 
     /// The narrowest pool of the network that has room for the address.
@@ -234,9 +258,9 @@ impl Inventory {
 
     fn note_pod(&mut self, pod: &Pod) {
         let (podref, attachments) = (format!("{}/{}", pod.namespace(), pod.name()), pod.network_status());
-        let pod = PodSummary::of(pod, &attachments);
+        let (annotation, pod) = (pod.networks_annotation().unwrap_or_default(), PodSummary::of(pod, &attachments));
         if pod.is_settled() {
-            let unrecorded = self.unrecorded_of(&podref, &pod, &attachments);
+            let unrecorded = self.unrecorded_of(&podref, &pod, &attachments, annotation);
             self.unrecorded.extend(unrecorded);
         }
         if let Some(slot) = self.pods.get_mut(podref.as_str()) {

@@ -7,6 +7,7 @@
 pub mod controller;
 mod duplicates;
 mod inventory;
+mod ipam_claims;
 mod notes;
 mod pass;
 mod program;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use braid_cluster::Pager;
 pub use braid_ipam::Error;
 use braid_ipam::Store;
+pub use braid_ipam::protocol::IpamClaimId;
 pub use braid_ipam::verdicts::{Death, Definition, Gap, Held, Verdict};
 use tokio::sync::Semaphore;
 

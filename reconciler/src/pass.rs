@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::time::Instant;
 
 use braid_cluster::{EventKind, Events, Failure};
+use braid_ipam::protocol::Released;
 use futures::StreamExt;
 
 use crate::{Duplicate, Error, Guard, Held, Inventory, Outcome, Reclaimer, Verdict};
@@ -126,6 +127,7 @@ impl Pass<'_> {
         if verdict.may_go() {
             return self.release(held, &verdict).await;
         }
+        self.detach_the_dead(held).await?;
         if matches!(
             verdict,
             Verdict::AwaitingNode { .. }
@@ -144,6 +146,22 @@ impl Pass<'_> {
             return Ok(());
         }
         if self.dry_run { Ok(()) } else { self.reclaimer.note_reservation(held, &verdict, self.inventory.taken).await }
+    }
+
+    /// Removes those attachments of an IPAMClaim's address that may go.
+    async fn detach_the_dead(&self, held: &Held) -> Result<(), Failed> {
+        for attachment in held.attachments() {
+            let verdict = self.inventory.verdict(attachment);
+            if !verdict.may_go() {
+                continue;
+            }
+            if self.dry_run {
+                say(attachment, "would detach from", &verdict);
+            } else if self.reclaimer.detach(&self.inventory, held, attachment).await? != Released::NotHeld {
+                say(attachment, "detached from", &verdict);
+            }
+        }
+        Ok(())
     }
 
     async fn release(&self, held: &Held, verdict: &Verdict) -> Result<(), Failed> {

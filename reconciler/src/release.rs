@@ -4,6 +4,7 @@ use braid_cluster::{Node, Pod, Query};
 use braid_ipam::protocol::{Disposal, Released};
 use braid_ipam::store::ownership::{Ownership, RENUMBER, version_of};
 use braid_ipam::verdicts::{Evidence, PodSummary, Reachability, node_of};
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::json;
 
@@ -34,7 +35,7 @@ pub enum Outcome {
 }
 
 impl Reclaimer {
-    /// Judges one holder by fresh reads of its pod, node and StatefulSet.
+    /// Judges one holder by fresh reads of its pod, node and StatefulSet, or of its IPAMClaim and each of that one's pods.
     pub async fn verdict(&self, held: &Held) -> Result<Verdict, Error> {
         let mut reachability = Reachability::default();
         if held.reservation.is_none() {
@@ -45,7 +46,13 @@ impl Reclaimer {
 
     /// A pass does not list the nodes again for each holder. One that has fallen silent since the inventory had the whole
     /// grace period to confirm its entries.
-    async fn verdict_beside(&self, held: &Held, reachability: &Reachability) -> Result<Verdict, Error> {
+    pub(crate) async fn verdict_beside(&self, held: &Held, reachability: &Reachability) -> Result<Verdict, Error> {
+        let Some(id) = held.ipam_claim() else { return self.verdict_on_pod(held, reachability).await };
+        let attachments = try_join_all(held.users().map(|user| self.verdict_on_pod(user, reachability))).await?;
+        Ok(Verdict::of_ipam_claim(attachments, self.store.is_listed(&id, held.address).await?))
+    }
+
+    async fn verdict_on_pod(&self, held: &Held, reachability: &Reachability) -> Result<Verdict, Error> {
         let pod = self.pod_named(held).await?;
         let node = match node_of(held, pod.as_ref()) {
             Some(name) => self.reader.get::<Node, Node>(None, name).await?.map(|node| node.state()),
@@ -85,7 +92,7 @@ impl Reclaimer {
                 return Ok(Outcome::Changed);
             };
             // Parking, and leaving the reservation to a pod that inherited the entry, are the allocator's protocol.
-            let shared = inventory.holders(network_name, *address).len() > 1;
+            let shared = inventory.holders(network_name, *address).len() > 1 && !held.holder.is_ipam_claim();
             if let Some(owner) = Ownership::of(&current)
                 .map(|owner| owner.in_mode(owner.mode.unmirrored()))
                 .filter(|owner| shared || owner.stateful_set.is_some())

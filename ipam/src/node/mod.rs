@@ -11,6 +11,7 @@ mod check;
 mod controller;
 pub mod flat_file;
 pub mod install;
+mod ipam_claim;
 mod plugin;
 pub(crate) mod record;
 mod release;

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::agent::wire::{self, Add, CALL_TIMEOUT, Del, Operation};
 use super::record::{Record, Records};
 use super::release::Deleted;
-use super::{Backend, Node, flat_file};
+use super::{Backend, Node, flat_file, ipam_claim};
 use crate::protocol::Holder;
 use crate::{Network, progress};
 
@@ -124,12 +124,13 @@ fn add(call: &Call, keys: &Keys, args: &Args, network: Network) -> Result<CniRes
     }
     let empty_range = keys.empty_range(&network);
     let mut record = describe(call, args, network, backend(keys)?);
+    record.ipam_claim = ipam_claim::named(call, keys, args, &record)?;
     record.sandbox = SandboxIdentity::capture(&HostRoot::default(), Path::new(&call.netns))
         .inspect_err(|error| tracing::warn!("{error}; only DEL or the reconciler can free this sandbox's addresses"))
         .ok();
     let (backend, wanted, deadline) = (record.backend.clone(), &request.wanted, deadline());
     let operation = |timeout| Operation::Add(Add { record: record.clone(), wanted: wanted.clone(), timeout });
-    let addresses = wire::ask(&backend, deadline, operation).unwrap_or_else(|| {
+    let addresses = wire::ask(&record, deadline, operation).unwrap_or_else(|| {
         alone(keys, &backend, deadline, async |node| {
             release_queued(node, deadline).await;
             node.add(record, wanted, &CancellationToken::new()).await
@@ -144,7 +145,7 @@ fn add(call: &Call, keys: &Keys, args: &Args, network: Network) -> Result<CniRes
 fn del(keys: &Keys, record: Record) -> Result<()> {
     let (backend, deadline) = (record.backend.clone(), deadline());
     let operation = |timeout| Operation::Del(Del { record: record.clone(), timeout });
-    let deleted = wire::ask(&backend, deadline, operation).unwrap_or_else(|| {
+    let deleted = wire::ask(&record, deadline, operation).unwrap_or_else(|| {
         block_on(deadline, async {
             let node = match connect(keys, &backend).await {
                 Ok(node) => node,
@@ -209,7 +210,7 @@ fn backend(keys: &Keys) -> Result<Backend> {
 }
 
 /// Does the work in this process.
-fn alone<T>(
+pub(super) fn alone<T>(
     keys: &Keys,
     backend: &Backend,
     deadline: Instant,
@@ -224,7 +225,7 @@ async fn connect(keys: &Keys, backend: &Backend) -> Result<Node> {
     Ok(Node::new(client, backend.clone(), flat_file::node_name(keys)?, HostRoot::default(), false))
 }
 
-fn deadline() -> Instant {
+pub(super) fn deadline() -> Instant {
     Instant::now() + braid_cni::deadline::limit(CALL_TIMEOUT)
 }
 

@@ -116,6 +116,9 @@ impl Node {
 
     /// Adds to the record every address for which the API server names its sandbox and interface.
     pub(super) async fn search(&self, record: &mut Record) -> Result<(), Error> {
+        if let Some(id) = record.attached_to().cloned() {
+            return self.search_ipam_claim(&id, record).await;
+        }
         let names = match self.store.list_pools().await {
             Err(Error::NoCrds) => return Ok(()),
             names => names?,

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use braid_cluster::{ApiError, Failure};
 
+use crate::error::IpamClaimFault;
 use crate::{Error, Store};
 
 pub(super) struct Retries {
@@ -29,6 +30,9 @@ impl Retries {
             Error::Api(error) if error.failure == Failure::Busy => Duration::from_secs(30),
             Error::Api(error) if error.is_transient() && !error.answered && server_is_there => Duration::from_secs(60),
             Error::Api(error) if error.is_transient() => Duration::from_secs(1),
+            // KubeVirt makes the pod and its IPAMClaim at about the same time.
+            Error::IpamClaim { fault: IpamClaimFault::Missing, .. } => Duration::from_secs(4),
+            Error::IpamClaim { fault: IpamClaimFault::Changed, .. } => Duration::from_secs(30),
             _ => return false,
         };
         if self.started.elapsed() + self.pause > limit {

@@ -9,6 +9,8 @@ pub(crate) struct Claim {
     right: Right,
     /// The knowledge is still the first guess, that the address is free.
     guessing: bool,
+    /// The first guess is instead that the requester's IPAMClaim has the address.
+    attaching: bool,
     /// This machine wrote the reservation's current version. Finding it ours is not enough: a delete that an
     /// earlier attempt gave up waiting for could still arrive, and only a new version defeats it.
     written: bool,
@@ -61,14 +63,19 @@ pub enum Claimed {
 
 impl Claim {
     fn new(right: Right) -> Self {
-        let (known, guessing, written, from_upstream, from_unmirrored) = Default::default();
-        Self { known, right, guessing, written, from_upstream, from_unmirrored, check: Check::Overlap }
+        let (known, guessing, attaching, written, from_upstream, from_unmirrored) = Default::default();
+        Self { known, right, guessing, attaching, written, from_upstream, from_unmirrored, check: Check::Overlap }
     }
 
     /// For an address that is believed to be free.
     pub(crate) fn of_free_address() -> Self {
         let known = Knowledge { reservation: Some(None), entry: Some(None) };
         Self { known, guessing: true, ..Self::inheriting(None) }
+    }
+
+    /// For an address that the requester's IPAMClaim is believed to hold.
+    pub(crate) fn attaching() -> Self {
+        Self { guessing: true, attaching: true, ..Self::of_own_address() }
     }
 
     /// For an address that the requester may hold already, wholly or in part, or may inherit.
@@ -145,6 +152,9 @@ impl Machine for Claim {
             return Step::Finish(Claimed::Taken);
         }
         let (us, mode) = (&requester.holder, self.mode(requester));
+        if self.guessing && self.attaching {
+            return Step::Send(Request::Attach(mode));
+        }
         let (reservation, stored_entry) = match self.known.complete(mode) {
             Ok(both) => both,
             Err(read) => return Step::Send(read),
@@ -174,6 +184,7 @@ impl Machine for Claim {
 
     fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply) {
         let reservation = self.known.reservation.as_ref().and_then(Option::as_ref);
+        let version = reservation.map(|known| &known.version);
         self.check = match (&self.check, &reply) {
             (_, Reply::Refused) if self.guessing => Check::Failed,
             (_, Reply::Found(true)) if requester.mode == Mode::PerAddress => Check::Failed,
@@ -190,7 +201,9 @@ impl Machine for Claim {
                 Check::AwaitDel(term.clone())
             }
             (Check::AwaitDel(_), _) => Check::Survival,
-            (Check::Survival, Reply::Reservation(found)) if found.as_ref() == reservation => Check::Passed,
+            (Check::Survival, Reply::Reservation(found)) if found.as_ref().map(|it| &it.version) == version => {
+                Check::Passed
+            }
             _ => {
                 self.from_upstream |= reservation.is_some_and(|found| found.pod_uid.is_none());
                 self.from_unmirrored |=

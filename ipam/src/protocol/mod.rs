@@ -10,6 +10,7 @@
 
 mod claim;
 pub mod conflict;
+mod ipam_claim;
 pub mod mirror;
 #[cfg(test)]
 mod model;
@@ -20,6 +21,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::claim::Claim;
 pub use self::claim::Claimed;
+pub(crate) use self::ipam_claim::Detach;
+pub use self::ipam_claim::IpamClaimId;
 pub(crate) use self::release::{Collect, Release};
 pub use self::release::{Disposal, Released};
 pub(crate) use self::repair::Repair;
@@ -50,7 +53,7 @@ impl Mode {
 /// The interface that holds an address, as a pool entry records it. It is stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Holder {
-    /// The sandbox's container ID, or [`PARKED`]. Empty in upstream's reservations.
+    /// The sandbox's container ID, [`PARKED`], or an [IPAMClaim](IpamClaimId::holder). Empty in upstream's reservations.
     #[serde(default)]
     pub id: String,
     /// The pod, as `namespace/name`.
@@ -67,9 +70,10 @@ impl Holder {
         !self.id.is_empty() && self.id == other.id && self.same_interface(other)
     }
 
-    /// Whether this record names the same interface of a pod with the same name.
+    /// Whether this record names the same interface of a pod with the same name. An IPAMClaim is its own only namesake.
     pub fn is_namesake(&self, other: &Holder) -> bool {
-        self.podref == other.podref && self.same_interface(other)
+        let may_be = self.id == other.id || !(self.is_ipam_claim() || other.is_ipam_claim());
+        self.podref == other.podref && self.same_interface(other) && may_be
     }
 
     /// Whether it stands for a sticky address that waits for its next pod.
@@ -121,6 +125,14 @@ pub(crate) struct ReservationState {
     pub(crate) mode: Mode,
     /// The sandbox that gave it up in favour of the pool entry's holder.
     pub(crate) left_by: Option<String>,
+    /// If the holder is an IPAMClaim, the interfaces that share the address.
+    pub(crate) attachments: Vec<Holder>,
+}
+
+impl ReservationState {
+    pub(crate) fn has_attachment(&self, interface: &Holder) -> bool {
+        self.attachments.iter().any(|attachment| attachment.is(interface))
+    }
 }
 
 /// On whose behalf a machine runs.
@@ -129,12 +141,21 @@ pub(crate) struct Requester {
     pub(crate) holder: Holder,
     pub(crate) pod_uid: String,
     pub(crate) mode: Mode,
+    /// If the holder is an IPAMClaim, the interface that each claim attaches and that a release detaches.
+    pub(crate) attachment: Option<Holder>,
 }
 
 impl Requester {
     fn reservation(&self, version: Version, mode: Mode) -> ReservationState {
         let (holder, pod_uid) = (self.holder.clone(), Some(self.pod_uid.clone()));
-        ReservationState { version, holder, pod_uid, mode, left_by: None }
+        ReservationState {
+            version,
+            holder,
+            pod_uid,
+            mode,
+            left_by: None,
+            attachments: Vec::from_iter(self.attachment.clone()),
+        }
     }
 }
 
@@ -153,8 +174,14 @@ pub(crate) enum Request {
     CreateReservation(Mode),
     /// Creates a reservation in upstream's form, which names no node.
     CreateBareReservation,
-    /// Rewrites the reservation as the requester's. This always makes a new version.
+    /// Rewrites the reservation as the requester's. This always makes a new version. An IPAMClaim's attachments stay.
     TakeReservation(Version, Mode),
+    /// The same, if it is the requester's IPAMClaim's in this mode and pool, at whatever version.
+    Attach(Mode),
+    /// Removes the requester's attachment.
+    Detach(Version),
+    /// Whether the requester's IPAMClaim exists and has the address in its status.
+    ReadIpamClaim,
     /// Makes a new version, and changes nothing else.
     TouchReservation(Version),
     /// Rewrites it in upstream's form, for the entry's holder.
@@ -232,7 +259,10 @@ impl Knowledge {
         match (request, reply) {
             (_, Reply::Reservation(reservation)) => *self = Self { reservation: Some(reservation), entry: None },
             (_, Reply::Entry(entry)) => self.entry = Some(entry),
-            (Request::CreateReservation(mode) | Request::TakeReservation(_, mode), Reply::Written(version)) => {
+            (
+                Request::CreateReservation(mode) | Request::TakeReservation(_, mode) | Request::Attach(mode),
+                Reply::Written(version),
+            ) => {
                 self.reservation = Some(Some(requester.reservation(version, mode)));
             }
             (Request::SwapEntry { to, .. }, Reply::Done) => self.entry = Some(to.map(Entry::of)),

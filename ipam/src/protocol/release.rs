@@ -9,7 +9,7 @@ use super::{
 pub enum Disposal {
     /// Anyone may have it.
     Free,
-    /// It waits for the next pod of the same name.
+    /// It waits for the next pod of the same name, or of the same IPAMClaim.
     Park,
 }
 
@@ -18,7 +18,7 @@ pub enum Disposal {
 pub enum Released {
     /// The holder's records were removed.
     Freed,
-    /// The address now waits for the next pod of the same name.
+    /// The address now waits for the next pod of the same name, or stays with its IPAMClaim.
     Parked,
     /// The holder did not have the address any more, and whoever has it keeps it.
     NotHeld,

@@ -6,6 +6,7 @@ pub mod absence;
 mod client;
 pub mod digests;
 pub mod hint;
+pub(crate) mod ipam_claim;
 pub mod ownership;
 mod pool_cache;
 mod pool_names;
@@ -24,7 +25,8 @@ use self::ownership::Ownership;
 pub use self::pool_names::PoolNames;
 use crate::Error;
 use crate::protocol::{
-    Claim, Claimed, Collect, Disposal, Machine, Receipt, Release, Released, Repair, Reply, Request, Step, Version,
+    Claim, Claimed, Collect, Detach, Disposal, Machine, Receipt, Release, Released, Repair, Reply, Request, Step,
+    Version,
 };
 
 /// How long one address may keep a machine busy.
@@ -50,7 +52,8 @@ impl Store {
         self.run(claim, owner, address).await
     }
 
-    /// Releases an address if `owner.holder` still has it, and never touches a newer holder's records.
+    /// Releases an address if `owner.holder` still has it, and never touches a newer holder's records. An IPAMClaim's
+    /// address is freed only with its last attachment.
     ///
     /// It may be repeated, and killed at any point.
     pub async fn release(
@@ -60,6 +63,9 @@ impl Store {
         receipt: Option<&Receipt>,
         disposal: Disposal,
     ) -> Result<Released, Error> {
+        if owner.ipam_claim().is_some() {
+            return self.run(Detach::new(disposal), owner, address).await;
+        }
         self.run(Release::new(&owner.requester(), receipt, disposal), owner, address).await
     }
 
@@ -87,6 +93,7 @@ impl Store {
     async fn run<M: Machine>(&self, mut machine: M, owner: &Ownership, address: IpAddr) -> Result<M::Outcome, Error> {
         let (requester, pool, started) = (owner.requester(), &owner.pool, Instant::now());
         let (reservation, mut pool_version) = (self.reservation_of(&pool.network_name, address), None);
+        let mut last_read = Default::default();
         loop {
             let request = match machine.step(&requester) {
                 Step::Finish(outcome) => return Ok(outcome),
@@ -96,7 +103,16 @@ impl Store {
                 Step::Send(request) => request,
             };
             let reply = match &request {
-                Request::ReadReservation => Reply::Reservation(reservation.read().await?.map(ownership::state_of)),
+                Request::ReadReservation => {
+                    let found = reservation.read().await?;
+                    last_read = found.as_ref().map(|found| found.metadata.clone()).unwrap_or_default();
+                    Reply::Reservation(found.map(ownership::state_of))
+                }
+                Request::Attach(mode) => reservation.attach(&owner.in_mode(*mode)).await?,
+                Request::Detach(version) => reservation.detach(version, &last_read, &owner.holder).await?,
+                Request::ReadIpamClaim => {
+                    Reply::Found(self.is_listed(&owner.ipam_claim().unwrap_or_default(), address).await?)
+                }
                 Request::CreateReservation(mode) => reservation.create(&owner.in_mode(*mode)).await?,
                 Request::CreateBareReservation => reservation.create_bare(&owner.holder).await?,
                 Request::TakeReservation(version, mode) => reservation.take(version, &owner.in_mode(*mode)).await?,

@@ -12,9 +12,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::ipam_claim::attachment_key;
 use super::sticky::StatefulSet;
 use crate::names::PoolId;
-use crate::protocol::{Holder, Mode, Requester, ReservationState, Version};
+use crate::protocol::{Holder, IpamClaimId, Mode, Requester, ReservationState, Version};
 
 /// The label with the [`digest`] of the node's name.
 pub const NODE: &str = "whereabouts.braid/node";
@@ -26,6 +27,8 @@ pub const SANDBOX: &str = "whereabouts.braid/sandbox";
 pub const STORAGE: &str = "whereabouts.braid/storage";
 /// The label of a sticky address, with a digest of the pod's name and the interface.
 pub const STICKY: &str = "whereabouts.braid/sticky";
+/// The label of an IPAMClaim's address, with the [`digest`] of its UID.
+pub const IPAM_CLAIM: &str = "whereabouts.braid/ipam-claim";
 /// The annotation with the [`Ownership`] as JSON.
 pub const OWNER: &str = "whereabouts.braid/v1";
 /// The annotation with the container ID of a sandbox that left the reservation to a pod of upstream's.
@@ -35,14 +38,15 @@ pub(crate) const CLAIMED: &str = "whereabouts.braid/claimed";
 /// The annotation by which an operator asks that the next pod of a sticky address get another address.
 pub const RENUMBER: &str = "whereabouts.braid/renumber";
 
-pub(crate) const LABELS: [&str; 5] = [NODE, POD_UID, SANDBOX, STORAGE, STICKY];
+pub(crate) const LABELS: [&str; 6] = [NODE, POD_UID, SANDBOX, STORAGE, STICKY, IPAM_CLAIM];
 
 /// Who holds a reservation. It is stored: keys may be added, but never changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ownership {
     pub holder: Holder,
-    /// Empty if the runtime gave none, or the address is parked. A static pod's is not its mirror pod's.
+    /// Empty if the runtime gave none, or the address is parked. A static pod's is not its mirror pod's. If the holder
+    /// is an IPAMClaim, it is that one's UID.
     #[serde(default)]
     pub pod_uid: String,
     /// Empty if the address is parked, or was upstream's and is being released.
@@ -60,6 +64,9 @@ pub struct Ownership {
     /// Present if the address is sticky.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stateful_set: Option<StatefulSet>,
+    /// Present if this is an attachment, and the reservation is [recorded](Self::recorded) as that IPAMClaim's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attached_to: Option<IpamClaimId>,
 }
 
 impl Ownership {
@@ -74,8 +81,8 @@ impl Ownership {
 
     /// For a holder of whom only the records in upstream's form are known.
     pub fn bare(holder: Holder, pool: PoolId) -> Self {
-        let (pod_uid, node, network, sandbox, stateful_set) = Default::default();
-        Self { holder, pod_uid, node, network, pool, mode: Mode::Pool, sandbox, stateful_set }
+        let (pod_uid, node, network, sandbox, stateful_set, attached_to) = Default::default();
+        Self { holder, pod_uid, node, network, pool, mode: Mode::Pool, sandbox, stateful_set, attached_to }
     }
 
     pub fn in_mode(&self, mode: Mode) -> Self {
@@ -88,16 +95,25 @@ impl Ownership {
     }
 
     pub(crate) fn requester(&self) -> Requester {
-        Requester { holder: self.holder.clone(), pod_uid: self.pod_uid.clone(), mode: self.mode }
+        let Self { holder, pod_uid, mode, .. } = self.recorded();
+        Requester { holder, pod_uid, mode, attachment: self.attached_to.as_ref().map(|_| self.holder.clone()) }
     }
 
-    pub(super) fn annotations(&self) -> [(&'static str, String); 2] {
-        [(OWNER, serde_json::json!(self).to_string()), (CLAIMED, Timestamp::now().to_string())]
+    pub(super) fn annotations(&self) -> BTreeMap<String, String> {
+        let text = |owner: &Self| serde_json::json!(owner).to_string();
+        let attachment = self.attached_to.as_ref().map(|_| (attachment_key(&self.holder), text(self)));
+        let own = [(OWNER.to_owned(), text(&self.recorded())), (CLAIMED.to_owned(), Timestamp::now().to_string())];
+        own.into_iter().chain(attachment).collect()
     }
 
     pub(crate) fn labels(&self) -> BTreeMap<&'static str, String> {
         let sandbox = if self.holder.is_parked() { "" } else { &self.holder.id };
         let known = [(NODE, self.node.as_str()), (POD_UID, &self.pod_uid), (SANDBOX, sandbox)];
+        // An IPAMClaim's pods come and go. It is listed with the node of one of them, and the others read it by name.
+        let known = match &self.attached_to {
+            Some(id) => vec![known[0], (IPAM_CLAIM, id.uid.as_str())],
+            None => known.to_vec(),
+        };
         let digests = known.into_iter().filter(|(_, text)| !text.is_empty()).map(|(key, text)| (key, digest(text)));
         let storage = if self.mode == Mode::PerAddress { "per-address" } else { "pool" };
         let sticky = self.stateful_set.as_ref().map(|_| (STICKY, sticky_label(&self.holder)));
@@ -175,12 +191,15 @@ pub fn holder_in(spec: ReservationSpec) -> Holder {
 
 pub(crate) fn state_of(Reservation { metadata, spec }: Reservation) -> ReservationState {
     let (version, left_by) = (version_of(&metadata), annotation(&metadata, LEFT_BY).cloned());
-    let (holder, pod_uid, mode) = match Ownership::of(&metadata) {
+    let owner = Ownership::of(&metadata);
+    let attachments = owner.iter().zip(&metadata.annotations).flat_map(|(owner, stored)| owner.attachments(stored));
+    let attachments = attachments.map(|attachment| attachment.holder).collect();
+    let (holder, pod_uid, mode) = match owner {
         Some(owner) => (owner.holder, Some(owner.pod_uid), owner.mode),
         // An owner that cannot be read still says that the reservation is not for inheriting by name.
         None => (holder_in(spec), annotation(&metadata, OWNER).map(|_| "unreadable".to_owned()), Mode::Pool),
     };
-    ReservationState { version, holder, pod_uid, mode, left_by }
+    ReservationState { version, holder, pod_uid, mode, left_by, attachments }
 }
 
 #[cfg(test)]
@@ -195,7 +214,7 @@ mod tests {
             ObjectMeta { annotations: Some([(OWNER.into(), stored.into())].into()), ..ObjectMeta::default() };
         let owner = Ownership::of(&metadata).unwrap();
         assert_eq!(owner.labels()[SANDBOX], "ba7816bf8f01cfea414140de5dae2223");
-        assert_eq!(owner.labels().len(), LABELS.len());
+        assert_eq!(owner.labels().into_keys().collect::<Vec<_>>(), [NODE, POD_UID, SANDBOX, STICKY, STORAGE]);
         assert_eq!(owner.parked().labels().into_keys().collect::<Vec<_>>(), [STICKY, STORAGE]);
         assert_eq!(owner.mode, Mode::PerAddress);
         let mirrored = serde_json::json!(owner.in_mode(Mode::Mirrored));

@@ -9,6 +9,7 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Precon
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::ipam_claim::attachment_key;
 use super::ownership::{self, Ownership};
 use super::{ApiClient, Store};
 use crate::Error;
@@ -98,8 +99,8 @@ impl ReservationApi<'_> {
 
     pub(super) async fn create(&self, owner: &Ownership) -> Result<Reply, Error> {
         let labels = Some(owner.labels().into_iter().map(|(key, value)| (key.to_owned(), value)).collect());
-        let annotations = Some(owner.annotations().map(|(key, value)| (key.to_owned(), value)).into());
-        self.post(ObjectMeta { labels, annotations, ..ObjectMeta::default() }, &owner.holder).await
+        let annotations = Some(owner.annotations());
+        self.post(ObjectMeta { labels, annotations, ..ObjectMeta::default() }, &owner.recorded().holder).await
     }
 
     pub(super) async fn create_bare(&self, holder: &Holder) -> Result<Reply, Error> {
@@ -111,8 +112,38 @@ impl ReservationApi<'_> {
         let labels: Value = ownership::LABELS.into_iter().map(|key| (key, labels.get(key).cloned())).collect();
         let mut annotations = Value::from_iter(owner.annotations());
         annotations[ownership::LEFT_BY] = Value::Null;
-        let patch = json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec(&owner.holder)});
+        let patch =
+            json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec(&owner.recorded().holder)});
         self.patch(version, patch).await
+    }
+
+    /// The guard is the owner's annotation, which has the IPAMClaim's UID, the pool and the mode, and nothing of a pod.
+    pub(super) async fn attach(&self, attachment: &Ownership) -> Result<Reply, Error> {
+        let path = |field: &str, key: &str| format!("/metadata/{field}/{}", key.replace('/', "~1"));
+        let node = ownership::digest(&attachment.node);
+        let annotations = attachment.annotations().into_iter().map(|(key, value)| {
+            json!({"op": if key == ownership::OWNER { "test" } else { "add" }, "path": path("annotations", &key), "value": value})
+        });
+        let patch =
+            annotations.chain([json!({"op": "add", "path": path("labels", ownership::NODE), "value": node})]).collect();
+        let (api, options) = (self.api.of::<Reservation>(), PatchParams::default());
+        let call = async {
+            let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
+            api.patch_metadata(&self.name, &options, &patch).await
+        };
+        match self.api.send(format!("update reservation {}", self.name), call).await {
+            Err(error) if error.failure == Failure::Invalid => Ok(Reply::Refused),
+            written => guarded(written.map(|written| Reply::Written(ownership::version_of(&written.metadata)))),
+        }
+    }
+
+    /// `read` is the reservation at that version. The node's label passes to an attachment that stays.
+    pub(super) async fn detach(&self, version: &Version, read: &ObjectMeta, leaver: &Holder) -> Result<Reply, Error> {
+        let owner = Ownership::of(read);
+        let mut all = owner.iter().zip(&read.annotations).flat_map(|(owner, stored)| owner.attachments(stored));
+        let node = all.find(|other| !other.holder.is(leaver)).map(|other| ownership::digest(&other.node));
+        let metadata = json!({"labels": {ownership::NODE: node}, "annotations": {attachment_key(leaver): null}});
+        self.patch(version, json!({"metadata": metadata})).await
     }
 
     pub(super) async fn touch(&self, version: &Version) -> Result<Reply, Error> {

@@ -31,10 +31,11 @@ impl StatefulSet {
 }
 
 impl Store {
-    /// What should become of an address once its holder is gone: parked while a StatefulSet wants it, or else free.
+    /// What should become of an address once its holder is gone: parked while a StatefulSet or an IPAMClaim wants it, or
+    /// else free. The release itself reads the IPAMClaim.
     pub async fn disposal(&self, owner: &Ownership) -> Result<Disposal, Error> {
         let (Some(set), Some((namespace, _))) = (&owner.stateful_set, owner.holder.podref.split_once('/')) else {
-            return Ok(Disposal::Free);
+            return Ok(if owner.ipam_claim().is_some() { Disposal::Park } else { Disposal::Free });
         };
         let sets = Api::<apps::StatefulSet>::namespaced(self.api.client.clone(), namespace);
         match self.api.send(format!("read StatefulSet {namespace}/{}", set.name), sets.get_opt(&set.name)).await {

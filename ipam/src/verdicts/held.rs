@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use crate::names::PoolId;
-use crate::protocol::{Holder, Mode, Version};
+use crate::protocol::{Holder, IpamClaimId, Mode, Version};
 use crate::store::ownership::Ownership;
 use crate::store::sticky::StatefulSet;
 
@@ -48,6 +48,8 @@ pub struct Owner {
     pub mode: Mode,
     /// Present if the address is sticky.
     pub stateful_set: Option<Box<StatefulSet>>,
+    /// If the holder is an IPAMClaim, the interfaces that share the address. Each is judged like any other holder.
+    pub attachments: Box<[Held]>,
 }
 
 /// The record that a holder should have and lacks.
@@ -80,6 +82,21 @@ impl Held {
     /// Whether it is a sticky address that waits for its next pod.
     pub fn is_parked(&self) -> bool {
         self.holder.is_parked()
+    }
+
+    /// The IPAMClaim that is the holder. Its records name no pod and no node.
+    pub fn ipam_claim(&self) -> Option<IpamClaimId> {
+        self.holder.ipam_claim()
+    }
+
+    /// The interfaces that share an IPAMClaim's address: none while its VM is stopped, and two while it migrates.
+    pub fn attachments(&self) -> &[Held] {
+        self.owner().map_or(&[], |owner| &owner.attachments)
+    }
+
+    /// Whoever uses the address: an IPAMClaim's attachments, or else the holder itself.
+    pub fn users(&self) -> impl Iterator<Item = &Held> {
+        self.attachments().iter().chain((!self.holder.is_ipam_claim()).then_some(self))
     }
 
     /// The pod's namespace and name.

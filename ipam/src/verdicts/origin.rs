@@ -51,7 +51,9 @@ impl Origin {
             let pool = PoolId { network_name: network_name.to_owned(), slice_of: None, subnet: block };
             return Self { names_pool: false, ..Self::of_entry(&pool, podref) };
         };
-        Self { network: Some(owner.network.clone()), ..Self::of_entry(&owner.pool, podref) }
+        let origin = Self::of_entry(&owner.pool, podref);
+        let pod_namespace = owner.ipam_claim().map_or(origin.pod_namespace, |id| id.namespace);
+        Self { network: Some(owner.network.clone()), pod_namespace, ..origin }
     }
 
     pub fn of_entry(pool: &PoolId, podref: &str) -> Self {

@@ -26,6 +26,8 @@ pub enum Verdict {
     MaybeOnUnreachableNode { node: String },
     /// Kept: a sticky address waits for the StatefulSet's next pod.
     Parked,
+    /// Kept: no pod has the address, and its IPAMClaim lists it for the next.
+    Persistent,
     /// Kept: the record names no pod.
     Anonymous,
     /// Kept for now: the record names no node and has no pod. `since` is when a pass first saw that, if one has.
@@ -38,6 +40,8 @@ pub enum Verdict {
     Abandoned,
     /// May go: the StatefulSet for which it was parked is gone, or has shrunk.
     Unwanted,
+    /// May go: no pod has the address, and its IPAMClaim is gone or no longer lists it.
+    Unclaimed,
 }
 
 /// How a node was declared dead.
@@ -52,7 +56,14 @@ pub enum Death {
 impl Verdict {
     /// Whether the reconciler releases the address.
     pub fn may_go(&self) -> bool {
-        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted)
+        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted | Self::Unclaimed)
+    }
+
+    /// For an IPAMClaim's address, from the verdicts on its attachments. One that is kept keeps the address.
+    pub fn of_ipam_claim(attachments: impl IntoIterator<Item = Self>, is_listed: bool) -> Self {
+        let kept = attachments.into_iter().filter(|verdict| !verdict.may_go());
+        let liveliest = kept.max_by_key(|verdict| (*verdict == Self::InUse, *verdict == Self::Terminating));
+        liveliest.unwrap_or(if is_listed { Self::Persistent } else { Self::Unclaimed })
     }
 
     /// `node_timeout` is how long a node must have been unreachable to count as dead.
@@ -122,6 +133,8 @@ impl fmt::Display for Verdict {
                 write!(f, "its pod is gone, but may still run on any unreachable node, such as {node}")
             }
             Self::Parked => write!(f, "it is sticky, and waits for its StatefulSet's next pod"),
+            Self::Persistent => write!(f, "its IPAMClaim keeps it for the next pod"),
+            Self::Unclaimed => write!(f, "no pod has it, and its IPAMClaim is gone or no longer lists it"),
             Self::Anonymous => write!(f, "its record names no pod"),
             Self::Absent { .. } => write!(f, "no pod has it, and the reconciler waits {minutes} minutes to be sure"),
             Self::Finished => write!(f, "its pod has finished"),
@@ -172,7 +185,13 @@ mod tests {
     }
 
     fn ours(uid: &str) -> Held {
-        let owner = Some(Owner { pod_uid: uid.into(), node: "a".into(), mode: Mode::Pool, stateful_set: None });
+        let owner = Some(Owner {
+            pod_uid: uid.into(),
+            node: "a".into(),
+            mode: Mode::Pool,
+            stateful_set: None,
+            attachments: Box::default(),
+        });
         let version = Version { uid: "r".into(), resource_version: "1".into() };
         Held { reservation: Some(Reserved { version, created: NOW, owner }), ..upstreams() }
     }
@@ -294,6 +313,20 @@ mod tests {
         ] {
             let pod = Pod { report, ..pod("u", phase, false) };
             assert_eq!(judge(&held, Some(&pod), Some(NodeState::Reporting)), expected, "{pod:?}");
+        }
+    }
+
+    #[test]
+    fn an_ipam_claims_address_goes_only_when_it_is_unlisted_and_every_attachment_may_go() {
+        use Verdict::*;
+        let awaiting = AwaitingNode { node: "a".into() };
+        for (attachments, is_listed, expected) in [
+            (vec![InUse, awaiting.clone(), Finished], false, InUse),
+            (vec![Finished, awaiting.clone()], false, awaiting),
+            (vec![Finished], true, Persistent),
+            (vec![Finished], false, Unclaimed),
+        ] {
+            assert_eq!(Verdict::of_ipam_claim(attachments, is_listed), expected);
         }
     }
 

@@ -2,6 +2,7 @@
 //! labels and annotations.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -117,6 +118,50 @@ pub struct SliceAllocation {
     pub slice_range: String,
 }
 
+/// Addresses that outlive a pod, such as those of a virtual machine. Its CRD may be absent.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct IpamClaim {
+    pub metadata: ObjectMeta,
+    pub spec: IpamClaimSpec,
+    pub status: IpamClaimStatus,
+}
+
+/// The spec of an [`IpamClaim`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct IpamClaimSpec {
+    /// The CNI network's `name`. KubeVirt leaves it empty if the config has none.
+    pub network: String,
+    /// KubeVirt always leaves it empty.
+    pub interface: String,
+}
+
+/// The status of an [`IpamClaim`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct IpamClaimStatus {
+    /// Addresses with their prefix lengths. The schema checks none of them.
+    pub ips: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner_pod: Option<OwnerPod>,
+    pub conditions: Vec<serde_json::Value>,
+}
+
+/// The pod that last got an [`IpamClaim`]'s addresses.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OwnerPod {
+    pub name: String,
+}
+
+impl IpamClaim {
+    /// Those of `status.ips` that are addresses, with or without a prefix length.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        self.status.ips.iter().filter_map(|text| text.split('/').next()?.parse().ok()).collect()
+    }
+}
+
 /// Makes a struct usable with `kube::Api`. kube's own derive would add a schema generator to every build.
 macro_rules! resource {
     ($type:ty, $group:literal / $version:literal, $kind:literal, $plural:literal, $($field:ident),+) => {
@@ -171,6 +216,7 @@ resource!(
     spec
 );
 resource!(NodeSlicePool, "whereabouts.cni.cncf.io" / "v1alpha1", "NodeSlicePool", "nodeslicepools", spec, status);
+resource!(IpamClaim, "k8s.cni.cncf.io" / "v1alpha1", "IPAMClaim", "ipamclaims", spec, status);
 
 #[cfg(test)]
 mod tests {

@@ -23,6 +23,8 @@ pub(super) struct Reservations {
 struct Scope {
     by_address: BTreeMap<u128, Reserved>,
     addresses: AddressSet,
+    /// The addresses of IPAMClaims that no pod has.
+    unattached: HashMap<IpAddr, Ownership>,
 }
 
 pub(super) struct Reserved {
@@ -61,10 +63,14 @@ impl Reservations {
     pub(super) fn set(&mut self, found: Reservation, exists: bool) -> Update {
         let (name, owner) = (found.metadata.name.as_deref().unwrap_or_default(), Ownership::of(&found.metadata));
         let holder = owner.as_ref().map_or_else(|| holder_in(found.spec), |owner| owner.holder.clone());
+        let has_no_user =
+            |owner: &&Ownership| found.metadata.annotations.iter().all(|all| owner.attachments(all).is_empty());
+        let unattached = owner.as_ref().filter(|owner| owner.holder.is_ipam_claim()).filter(has_no_user);
         let (mut readings, known_origins) = (Vec::new(), self.origins.len());
         for (network_name, address) in reservation_readings(name) {
             let scope = self.scopes.entry(network_name.to_owned()).or_default();
             readings.push((network_name.to_owned(), address));
+            scope.unattached.remove(&address);
             if !exists || owner.as_ref().is_some_and(|owner| owner.pool.network_name != network_name) {
                 scope.by_address.remove(&number(address));
                 scope.addresses.remove(address);
@@ -81,6 +87,7 @@ impl Reservations {
             };
             scope.by_address.insert(number(address), reserved);
             scope.addresses.insert(address);
+            scope.unattached.extend(unattached.map(|owner| (address, owner.clone())));
         }
         let node = owner.map(|owner| owner.node).filter(|node| exists && !node.is_empty());
         Update { readings, node, has_new_origin: self.origins.len() > known_origins }
@@ -102,6 +109,13 @@ impl Reservations {
     pub(super) fn addresses(&self, network_name: &str) -> &AddressSet {
         static NONE: LazyLock<AddressSet> = LazyLock::new(AddressSet::default);
         self.scopes.get(network_name).map_or(&NONE, |scope| &scope.addresses)
+    }
+
+    /// The addresses of IPAMClaims that no pod has, and that pass a test of the IPAMClaim's UID and the address.
+    pub(super) fn unattached(&self, test: &dyn Fn(&str, IpAddr) -> bool) -> Vec<(IpAddr, Ownership)> {
+        let all = self.scopes.values().flat_map(|scope| &scope.unattached);
+        let passing = all.filter(|(address, owner)| test(&owner.pod_uid, **address));
+        passing.map(|(address, owner)| (*address, owner.clone())).collect()
     }
 
     pub(super) fn origins(&self) -> impl Iterator<Item = &Origin> {

@@ -58,6 +58,11 @@ impl Controller {
                 }
             ),
             self.watch_definitions(),
+            crate::ipam_claims::free_for_ever(
+                &self.store,
+                |test| self.state().reservations.unattached(test),
+                |error| self.note_failure(error)
+            ),
         );
     }
 

@@ -68,7 +68,8 @@ impl Server {
     /// A peer that goes away or speaks nonsense gets no answer, and so acts alone if it still can.
     async fn converse(self: Arc<Self>, mut stream: UnixStream) -> Option<()> {
         let (reader, mut writer) = stream.split();
-        let greeting = Greeting { protocol: wire::PROTOCOL, backend: self.node.backend.clone() };
+        let greeting =
+            Greeting { protocol: wire::PROTOCOL, revision: wire::REVISION, backend: self.node.backend.clone() };
         writer.write_all(&wire::line(&greeting)).await.ok()?;
         let (mut reader, mut line) = (BufReader::new(reader.take(MAX_OPERATION)), String::new());
         tokio::time::timeout(OPERATION_TIME, reader.read_line(&mut line)).await.ok()?.ok()?;

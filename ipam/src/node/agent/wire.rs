@@ -15,6 +15,8 @@ use crate::node::record::{Record, Records};
 use crate::protocol::Holder;
 
 pub(super) const PROTOCOL: u32 = 1;
+/// Goes up when an ADD gains a key that an older agent would ignore. That of release 0.1.0 is 0.
+pub(super) const REVISION: u32 = 1;
 /// For a call whose caller sets no deadline. It is inside the kubelet's four minutes for a whole sandbox.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(180);
 /// An agent that has not greeted by now is stuck. Giving up on one that is only busy would add to the node's load.
@@ -25,6 +27,8 @@ const ANSWER_MARGIN: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Greeting {
     pub(super) protocol: u32,
+    #[serde(default)]
+    pub(super) revision: u32,
     pub(super) backend: Backend,
 }
 
@@ -70,10 +74,15 @@ impl Timeout {
     }
 }
 
-/// `None` if there is no agent for this backend, or it went away midway. The caller can then do the operation itself:
+/// The lowest [`REVISION`] that does all that the record asks for.
+fn revision_needed(record: &Record) -> u32 {
+    u32::from(record.ipam_claim.is_some())
+}
+
+/// `None` if there is no agent for the record's backend, or it went away midway. The caller can then do the operation itself:
 /// both operations finish what an earlier try began, and the sandbox's lock keeps the two tries apart.
 pub(crate) fn ask<T: DeserializeOwned>(
-    backend: &Backend,
+    record: &Record,
     deadline: Instant,
     operation: impl FnOnce(Timeout) -> Operation,
 ) -> Option<braid_cni::Result<T>> {
@@ -83,7 +92,10 @@ pub(crate) fn ask<T: DeserializeOwned>(
     let socket = Records::on(&HostRoot::default()).agent_socket();
     let mut stream = BufReader::new(Connection::open(&socket, greeting_time).ok()?);
     let greeting: Greeting = receive(&mut stream)?;
-    if greeting.protocol != PROTOCOL || !greeting.backend.is(backend) {
+    if greeting.protocol != PROTOCOL
+        || greeting.revision < revision_needed(record)
+        || !greeting.backend.is(&record.backend)
+    {
         tracing::debug!("the agent serves another cluster, namespace or release, so the plugin acts alone");
         return None;
     }

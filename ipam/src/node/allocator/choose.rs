@@ -24,6 +24,8 @@ pub(super) enum Candidate {
     Sticky(Box<Ownership>),
     /// A record with no UID has it for a pod of this name, and this sandbox. It passes on, as it does upstream.
     OfNamesake(String),
+    /// The pod's IPAMClaim has it, or asks for it.
+    OfIpamClaim(Box<Claim>),
 }
 
 impl Allocation<'_> {
@@ -60,6 +62,9 @@ impl Allocation<'_> {
         targets: &[Target],
         search: &Search<'_>,
     ) -> Result<Option<IpAddr>, Error> {
+        if self.ipam_claim.is_some() {
+            return self.claim_address_of_ipam_claim(targets, search).await;
+        }
         let (node, record, Target { pool, range }) = (self.node, &self.record, search.target);
         let held_by = |record: &Record| {
             Vec::from_iter(
@@ -139,12 +144,18 @@ impl Allocation<'_> {
     }
 
     /// Says whether the address is now the record's. If it is not, nothing of ours is left on it.
-    async fn claim(&mut self, search: &Search<'_>, address: IpAddr, candidate: Candidate) -> Result<bool, Error> {
+    pub(super) async fn claim(
+        &mut self,
+        search: &Search<'_>,
+        address: IpAddr,
+        candidate: Candidate,
+    ) -> Result<bool, Error> {
         let (node, pool) = (self.node, &search.target.pool);
         let mut earlier_sandbox = None;
         let claim = match candidate {
             Candidate::Free => Claim::of_free_address(),
             Candidate::Known => Claim::inheriting(None),
+            Candidate::OfIpamClaim(claim) => *claim,
             Candidate::OfEarlierSandbox(listed) => {
                 let lock = node.records.lock(&listed.holder.id, LOCK_TIMEOUT).await?;
                 let Some(earlier) = node.records.find(&listed.holder, &listed.network.name)? else { return Ok(false) };
@@ -182,7 +193,7 @@ impl Allocation<'_> {
         Ok(true)
     }
 
-    async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
+    pub(super) async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
         let (store, pool) = (&self.node.store, &search.target.pool);
         let reservation = match search.mode {
             Mode::PoolOnly => None,

@@ -102,11 +102,12 @@ impl Node {
         }
         for batch in unclear.chunks(POD_READS_AT_ONCE) {
             let pods = try_join_all(batch.iter().map(|(_, podref)| self.store.pod(podref))).await?;
-            for ((address, _), pod) in batch.iter().zip(pods) {
+            for ((address, podref), pod) in batch.iter().zip(pods) {
                 let is_on_ours = |status: &NetworkStatus| {
                     status.addresses().contains(address) && ours.iter().any(|each| each.name == status.name)
                 };
-                if pod.is_some_and(|pod| pod.network_status().iter().any(is_on_ours)) {
+                // An IPAMClaim's record names no pod that could show it to be another network's.
+                if podref.is_empty() || pod.is_some_and(|pod| pod.network_status().iter().any(is_on_ours)) {
                     addresses.insert(*address);
                 }
             }

@@ -2,6 +2,7 @@
 
 mod choose;
 mod free_space;
+mod ipam_claim;
 mod left_behind;
 mod pools;
 mod search;
@@ -39,6 +40,7 @@ struct Allocation<'a> {
     /// What the earlier ranges gave.
     chosen: Vec<IpAddr>,
     sticky: Vec<sticky::StickyAddress>,
+    ipam_claim: Option<ipam_claim::Known>,
     /// Whether the record is on disk, so that the API server may already have something for it.
     begun: bool,
     deadline: Instant,
@@ -58,7 +60,7 @@ impl Node {
             Ok(Some(earlier)) if earlier.queued => self.release(earlier).await.map(|_| (false, false))?,
             Ok(Some(earlier)) => {
                 earlier.holdings.iter().for_each(|holding| record.hold(&holding.pool, holding.address, None));
-                record.holder = earlier.holder;
+                (record.holder, record.ipam_claim) = (earlier.holder, earlier.ipam_claim);
                 (true, !record.holdings.is_empty())
             }
             Ok(None) => (false, false),
@@ -66,7 +68,8 @@ impl Node {
             Err(error) => return Err(error),
         };
         let (chosen, sticky, deadline) = (Vec::new(), Vec::new(), Instant::now() + ADD_TIMEOUT);
-        let mut allocation = Allocation { node: self, record, wanted, chosen, sticky, begun, deadline, cancel };
+        let mut allocation =
+            Allocation { node: self, record, wanted, chosen, sticky, ipam_claim: None, begun, deadline, cancel };
         let mut retries = Retries::start();
         let error = loop {
             match allocation.attempt().await {
@@ -75,6 +78,7 @@ impl Node {
                 Err(error) => break error,
             }
         };
+        allocation.report_failure(&error).await;
         if allocation.begun && !in_use {
             allocation.undo(&error).await;
         }
@@ -89,6 +93,7 @@ impl Allocation<'_> {
         node.controller.status().await?;
         let targets = node.targets(&self.record.network).await?;
         self.find_sticky_addresses().await?;
+        self.read_ipam_claim().await?;
         self.record.complete = false;
         node.records.save(&self.record).await?;
         if std::mem::replace(&mut self.begun, true) {
@@ -101,11 +106,13 @@ impl Allocation<'_> {
         }
         self.free_replaced_sticky_addresses().await?;
         self.check_still_wanted()?;
-        self.record.complete = true;
-        node.records.update(&self.record)?;
         let with_prefix =
             |(address, target): (&IpAddr, &Target)| IpNet::new(*address, target.range.subnet().prefix_len());
-        Ok(self.chosen.iter().zip(&targets).flat_map(with_prefix).collect())
+        let addresses: Vec<_> = self.chosen.iter().zip(&targets).flat_map(with_prefix).collect();
+        self.report_addresses(&targets, &addresses).await?;
+        self.record.complete = true;
+        node.records.update(&self.record)?;
+        Ok(addresses)
     }
 
     /// Called between claims. A request in flight is always waited for, so that its outcome is known.

@@ -50,6 +50,8 @@ pub(super) struct Search<'a> {
     /// The start of the search, or the last refusal. Only a listing that began later can show the range to be full.
     since: Instant,
     is_listed: bool,
+    /// Whether it has found that no address is left.
+    pub(super) is_exhausted: bool,
 }
 
 impl<'a> Search<'a> {
@@ -72,7 +74,7 @@ impl<'a> Search<'a> {
         let (hint, subscription) = (received.clone().map(|(hint, _)| hint), subscription.filter(|_| status.is_alive()));
         lock(&state.known).take_in(pool, received);
 
-        let (left_behind, tried, picked, first_claim, refusals, is_listed) = Default::default();
+        let (left_behind, tried, picked, first_claim, refusals, is_listed, is_exhausted) = Default::default();
         let network = network.clone();
         let mut search = Self {
             target,
@@ -89,6 +91,7 @@ impl<'a> Search<'a> {
             refusals,
             since,
             is_listed,
+            is_exhausted,
         };
         if search.hint.is_none() || search.may_have_left_addresses_behind() {
             search.list(|listing| listing.expires > Instant::now()).await?;
@@ -130,6 +133,7 @@ impl<'a> Search<'a> {
             self.list_afresh().await?;
             self.pick();
         }
+        self.is_exhausted = self.picked.is_none();
         Ok(self.picked)
     }
 

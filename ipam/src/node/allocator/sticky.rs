@@ -22,7 +22,7 @@ impl Allocation<'_> {
     /// Fails while an earlier pod of this name has not released its addresses.
     pub(super) async fn find_sticky_addresses(&mut self) -> Result<(), Error> {
         let (store, record) = (&self.node.store, &mut self.record);
-        if record.network.sticky {
+        if record.network.sticky && record.ipam_claim.is_none() {
             record.stateful_set = store.stateful_set_of(&record.holder.podref).await?;
         }
         if record.stateful_set.is_none() {

@@ -17,8 +17,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Backend;
+use super::ipam_claim::NamedIpamClaim;
 use crate::names::PoolId;
-use crate::protocol::{Holder, Mode, Receipt, Version};
+use crate::protocol::{Holder, IpamClaimId, Mode, Receipt, Version};
 use crate::store::ownership::{Ownership, digest};
 use crate::store::sticky::StatefulSet;
 use crate::{Error, Network, Storage};
@@ -43,7 +44,13 @@ pub(crate) struct Record {
     pub(crate) network: Network,
     pub(crate) backend: Backend,
     pub(crate) stateful_set: Option<StatefulSet>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ipam_claim: Option<NamedIpamClaim>,
     pub(crate) holdings: Vec<Holding>,
+    /// Where the disk has the `holdings` of a record with an IPAMClaim. Release 0.1.0 must not see them: its audit would
+    /// take the IPAMClaim for another holder, and the interface down.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shared_holdings: Vec<Holding>,
     /// Whether `holdings` is all that the API server can have for it. If not, a release searches for the rest.
     pub(crate) complete: bool,
     /// Whether its DEL has been answered and the release is still to be done.
@@ -95,8 +102,21 @@ impl Record {
         network: Network,
         backend: Backend,
     ) -> Self {
-        let (stateful_set, holdings, complete, queued) = Default::default();
-        Self { format: FORMAT, holder, pod_uid, sandbox, network, backend, stateful_set, holdings, complete, queued }
+        let (stateful_set, ipam_claim, holdings, shared_holdings, complete, queued) = Default::default();
+        Self {
+            format: FORMAT,
+            holder,
+            pod_uid,
+            sandbox,
+            network,
+            backend,
+            stateful_set,
+            ipam_claim,
+            holdings,
+            shared_holdings,
+            complete,
+            queued,
+        }
     }
 
     /// The owner of its reservation in `pool`.
@@ -110,7 +130,18 @@ impl Record {
             mode,
             sandbox: self.sandbox.clone(),
             stateful_set: self.stateful_set.clone(),
+            attached_to: self.attached_to().cloned(),
         }
+    }
+
+    /// The IPAMClaim that holds its addresses.
+    pub(crate) fn attached_to(&self) -> Option<&IpamClaimId> {
+        self.ipam_claim.as_ref().map(|named| &named.id)
+    }
+
+    /// The holder that its reservations and entries name.
+    pub(crate) fn recorded_holder(&self) -> Holder {
+        self.attached_to().map_or_else(|| self.holder.clone(), IpamClaimId::holder)
     }
 
     /// Notes an address, in place of what was noted for it before.
@@ -235,7 +266,11 @@ impl Records {
     fn encode(&self, record: &Record) -> Result<(PathBuf, Vec<u8>), Error> {
         let name = pod_part(&record.holder) + &attachment_part(&record.holder, &record.network.name);
         let path = self.dir.join("records").join(name);
-        let content = serde_json::to_vec(record).map_err(|_| Error::Record(path.clone()))?;
+        let mut stored = record.clone();
+        if stored.ipam_claim.is_some() {
+            stored.shared_holdings = std::mem::take(&mut stored.holdings);
+        }
+        let content = serde_json::to_vec(&stored).map_err(|_| Error::Record(path.clone()))?;
         Ok((path, content))
     }
 
@@ -258,7 +293,9 @@ fn attachment_part(holder: &Holder, network: &str) -> String {
 fn read(path: &Path) -> Result<Option<Record>, Error> {
     let Some(content) = file::read(path, MAX_RECORD)? else { return Ok(None) };
     let record = serde_json::from_slice::<Record>(&content).ok().filter(|record| record.format == FORMAT);
-    record.map(Some).ok_or_else(|| Error::Record(path.to_owned()))
+    let mut record = record.ok_or_else(|| Error::Record(path.to_owned()))?;
+    record.holdings.append(&mut record.shared_holdings);
+    Ok(Some(record))
 }
 
 /// One write of the same length needs no new inode or block, and a kill cannot cut it in two.

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use braid_cluster::IpPool;
 use braid_host::sandbox::Liveness;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryFutureExt};
 use serde_json::Value;
@@ -98,10 +98,18 @@ impl Node {
                 if depth == Depth::Pools && has_entries { Some(self.store.entries(pool).await?) } else { None };
             for &(record, holding) in &holdings {
                 let is_it = |(address, owner): &&Owned| *address == holding.address && owner.holder.is(&record.holder);
-                let reserved = owned.iter().find(is_it).map(|(_, owner)| owner.mode);
+                let owner = owned.iter().find(is_it).map(|(_, owner)| owner);
+                let has_moved = |owner: &&Ownership| {
+                    owner.attached_to.is_some() && owner.pool != *pool && owner.pool.network_name == pool.network_name
+                };
+                if let Some(moved) = owner.filter(has_moved) {
+                    round.note(self.follow_to_pool(record, holding, &moved.pool).await)?;
+                    continue;
+                }
+                let reserved = owner.map(|owner| owner.mode);
                 let entry = entries.as_ref().map(|entries| entries.get(&holding.address));
-                let found =
-                    Found::of(&record.holder, reserved.unwrap_or(record.mode_of(holding)), reserved.is_some(), entry);
+                let mode = reserved.unwrap_or(record.mode_of(holding));
+                let found = Found::of(&record.recorded_holder(), mode, reserved.is_some(), entry);
                 if found != Found::Whole {
                     let repair =
                         self.repair(record, holding, found).instrument(span(&record.holder, &record.network.name));
@@ -120,7 +128,14 @@ impl Node {
             away = away.and(round.note(outcome.map(drop)));
         }
         *lock(&self.sweep.open_conflicts) = open;
-        away.and(round.finish()).map(|()| given_up)
+        away?;
+        if depth == Depth::Pools {
+            let live = self.live_records()?;
+            for outcome in join_all(live.iter().map(|record| self.restore_ipam_claim_status(record))).await {
+                round.note(outcome)?;
+            }
+        }
+        round.finish().map(|()| given_up)
     }
 
     /// Adds the reservations of the records' addresses that `owned` lacks.
@@ -134,8 +149,9 @@ impl Node {
             }
         }
         for (address, found) in try_join_all(reads).await? {
-            let owner = found.and_then(|found| Ownership::of(&found.metadata));
-            owned.extend(owner.map(|owner| (address, owner)));
+            let annotations = found.and_then(|found| found.metadata.annotations).unwrap_or_default();
+            let users = Ownership::in_annotations(&annotations).map(|owner| owner.users(&annotations));
+            owned.extend(users.into_iter().flatten().map(|user| (address, user)));
         }
         Ok(owned)
     }

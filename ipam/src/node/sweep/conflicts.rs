@@ -4,7 +4,7 @@
 use std::cmp::Ordering;
 use std::net::IpAddr;
 
-use braid_cluster::{EventKind, Phase, Pod};
+use braid_cluster::{EventKind, Phase, Pod, Reservation};
 use braid_host::sandbox::Liveness;
 use jiff::Timestamp;
 
@@ -19,6 +19,9 @@ use crate::{Error, lock};
 
 /// Whoever the records name in place of one of this node's sandboxes.
 pub(super) struct OtherHolder {
+    /// As the records name it.
+    recorded: Holder,
+    /// The same, or for an IPAMClaim the attachment that stands for it.
     holder: Holder,
     /// `None` in upstream's records.
     owner: Option<Ownership>,
@@ -70,7 +73,7 @@ impl Node {
             Resolution::Wait if !is_reported => self.report_duplicate(record, address, &other, false).await,
             Resolution::Wait => {}
         }
-        Ok(Some((resolution, other.holder)))
+        Ok(Some((resolution, other.recorded)))
     }
 
     /// Another holder in the address's entry, or else in its reservation.
@@ -84,34 +87,47 @@ impl Node {
             true => None,
             false => self.store.reservation(&pool.network_name, address).await?,
         };
-        let reserved = reservation.map(|found| {
-            let (owner, created) = (Ownership::of(&found.metadata), found.metadata.creation_timestamp.as_ref());
+        let (us, mut reserved) = (&record.recorded_holder(), None);
+        if let Some(Reservation { metadata, spec }) = reservation {
+            let (owner, created) = (Ownership::of(&metadata), metadata.creation_timestamp.as_ref());
             let claimed =
-                annotation(&found.metadata, CLAIMED).and_then(|time| time.parse().ok()).or(created.map(|time| time.0));
-            OtherHolder {
-                holder: owner.as_ref().map_or(holder_in(found.spec), |owner| owner.holder.clone()),
-                owner,
-                claimed,
-            }
-        });
+                annotation(&metadata, CLAIMED).and_then(|time| time.parse().ok()).or(created.map(|time| time.0));
+            let recorded = owner.as_ref().map_or(holder_in(spec), |owner| owner.holder.clone());
+            let attachments = owner.iter().zip(&metadata.annotations).flat_map(|(owner, all)| owner.attachments(all));
+            let owner = self.likeliest_to_run(attachments.collect(), address).await?.or(owner);
+            let holder = owner.as_ref().map_or(&recorded, |owner| &owner.holder).clone();
+            reserved = Some(OtherHolder { recorded, holder, owner, claimed });
+        }
         let entry = self.store.entries(pool).await?.remove(&address);
-        let entry = entry.filter(|entry| (!entry.is_copy || record.is_pool_only()) && !entry.holder.is(&record.holder));
+        let entry = entry.filter(|entry| (!entry.is_copy || record.is_pool_only()) && !entry.holder.is(us));
         Ok(match (entry.map(|entry| entry.holder), reserved) {
             (Some(holder), Some(reserved)) if reserved.holder.id.is_empty() && reserved.holder.is_namesake(&holder) => {
-                Some(OtherHolder { holder, ..reserved })
+                Some(OtherHolder { recorded: holder.clone(), holder, ..reserved })
             }
-            (Some(holder), reserved) if reserved.as_ref().is_none_or(|reserved| !reserved.holder.is(&holder)) => {
-                Some(OtherHolder { holder, owner: None, claimed: None })
+            (Some(holder), reserved) if reserved.as_ref().is_none_or(|reserved| !reserved.recorded.is(&holder)) => {
+                Some(OtherHolder { recorded: holder.clone(), holder, owner: None, claimed: None })
             }
-            (_, reserved) => reserved.filter(|reserved| !reserved.holder.is(&record.holder)),
+            (_, reserved) => reserved.filter(|reserved| !reserved.recorded.is(us)),
         })
+    }
+
+    /// Of an IPAMClaim's attachments, the one whose pod has come furthest.
+    async fn likeliest_to_run(&self, attachments: Vec<Ownership>, address: IpAddr) -> Result<Option<Ownership>, Error> {
+        let mut ranked = Vec::new();
+        for each in attachments {
+            let state = state_of(self.pod(&each.holder.podref, &each.pod_uid).await?.as_ref(), address);
+            ranked.push(((state == PodState::Running, state == PodState::Starting), each));
+        }
+        Ok(ranked.into_iter().max_by_key(|(rank, _)| *rank).map(|(_, attachment)| attachment))
     }
 
     /// Whether the other holder's sandbox is alive, if this node can tell.
     fn is_alive_here(&self, other: &OtherHolder, address: IpAddr) -> Result<Option<bool>, Error> {
         let sandbox =
             other.owner.as_ref().filter(|owner| owner.node == self.name).and_then(|owner| owner.sandbox.as_ref());
-        if other.holder.is_parked() || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone) {
+        // An IPAMClaim with no attachment has no interface, like a parked address.
+        let is_idle = other.holder.is_parked() || (other.holder.is_ipam_claim() && other.owner.is_some());
+        if is_idle || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone) {
             return Ok(Some(false));
         }
         let has_it =

@@ -82,7 +82,7 @@ impl Node {
             let removals = join_all(stale.map(|(_, owner, address)| self.store.collect(owner, *address, true, None)));
             removals.await.into_iter().try_for_each(|removed| removed.map(drop))?;
             lacking.retain(|(record, holding)| {
-                entries.get(&holding.address).is_none_or(|it| !it.holder.is(&record.holder))
+                entries.get(&holding.address).is_none_or(|it| !it.holder.is(&record.recorded_holder()))
             });
             self.fill_in(lacking, None).await?;
         }
@@ -164,7 +164,7 @@ impl Node {
             self.records.save(&record).await?;
             // Operators wait for the label to change, so the entry comes first.
             let reservation = self.store.reservation(&pool.network_name, *address).await?;
-            if let Some(found) = reservation.filter(|found| found.spec.containerid == record.holder.id) {
+            if let Some(found) = reservation.filter(|found| found.spec.containerid == record.recorded_holder().id) {
                 self.store.add_entry(&owner, *address, version_of(&found.metadata)).await?;
             }
         }

@@ -130,7 +130,12 @@ impl Node {
     /// Lists the node's reservations for both, and returns how many addresses it has let go.
     async fn audit_and_collect(&self, depth: Depth, lock_timeout: Duration) -> Result<usize, Error> {
         let listed = self.store.owned(ownership::NODE, &ownership::digest(&self.name), true).await?;
-        let owned: Vec<_> = listed.into_iter().map(|(address, owner, _)| (address, owner)).collect();
+        let mut owned = Vec::new();
+        for (address, owner, metadata) in listed {
+            // An IPAMClaim's other attachments are for their own nodes to judge.
+            let users = owner.users(&metadata.annotations).into_iter().filter(|user| user.node == self.name);
+            owned.extend(users.map(|user| (address, user)));
+        }
         let given_up = self.audit(depth, &owned).await;
         Ok(self.collect_garbage(&owned, lock_timeout).await? + given_up?)
     }

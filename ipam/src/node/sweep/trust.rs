@@ -11,6 +11,7 @@ use braid_cluster::Failure;
 
 use super::audit::Depth;
 use crate::node::Node;
+use crate::protocol::Holder;
 use crate::store::ownership::state_of;
 use crate::{Error, lock, progress};
 
@@ -96,13 +97,13 @@ impl Node {
             }
             return Ok(true);
         };
-        let holder = match record.is_pool_only() {
-            true => self.store.entries(&newest.pool).await?.remove(&newest.address).map(|entry| entry.holder),
+        let is_ours = |holder: &Holder| holder.is(&record.holder);
+        Ok(match record.is_pool_only() {
+            true => self.store.entries(&newest.pool).await?.get(&newest.address).is_some_and(|it| is_ours(&it.holder)),
             false => {
                 let reservation = self.store.reservation(&newest.pool.network_name, newest.address).await?;
-                reservation.map(|found| state_of(found).holder)
+                reservation.map(state_of).is_some_and(|it| is_ours(&it.holder) || it.has_attachment(&record.holder))
             }
-        };
-        Ok(holder.is_some_and(|holder| holder.is(&record.holder)))
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! Planted bugs, at least one for each writer, to show that the check notices.
 
-use super::properties::{EXCLUSIVE, NO_LEAK, RECORDED, SETTLES, UNDISTURBED};
+use super::properties::{EXCLUSIVE, KEPT, NO_LEAK, RECORDED, SETTLES, UNDISTURBED};
 use super::restore::Audit;
 use super::scenarios::*;
 use super::{Program, Record, Scenario};
@@ -29,6 +29,12 @@ pub(super) enum Bug {
     AddBeforeAudit,
     RecordTrusted,
     NeverGivesUp,
+    AttachUnguarded,
+    AttachKeepsVersion,
+    OtherAttachmentsIgnored,
+    StatusIgnored,
+    StatusTrusted,
+    IpamClaimKnownByName,
 }
 
 fn assert_found<const N: usize>(cases: [(Bug, Scenario, &'static str); N]) {
@@ -80,6 +86,20 @@ fn bugs_in_the_sweep_adoption_and_the_reconciler_are_found() {
         (Bug::EntryUnguarded(Program::Reconciler), garbage_collection(Pool), RECORDED),
         (Bug::RepairNotUndone, repair(Record::Reservation, Pool), NO_LEAK),
         (Bug::RepairNotUndone, repair(Record::Entry, Pool), NO_LEAK),
+    ]);
+}
+
+#[test]
+fn bugs_in_sharing_an_ipam_claims_address_are_found() {
+    let migration = || migration(0, [PerAddress; 2]);
+    assert_found([
+        (Bug::AttachUnguarded, recreated_ipam_claim(0, PerAddress), EXCLUSIVE),
+        (Bug::StatusTrusted, recreated_ipam_claim(0, PerAddress), EXCLUSIVE),
+        (Bug::IpamClaimKnownByName, recreated_ipam_claim(0, PerAddress), NO_LEAK),
+        (Bug::AttachKeepsVersion, controller_frees(migration()), RECORDED),
+        (Bug::OtherAttachmentsIgnored, migration_beside_a_stranger(PerAddress), EXCLUSIVE),
+        (Bug::StatusIgnored, migration(), KEPT),
+        (Bug::VersionIgnored(Program::Reconciler), controller_frees(migration()), KEPT),
     ]);
 }
 

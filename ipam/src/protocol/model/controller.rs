@@ -67,7 +67,7 @@ impl Scenario {
 
     fn view(&self, store: &Store) -> View {
         let found = store.reservation.as_ref()?;
-        let sandbox = self.sandboxes.iter().find(|sandbox| sandbox.holder.is_namesake(&found.holder))?;
+        let sandbox = self.sandboxes.iter().find(|sandbox| sandbox.recorded().is_namesake(&found.holder))?;
         Some((found.holder.clone(), found.mode, sandbox.pool))
     }
 

@@ -6,6 +6,7 @@
 
 mod bugs;
 mod controller;
+mod ipam_claim;
 mod node;
 mod properties;
 mod reconciler;
@@ -47,6 +48,8 @@ struct Sandbox {
     /// The sandbox that must have stopped before this one starts. Its DEL may come at any time.
     after: Option<usize>,
     disposal: Disposal,
+    /// Which incarnation of the IPAMClaim its ADD reads, and the holder that stands for that.
+    ipam_claim: Option<(u8, Holder)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,6 +74,8 @@ struct Scenario {
     task: Option<Task>,
     /// The store is restored from a snapshot once, and the nodes audit at this time.
     restore: Option<Audit>,
+    /// The IPAMClaim is never deleted.
+    keeps_ipam_claim: bool,
     bug: Option<Bug>,
 }
 
@@ -95,6 +100,7 @@ enum Action {
     Mirror(controller::Write),
     Reconciler(reconciler::Event),
     Store(restore::Event),
+    IpamClaim(ipam_claim::Event),
 }
 
 impl World {
@@ -121,6 +127,12 @@ impl World {
 impl Scenario {
     fn has(&self, bug: Bug) -> bool {
         self.bug == Some(bug)
+    }
+
+    /// Whether all live sandboxes may have the address at once.
+    fn has_one_owner(&self, world: &World) -> bool {
+        let mut owners = world.live().map(|who| self.sandboxes[who].recorded());
+        owners.next().is_none_or(|first| owners.all(|other| other == first))
     }
 
     fn has_upstream(&self) -> bool {
@@ -162,6 +174,7 @@ impl Model for Scenario {
         self.mirror_writes(world, &mut |event| actions.push(Action::Mirror(event)));
         self.reconciler_events(world, &mut |event| actions.push(Action::Reconciler(event)));
         self.store_events(world, &mut |event| actions.push(Action::Store(event)));
+        self.ipam_claim_events(world, &mut |event| actions.push(Action::IpamClaim(event)));
     }
 
     fn next_state(&self, world: &World, action: Action) -> Option<World> {
@@ -175,6 +188,7 @@ impl Model for Scenario {
             Action::Mirror(event) => self.mirror(&mut world, event)?,
             Action::Reconciler(event) => self.reconciler_step(&mut world, event)?,
             Action::Store(event) => self.store_step(&mut world, event),
+            Action::IpamClaim(event) => self.ipam_claim_step(&mut world, event),
         }
         self.controller_observes(&mut world);
         Some(world)

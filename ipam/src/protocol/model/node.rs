@@ -7,7 +7,7 @@ use super::server::{Client, Server};
 use super::upstream::Upstream;
 use super::{Bug, Program, Scenario, World};
 use crate::protocol::conflict::PodState;
-use crate::protocol::{Claim, Claimed, Collect, Disposal, Machine, Mode, Receipt, Release, Request, Step};
+use crate::protocol::{Claim, Claimed, Collect, Detach, Disposal, Machine, Mode, Receipt, Release, Request, Step};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Life {
@@ -31,6 +31,10 @@ pub(super) enum Call {
     Resolve,
     Del(Release),
     RemoveCopy(Collect),
+    /// The last step of an ADD with an IPAMClaim.
+    WriteStatus,
+    /// Stands for `Withdraw` and `Del` where there is an IPAMClaim.
+    Detach(Detach),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -43,6 +47,15 @@ pub(super) struct Node {
     /// What a restored store says of the pod, until the kubelet reports again.
     pub(super) restored_pod: Option<PodState>,
     pub(super) stopped_before_restore: bool,
+}
+
+impl Node {
+    fn note_release(&mut self) {
+        if self.life != Life::Live {
+            self.life = if self.life == Life::Starting { Life::Stopped } else { Life::Deleted };
+            (self.receipt, self.claimed_at) = (None, 0);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,10 +113,11 @@ impl Scenario {
             Life::New | Life::Starting => {
                 let may_start = sandbox.after.is_none_or(|before| world.nodes[before].life >= Life::Stopped)
                     && (sandbox.added_by == Program::Current || !is_mirrored)
-                    && !self.awaits_audit(world);
+                    && !self.awaits_audit(world)
+                    && store.admits(sandbox);
                 let is_first = node.life == Life::New && sandbox.after.is_none();
                 offer_if(may_start && (is_first || is_auto), Start::Add { guess: true });
-                offer_if(may_start && !is_first, Start::Add { guess: false });
+                offer_if(may_start && (!is_first || sandbox.ipam_claim.is_some()), Start::Add { guess: false });
             }
             Life::Live => {
                 let is_audited = is_ours && receipt.is_some() && (is_auto || self.restore.is_some());
@@ -116,7 +130,7 @@ impl Scenario {
                 offer_if(may_sweep && receipt.is_some(), Start::Sweep);
             }
             Life::Deleted => {
-                offer_if(may_sweep && store.reserved_for() == Some(&sandbox.holder), Start::Sweep);
+                offer_if(may_sweep && store.shows(sandbox), Start::Sweep);
                 let has_entry = store.pools[sandbox.pool].entry.as_ref() == Some(&sandbox.holder);
                 offer_if(is_ours && is_auto && !is_mirrored && has_entry, Start::RemoveCopy);
             }
@@ -159,6 +173,7 @@ impl Scenario {
                 world.server().lease = Some((who, !is_add));
                 Call::Upstream(if is_add { Upstream::AddReadPool { reserved: false } } else { Upstream::DelReadPool })
             }
+            Start::Add { guess } if sandbox.ipam_claim.is_some() => self.add_with_ipam_claim(world, guess),
             Start::Add { guess: true } => Call::Add(Claim::of_free_address()),
             Start::Add { .. } => {
                 Call::Add(Claim::inheriting(sandbox.after.map(|before| self.sandboxes[before].holder.id.clone())))
@@ -166,6 +181,7 @@ impl Scenario {
             Start::Adopt => Call::Adopt(Claim::adopting()),
             Start::Audit => Call::Audit(Claim::of_own_address()),
             Start::RemoveCopy => Call::RemoveCopy(Collect::new(true, None)),
+            _ if sandbox.ipam_claim.is_some() => Call::Detach(Detach::new(Disposal::Park)),
             _ => Call::Del(Release::new(&self.requester(client), receipt, sandbox.disposal)),
         };
         Some((client, call))
@@ -174,6 +190,7 @@ impl Scenario {
     fn request(&self, world: &mut World, who: usize) {
         let (mut client, mut call) = world.node(who).call.take().unwrap();
         let (server, node) = (Arc::make_mut(&mut world.server), Arc::make_mut(&mut world.nodes[who]));
+        let has_ipam_claim = self.sandboxes[who].ipam_claim.is_some();
         let next = match &mut call {
             Call::Upstream(writer) => match writer.next(self, server, who) {
                 Continue(writer) => Some(Call::Upstream(writer)),
@@ -185,6 +202,10 @@ impl Scenario {
             Call::Add(claim) | Call::Adopt(claim) | Call::Audit(claim) => {
                 match self.serve_claim(server, node, client, claim) {
                     None => Some(call),
+                    Some(Claimed::Held(receipt)) if has_ipam_claim && node.life == Life::Starting => {
+                        node.receipt = Some(receipt);
+                        Some(Call::WriteStatus)
+                    }
                     Some(Claimed::Held(receipt)) => {
                         (node.life, node.receipt) = (node.life.max(Life::Live), Some(receipt));
                         None
@@ -195,7 +216,10 @@ impl Scenario {
                     }
                     Some(Claimed::Contested) if node.life == Life::Starting => {
                         client.mode = client.mode.unmirrored();
-                        Some(Call::Withdraw(Release::new(&self.requester(client), None, Disposal::Free)))
+                        Some(match has_ipam_claim {
+                            true => Call::Detach(Detach::new(Disposal::Free)),
+                            false => Call::Withdraw(Release::new(&self.requester(client), None, Disposal::Free)),
+                        })
                     }
                     Some(_) if self.has(Bug::AdoptionOfStrangers) && matches!(call, Call::Adopt(_)) => {
                         server.store.reserved_for().map(|other| Call::Audit(Claim::displacing(other.clone())))
@@ -203,15 +227,16 @@ impl Scenario {
                     Some(_) => self.restore.map(|_| Call::Resolve),
                 }
             }
-            Call::Withdraw(release) | Call::Del(release) => match (server.serve(self, client, release), node.life) {
-                (None, _) => Some(call),
-                (_, Life::Live) => None,
-                (_, life) => {
-                    node.life = if life == Life::Starting { Life::Stopped } else { Life::Deleted };
-                    (node.receipt, node.claimed_at) = (None, 0);
-                    None
-                }
-            },
+            Call::Withdraw(release) | Call::Del(release) => {
+                server.serve(self, client, release).map(|_| node.note_release()).is_none().then_some(call)
+            }
+            Call::Detach(detach) => {
+                server.serve(self, client, detach).map(|_| node.note_release()).is_none().then_some(call)
+            }
+            Call::WriteStatus => {
+                self.write_status(world, client);
+                None
+            }
             Call::RemoveCopy(collect) => server.serve(self, client, collect).is_none().then_some(call),
             Call::Resolve => self.resolve(world, who),
         };
@@ -247,10 +272,14 @@ impl Scenario {
                 Call::Add(claim) | Call::Adopt(claim) | Call::Audit(claim) => self.pending(client, claim)?,
                 Call::Withdraw(release) | Call::Del(release) => self.pending(client, release)?,
                 Call::RemoveCopy(collect) => self.pending(client, collect)?,
-                Call::Upstream(_) | Call::Resolve => return None,
+                Call::Detach(detach) => self.pending(client, detach)?,
+                Call::Upstream(_) | Call::Resolve | Call::WriteStatus => return None,
             };
-            use Request::{FindEntry, FindOverlap, ReadEntry, ReadLease, ReadReservation};
-            if matches!(request, ReadReservation | ReadEntry | FindOverlap | FindEntry { .. } | ReadLease { .. }) {
+            use Request::{FindEntry, FindOverlap, ReadEntry, ReadIpamClaim, ReadLease, ReadReservation};
+            if matches!(
+                request,
+                ReadReservation | ReadEntry | ReadIpamClaim | FindOverlap | FindEntry { .. } | ReadLease { .. }
+            ) {
                 return None;
             }
             world.late = Some(Arc::new((client, request)));
@@ -261,8 +290,8 @@ impl Scenario {
     /// Whether the sandbox has every record that it should, and no entry contradicts them.
     pub(super) fn is_whole(&self, world: &World, who: usize, mode: Mode) -> bool {
         let (sandbox, store) = (&self.sandboxes[who], &world.server.store);
-        let (us, pool) = (&sandbox.holder, &store.pools[sandbox.pool]);
-        match store.reservation.as_ref().filter(|found| found.holder == *us).map(|found| found.mode) {
+        let (us, pool) = (sandbox.recorded(), &store.pools[sandbox.pool]);
+        match store.reservation.as_ref().filter(|_| store.shows(sandbox)).map(|found| found.mode) {
             _ if mode == Mode::PoolOnly => pool.holder() == Some(us),
             None => false,
             Some(Mode::Mirrored) if mode == Mode::Mirrored => true,

@@ -2,14 +2,16 @@
 
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
+use super::ipam_claim::Status;
 use super::node::{Life, Start};
 use super::reconciler::{Job, Task};
 use super::restore::{Audit, Backup};
 use super::server::Client;
 use super::{Program, Scenario, World};
-use crate::protocol::{Claim, Claimed, Mode};
+use crate::protocol::{Claim, Claimed, Detach, Disposal, Mode};
 
-pub(super) const EXCLUSIVE: &str = "at most one live sandbox has the address";
+pub(super) const EXCLUSIVE: &str = "at most one live sandbox has the address, or only those of one IPAMClaim";
+pub(super) const KEPT: &str = "an IPAMClaim keeps the address that an ADD wrote in its status";
 pub(super) const RECORDED: &str = "a live sandbox's address is recorded as its own";
 pub(super) const NO_LEAK: &str = "after the last DEL the address is parked, or free for the next ADD";
 pub(super) const UNDISTURBED: &str = "a holder that had stopped before the restore takes no interface down";
@@ -26,7 +28,13 @@ pub(super) fn of(scenario: &Scenario) -> Vec<Property<Scenario>> {
         world.nodes[last].life == Life::Live && mode == scenario.sandboxes[last].storage
     })];
     if scenario.restore != Some(Audit::AtAnyTime) {
-        properties.push(Property::always(EXCLUSIVE, |_, world: &World| world.live().count() <= 1));
+        properties.push(Property::always(EXCLUSIVE, Scenario::has_one_owner));
+    }
+    if scenario.restore.is_none() {
+        properties.push(Property::always(KEPT, |_, world: &World| {
+            let store = &world.server.store;
+            store.ipam_claim.status != Status::Written || store.reserved_for() == store.listed_by().as_ref()
+        }));
     }
     properties.extend(match scenario.restore {
         None => [Property::always(RECORDED, is_recorded), Property::always(NO_LEAK, has_no_leak)],
@@ -38,22 +46,23 @@ pub(super) fn of(scenario: &Scenario) -> Vec<Property<Scenario>> {
     properties
 }
 
-/// Upstream can delete anybody's reservation. A late write, a repair's undo or a stale mirror can remove an entry.
-/// But a live sandbox never loses both.
+/// Upstream can delete anybody's reservation. A late write, a repair's undo or a stale mirror can remove an entry,
+/// and so can a release of an IPAMClaim's address that a pod then defeats. But a live sandbox never loses both.
 fn is_recorded(scenario: &Scenario, world: &World) -> bool {
     world.live().all(|who| {
         let (sandbox, store) = (&scenario.sandboxes[who], &world.server.store);
-        let entry = store.pools[sandbox.pool].holder() == Some(&sandbox.holder);
-        let reservation = store.reserved_for() == Some(&sandbox.holder);
+        let (entry, reservation) =
+            (store.pools[sandbox.pool].holder() == Some(sandbox.recorded()), store.shows(sandbox));
         let is_damaged = who == 0 && scenario.lost.is_some();
-        let entry_due = matches!(sandbox.storage, Mode::Pool | Mode::PoolOnly) && !scenario.late_writes;
+        let entry_due = matches!(sandbox.storage, Mode::Pool | Mode::PoolOnly)
+            && !scenario.late_writes
+            && sandbox.ipam_claim.is_none();
         let reservation_due = sandbox.storage != Mode::PoolOnly && !scenario.has_upstream();
         (entry || reservation) && (is_damaged || ((entry || !entry_due) && (reservation || !reservation_due)))
     })
 }
 
 fn has_no_leak(scenario: &Scenario, world: &World) -> bool {
-    let store = &world.server.store;
     // A killed upstream DEL leaves its reservation whatever we do, and a late write is left to garbage collection.
     let is_excused = world.kills_left < scenario.kills && (scenario.has_upstream() || scenario.late_writes);
     // A collection leaves to the next one what was written after it looked.
@@ -61,12 +70,20 @@ fn has_no_leak(scenario: &Scenario, world: &World) -> bool {
     if is_excused || !world.nodes.iter().all(|node| node.life == Life::Deleted) || !world.is_idle() {
         return true;
     }
+    // The controller's turn, if the IPAMClaim outlasted the last DEL.
+    let mut server = (*world.server).clone();
+    for who in (0..world.nodes.len()).filter(|who| scenario.sandboxes[*who].ipam_claim.is_some()) {
+        let (client, mut detach) =
+            (Client { program: Program::Reconciler, who, mode: Mode::Pool }, Detach::new(Disposal::Park));
+        while server.serve(scenario, client, &mut detach).is_none() {}
+    }
+    let store = &server.store;
     let mut holders = store.pools.iter().filter_map(|pool| pool.holder()).chain(store.reserved_for());
     if store.reservation.is_some() {
-        return holders.all(|holder| holder.is_parked());
+        return holders.all(|holder| holder.is_parked() || store.listed_by().as_ref() == Some(holder));
     }
     let next_add_succeeds = |(who, mode)| {
-        let (mut server, mut claim) = ((*world.server).clone(), Claim::of_free_address());
+        let (mut server, mut claim) = (server.clone(), Claim::of_free_address());
         let client = Client { program: Program::Current, who, mode };
         let outcome = std::iter::repeat_with(|| server.serve(scenario, client, &mut claim)).flatten().next();
         matches!(outcome, Some(Claimed::Held(_)))
@@ -95,7 +112,7 @@ fn settles(scenario: &Scenario, world: &World) -> bool {
             scenario.run_alone(&mut after, who, Start::Del);
         }
     }
-    after.live().count() <= 1 && after.live().all(|who| is_whole(&after, who))
+    scenario.has_one_owner(&after) && after.live().all(|who| is_whole(&after, who))
 }
 
 impl Scenario {

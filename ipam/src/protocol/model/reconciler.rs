@@ -5,12 +5,14 @@
 use super::node::Life;
 use super::server::Client;
 use super::{Bug, Program, Scenario, World};
-use crate::protocol::{Collect, Mode, Repair};
+use crate::protocol::{Collect, Detach, Disposal, Mode, Repair};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Task {
     Collect,
     Repair,
+    /// The controller frees an IPAMClaim's address, on the word of watches that may be wrong.
+    FreeUnclaimed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +20,7 @@ pub(super) enum Job {
     NotStarted,
     Collect(usize, Collect),
     Repair(usize, Repair),
+    Detach(usize, Box<Detach>),
     Finished,
 }
 
@@ -32,7 +35,7 @@ impl Scenario {
         match world.job {
             Job::NotStarted if self.task.is_some() => (0..world.nodes.len()).map(Event::Examine).for_each(offer),
             Job::Collect(who, _) if world.nodes[who].life >= Life::Stopped => offer(Event::Request),
-            Job::Repair(..) => offer(Event::Request),
+            Job::Repair(..) | Job::Detach(..) => offer(Event::Request),
             _ => {}
         }
     }
@@ -48,6 +51,7 @@ impl Scenario {
             Job::Repair(_, Repair::UndoReservation(_) | Repair::UndoEntry) if self.has(Bug::RepairNotUndone) => true,
             Job::Repair(who, repair) => world.server().serve(self, client(*who), repair).is_some(),
             Job::Collect(who, collect) => world.server().serve(self, client(*who), collect).is_some(),
+            Job::Detach(who, detach) => world.server().serve(self, client(*who), &mut **detach).is_some(),
             Job::NotStarted | Job::Finished => return None,
         };
         world.job = if is_finished { Job::Finished } else { job };
@@ -56,6 +60,9 @@ impl Scenario {
 
     fn examine(&self, world: &World, who: usize) -> Option<Job> {
         let (sandbox, store) = (&self.sandboxes[who], &world.server.store);
+        if self.task == Some(Task::FreeUnclaimed) {
+            return (who == 0).then(|| Job::Detach(who, Detach::new(Disposal::Park).into()));
+        }
         let (us, pool) = (&sandbox.holder, &store.pools[sandbox.pool]);
         let entry = pool.read().filter(|entry| entry.holder == *us);
         // A reservation that an heir's entry relies on is left to a release.

@@ -90,11 +90,18 @@ impl Scenario {
     pub(super) fn resolve(&self, world: &mut World, who: usize) -> Option<Call> {
         let (sandbox, store) = (&self.sandboxes[who], &world.server.store);
         let mut named = store.pools[sandbox.pool].holder().into_iter().chain(store.reserved_for());
-        let other = named.find(|holder| **holder != sandbox.holder).filter(|_| world.nodes[who].life == Life::Live)?;
-        let its_sandbox = self.sandboxes.iter().position(|it| it.holder == *other);
+        let other =
+            named.find(|holder| *holder != sandbox.recorded()).filter(|_| world.nodes[who].life == Life::Live)?;
+        // An IPAMClaim is judged by the attachment whose pod has come furthest, and with none it is like a parked address.
+        let stands_for_it = |it: &usize| {
+            self.sandboxes[*it].holder == *other || (other.is_ipam_claim() && store.shows(&self.sandboxes[*it]))
+        };
+        let rank =
+            |it: &usize| [PodState::Running, PodState::Starting].map(|state| self.pod_state(world, *it) == state);
+        let its_sandbox = (0..self.sandboxes.len()).filter(stands_for_it).max_by_key(rank);
         let is_same_pod = its_sandbox.is_some_and(|it| self.sandboxes[it].pod_uid == sandbox.pod_uid);
         let can_tell =
-            other.is_parked() || is_same_pod || self.restore == Some(Audit::BeforeNextAdd { on_one_node: true });
+            its_sandbox.is_none() || is_same_pod || self.restore == Some(Audit::BeforeNextAdd { on_one_node: true });
         let conflict = Conflict {
             sandbox_is_alive: can_tell.then(|| its_sandbox.is_some_and(|it| world.nodes[it].life == Life::Live)),
             claimed: (store.reserved_for() == Some(other)).then(|| store.claimed_at.cmp(&world.nodes[who].claimed_at)),

@@ -10,7 +10,17 @@ use crate::protocol::{Disposal, Holder, Mode};
 fn ours(id: &str, pod: &str, pool: usize, storage: Mode) -> Sandbox {
     let holder = Holder { id: id.into(), podref: pod.into(), ifname: "i".into() };
     let (added_by, deleted_by) = (Program::Current, Program::Current);
-    Sandbox { holder, pod_uid: id.into(), pool, storage, added_by, deleted_by, after: None, disposal: Disposal::Free }
+    Sandbox {
+        holder,
+        pod_uid: id.into(),
+        pool,
+        storage,
+        added_by,
+        deleted_by,
+        after: None,
+        disposal: Disposal::Free,
+        ipam_claim: None,
+    }
 }
 
 fn theirs(id: &str, pod: &str, pool: usize) -> Sandbox {
@@ -95,6 +105,54 @@ pub(super) fn repair(lost: Record, storage: Mode) -> Scenario {
 
 pub(super) fn restored(audit: Audit, kills: u8, storage: Mode) -> Scenario {
     Scenario { restore: Some(audit), ..strangers(kills, [storage; 2]) }
+}
+
+/// Two pods on two nodes, which name one IPAMClaim.
+pub(super) fn migration(kills: u8, storage: [Mode; 2]) -> Scenario {
+    Scenario::of(
+        kills,
+        [ours("a", "A", 0, storage[0]).of_ipam_claim(0), ours("b", "B", 0, storage[1]).of_ipam_claim(0)],
+    )
+}
+
+pub(super) fn migration_beside_a_stranger(storage: Mode) -> Scenario {
+    let mut scenario = migration(0, [storage; 2]);
+    scenario.sandboxes.push(ours("c", "C", 0, storage));
+    scenario
+}
+
+/// The IPAMClaim is deleted and made again, and a pod of each one wants the address.
+pub(super) fn recreated_ipam_claim(kills: u8, storage: Mode) -> Scenario {
+    Scenario::of(kills, [ours("a", "A", 0, storage).of_ipam_claim(0), ours("b", "B", 0, storage).of_ipam_claim(1)])
+}
+
+pub(super) fn controller_frees(scenario: Scenario) -> Scenario {
+    Scenario { task: Some(Task::FreeUnclaimed), ..scenario }
+}
+
+#[test]
+fn the_pods_of_an_ipam_claim_share_its_address_and_no_stranger_gets_it() {
+    migration_beside_a_stranger(PerAddress).assert_holds();
+    migration(1, [Pool, Pool]).assert_holds();
+    migration(0, [Pool, PerAddress]).assert_holds();
+    migration(0, [Auto, Auto]).assert_holds();
+    Scenario { sweep: true, ..migration(1, [PerAddress; 2]).with_late_writes() }.assert_holds();
+}
+
+#[test]
+fn an_ipam_claims_address_is_freed_only_after_it_and_its_pods_and_does_not_pass_to_a_namesake() {
+    controller_frees(migration(0, [Pool; 2])).assert_holds();
+    controller_frees(recreated_ipam_claim(1, PerAddress)).assert_holds();
+    recreated_ipam_claim(1, Pool).assert_holds();
+    recreated_ipam_claim(0, Auto).assert_holds();
+}
+
+#[test]
+fn a_restore_takes_down_no_pod_of_an_ipam_claim() {
+    let restore = Some(Audit::BeforeNextAdd { on_one_node: false });
+    Scenario { restore, keeps_ipam_claim: true, ..migration(0, [PerAddress; 2]) }.assert_holds();
+    let beside_a_stranger = [ours("a", "A", 0, PerAddress).of_ipam_claim(0), ours("c", "C", 0, PerAddress)];
+    Scenario { restore, ..Scenario::of(0, beside_a_stranger) }.assert_holds();
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The API server's view of one address that two pools cover.
 
+use super::ipam_claim::IpamClaim;
 use super::{Bug, Program, Scenario};
 use crate::protocol::{
     Entry, Holder, Machine, Mode, Reply, Request, Requester, ReservationState, Step, Version, mirror,
@@ -39,6 +40,7 @@ pub(super) struct Store {
     pub(super) reservation: Option<ReservationState>,
     /// The time that the last claim wrote on the reservation.
     pub(super) claimed_at: u8,
+    pub(super) ipam_claim: IpamClaim,
 }
 
 impl Store {
@@ -90,6 +92,7 @@ impl Server {
             pod_uid: None,
             mode: Mode::Pool,
             left_by,
+            attachments: Vec::new(),
         })
     }
 
@@ -111,11 +114,16 @@ impl Server {
             }
             Request::TakeReservation(version, _)
             | Request::TouchReservation(version)
+            | Request::Detach(version)
             | Request::LeaveReservation(version, _)
             | Request::ParkReservation(version, _)
             | Request::DeleteReservation(version) => {
                 let Some(found) = reservation else { return false };
                 (found.version == *version, Bug::VersionIgnored(by.program))
+            }
+            Request::Attach(mode) => {
+                let Some(found) = reservation else { return false };
+                (found.holder == *scenario.sandboxes[by.who].recorded() && found.mode == *mode, Bug::AttachUnguarded)
             }
             Request::SwapEntry { from, .. } => {
                 (pools[scenario.sandboxes[by.who].pool].entry == *from, Bug::EntryUnguarded(by.program))
@@ -136,13 +144,36 @@ impl Server {
         let is_held = |pool| read(pool).is_some_and(|entry| !entry.is_copy);
         match request {
             Request::ReadReservation => Reply::Reservation(self.store.reservation.clone().map(|found| {
+                let mut found = found;
+                found.attachments.retain(|it| *it == sandbox.holder || !scenario.has(Bug::OtherAttachmentsIgnored));
                 ReservationState { mode: if knows_mirror { found.mode } else { found.mode.unmirrored() }, ..found }
             })),
-            Request::CreateReservation(mode) | Request::TakeReservation(_, mode) => {
+            Request::CreateReservation(mode) | Request::TakeReservation(_, mode) | Request::Attach(mode) => {
                 self.clock += u8::from(scenario.restore.is_some());
                 self.store.claimed_at = self.clock;
-                self.write_reservation(who, |version| scenario.requester(by).reservation(version, *mode))
+                let before = self.store.reservation.take().filter(|found| found.holder == *sandbox.recorded());
+                self.write_reservation(who, |version| {
+                    let mut written = scenario.requester(by).reservation(version, *mode);
+                    if let Some(before) = before {
+                        written.attachments.extend(before.attachments.into_iter().filter(|it| *it != sandbox.holder));
+                        written.attachments.sort_by(|a, b| a.id.cmp(&b.id));
+                        if scenario.has(Bug::AttachKeepsVersion) {
+                            written.version = before.version;
+                        }
+                    }
+                    written
+                })
             }
+            Request::Detach(_) => {
+                let mut found = self.store.reservation.take().unwrap();
+                found.attachments.retain(|it| *it != sandbox.holder);
+                self.write_reservation(who, |version| ReservationState { version, ..found })
+            }
+            Request::ReadIpamClaim => Reply::Found(match (scenario.bug, self.store.listed_by()) {
+                (Some(Bug::StatusIgnored), _) => false,
+                (Some(Bug::IpamClaimKnownByName), by) => by.is_some(),
+                (_, by) => by.as_ref() == Some(sandbox.recorded()),
+            }),
             Request::CreateBareReservation => self.write_bare(who, sandbox.holder.clone(), None),
             Request::TouchReservation(_) => {
                 let found = self.store.reservation.take().unwrap();
@@ -150,7 +181,12 @@ impl Server {
             }
             Request::LeaveReservation(_, heir) => self.write_bare(who, heir.clone(), Some(sandbox.holder.id.clone())),
             Request::ParkReservation(_, mode) => {
-                let parked = Requester { holder: sandbox.holder.parked(), pod_uid: String::new(), mode: *mode };
+                let parked = Requester {
+                    holder: sandbox.holder.parked(),
+                    pod_uid: String::new(),
+                    mode: *mode,
+                    attachment: None,
+                };
                 self.write_reservation(who, |version| parked.reservation(version, *mode))
             }
             Request::DeleteReservation(_) => {
@@ -174,7 +210,13 @@ impl Server {
 }
 
 impl Scenario {
-    pub(super) fn requester(&self, Client { who, mode, .. }: Client) -> Requester {
-        Requester { holder: self.sandboxes[who].holder.clone(), pod_uid: self.sandboxes[who].pod_uid.clone(), mode }
+    pub(super) fn requester(&self, Client { who, mode, program }: Client) -> Requester {
+        let sandbox = &self.sandboxes[who];
+        let holder = sandbox.recorded().clone();
+        let Some(id) = holder.ipam_claim() else {
+            return Requester { holder, pod_uid: sandbox.pod_uid.clone(), mode, attachment: None };
+        };
+        let attachment = (program == Program::Current).then(|| sandbox.holder.clone());
+        Requester { holder, pod_uid: id.uid, mode, attachment }
     }
 }

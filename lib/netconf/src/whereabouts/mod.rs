@@ -2,6 +2,7 @@
 
 pub mod address_set;
 mod excerpt;
+pub mod ipam_claim;
 mod keys;
 mod lenient;
 pub mod names;

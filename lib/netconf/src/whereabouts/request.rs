@@ -98,7 +98,7 @@ fn bad_argument(error: Error, key: &str) -> Error {
 }
 
 /// Multus passes the same list in two ways, so repeats count once. A prefix length is dropped: the range's applies.
-fn requested(config: &Value, args: &Args) -> Result<Vec<IpAddr>> {
+pub(super) fn requested(config: &Value, args: &Args) -> Result<Vec<IpAddr>> {
     let passed: Passed = json::decode(config)?;
     let listed = passed.runtime_config.ips.iter().chain(&passed.args.cni.ips).map(String::as_str);
     let mut addresses = Vec::new();
