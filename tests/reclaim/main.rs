@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod gate;
+mod ipam_claims;
 mod liveness;
 mod program;
 mod reconciler;
@@ -13,3 +14,4 @@ mod silence;
 #[path = "../whereabouts/site.rs"]
 mod site;
 mod upstream;
+mod vm;

@@ -7,6 +7,8 @@ mod scene;
 #[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
 #[path = "../whereabouts/site.rs"]
 mod site;
+#[allow(dead_code, reason = "the reclaim suite uses the rest")]
+mod vm;
 
 use std::collections::BTreeMap;
 
@@ -15,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::scene::*;
 use crate::site::*;
+use crate::vm::Vm;
 
 /// One installation, as it was at the snapshot.
 struct Installation {
@@ -38,6 +41,9 @@ struct Installation {
 #[test]
 fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_of_deleted_pods_go() {
     let mut installations = [("10.1.0", false), ("10.2.0", true)].map(Installation::start);
+    let (vms, config) = (Scene::new(), network(json!({"range": "10.3.0.0/24"})));
+    let (vm, vm_nodes) = (Vm::new(&vms, "db"), ["a", "b"].map(|name| vms.node(name)));
+    let _vm_agents = vm_nodes.each_ref().map(Node::agent);
     // A server that has just started forbids everything until it has read the roles. A snapshot that lacks a role
     // binding stands in for that moment, which is too short to meet at will.
     let binding = installations[0].remove_role_binding();
@@ -46,6 +52,8 @@ fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_
     installations.iter_mut().for_each(Installation::replace_and_add_pods);
     let unwatched = installations.each_ref().map(|each| each.pod_without_agent("before"));
     let unwatched_addresses = unwatched.each_ref().map(Pod::attach);
+    let launchers = [vm.pod("source", &vm_nodes[0], &config), vm.migration_target("target", &vm_nodes[1], &config)];
+    assert_eq!(launchers.each_ref().map(Pod::attach), ["10.3.0.1/24"; 2]);
 
     API.restore(&snapshot);
     let newcomers = in_parallel(&installations, 2, |each| {
@@ -78,6 +86,10 @@ fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_
         events.retain(|event| !(event.starts_with("deleted-") && event.contains("IPAddressGarbageCollected")));
         assert_eq!(events, [""; 0]);
     }
+    wait_until("the migrating VM's reservation and status", || {
+        vms.attached("10.3.0.1") == ["source", "target"] && vm.status()["ips"] == json!(["10.3.0.1/24"])
+    });
+    assert_eq!((launchers.each_ref().map(|pod| pod.interface().0), vms.events()), ([true; 2], vec![]));
     for installation in &mut installations {
         installation.delete_all_pods();
     }

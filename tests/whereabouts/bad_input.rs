@@ -72,3 +72,14 @@ fn a_record_that_is_damaged_or_lost_does_not_leak_its_address() {
         }
     }
 }
+
+/// This suite's API server never has the CRD.
+#[test]
+fn without_the_ipam_claim_crd_only_a_pod_that_names_a_claim_fails() {
+    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.0/24"})));
+    let node = site.node("n");
+    let error = node.pod("vm", &config).with("ipamClaim", json!({"name": "db.lan"})).must_fail("ADD");
+    assert_mentions(&error.msg, &["IPAMClaim default/db.lan", "CRD is not installed", "ipamClaimCRD"]);
+    site.assert_empty(&[&node]);
+    assert_eq!(add(&node.pod("other", &config).with("ipamClaim", json!({}))), "10.0.0.1/24");
+}

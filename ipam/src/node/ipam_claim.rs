@@ -15,6 +15,7 @@ use crate::Error;
 use crate::names::PoolId;
 use crate::protocol::IpamClaimId;
 use crate::store::ipam_claim::Report;
+use crate::store::ownership::state_of;
 
 /// The IPAMClaim that an attachment names. It is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +60,21 @@ impl Node {
             }
         }
         Ok(())
+    }
+
+    /// For a sandbox whose record was lost: the IPAMClaim on whose reservation it is an attachment.
+    pub(super) async fn ipam_claim_of(
+        &self,
+        record: &Record,
+        pool: &PoolId,
+        address: IpAddr,
+    ) -> Result<Option<NamedIpamClaim>, Error> {
+        if record.is_pool_only() {
+            return Ok(None);
+        }
+        let found = self.store.reservation(&pool.network_name, address).await?.map(state_of);
+        let id = found.filter(|found| found.has_attachment(&record.holder)).and_then(|found| found.holder.ipam_claim());
+        Ok(id.map(|id| NamedIpamClaim { id, migration_target: false }))
     }
 
     /// Follows a reservation that a later pod of the IPAMClaim has moved to another pool, after an edit of the subnet.

@@ -84,10 +84,9 @@ impl Node {
         }
         let held = self.holdings(&found, names, pools).await?;
         let mut record = found.record;
-        if held.is_empty() {
-            return Ok(());
-        }
-        if record.network.sticky {
+        let Some((pool, address)) = held.first() else { return Ok(()) };
+        record.ipam_claim = self.ipam_claim_of(&record, pool, *address).await?;
+        if record.network.sticky && record.ipam_claim.is_none() {
             record.stateful_set = store.stateful_set_of(&record.holder.podref).await?;
         }
         // As in an ADD, the disk comes first. Until the record is complete, a DEL searches for what it may have.
