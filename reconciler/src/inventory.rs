@@ -228,19 +228,27 @@ impl Inventory {
         let created = metadata.creation_timestamp.unwrap_or_default();
         let attachments = owner.iter().flat_map(|owner| owner.attachments(&metadata.annotations));
         let attachments = attachments.map(|Ownership { holder, pod_uid, node, pool, mode, .. }| {
-            let owner = Some(Owner { pod_uid, node, mode, stateful_set: None, attachments: Box::default() });
+            let owner =
+                Some(Owner { pod_uid, node, mode, stateful_set: None, set_aside: None, attachments: Box::default() });
             let reservation = Some(Reserved { version: version.clone(), created, owner });
             Held { holder, reservation, pool: Some(Arc::new(pool)), ..held.clone() }
         });
         let attachments = attachments.collect();
-        let owner = owner.map(|Ownership { holder, pod_uid, node, pool, mode, stateful_set, .. }| {
+        let owner = owner.map(|Ownership { holder, pod_uid, node, pool, mode, stateful_set, set_aside, .. }| {
             if held.pool.as_deref() != Some(&pool) {
                 (held.network_name, held.pool) = (pool.network_name.clone(), Some(Arc::new(pool)));
             }
             if held.is_parked() {
                 held.holder = holder;
             }
-            Owner { pod_uid, node, mode, stateful_set: stateful_set.map(Box::new), attachments }
+            Owner {
+                pod_uid,
+                node,
+                mode,
+                stateful_set: stateful_set.map(Box::new),
+                set_aside: set_aside.map(Box::new),
+                attachments,
+            }
         });
         held.reservation = Some(Reserved { version, created, owner });
     }

@@ -339,6 +339,7 @@ fn a_reference_that_cannot_be_honoured_is_refused_with_its_cause_and_leaves_noth
             ["is not the name", "namespace"],
         ),
         (reference(&other_tenant.name), ["theirs.lan", "does not exist"]),
+        (vm.pod("db-0", &node, &with("by_ordinal", true.into())).call, ["ipam-claim-reference", "by_ordinal"]),
         (pod.call.clone().with("name", "other"), ["spec.network", "\"other\""]),
     ] {
         assert_mentions(&call.must_fail("ADD").msg, &words);
@@ -403,6 +404,44 @@ fn the_last_release_neither_drops_a_claim_nor_frees_its_address_nor_takes_its_po
     vm.delete_claim();
     scene.pod("stranger", &node, &network(json!({"range": ONE}))).attach();
     assert_eq!(scene.reserved_for(FIRST).as_deref(), Some("stranger"));
+}
+
+#[test]
+fn only_a_claims_first_addresses_are_probed_so_its_own_guest_is_no_conflict() {
+    let scene = Scene::new();
+    let (node, vm, parent) = (scene.node("a"), Vm::new(&scene, "db"), &scene.namespace);
+    let foreign = node.host.sandbox("foreign");
+    node.host.sh(&format!("ip link add {parent} up type veth peer lan0 netns foreign"));
+    foreign.sh("ip link set lan0 up; ip address add 10.0.0.1/24 dev lan0");
+    wait_until("a carrier", || foreign.ip("link show lan0")[0]["operstate"] == "UP");
+    let ranges = json!([{"range": "10.9.0.0/24"}, {"range": RANGE}]);
+    let mut config = network(json!({"ipRanges": ranges, "detect_conflicts": true}));
+    (config["type"], config["master"]) = ("macvlan".into(), parent.as_str().into());
+    let pods = [vm.pod("source", &node, &config), vm.migration_target("target", &node, &config)];
+    assert_eq!(pods.each_ref().map(|pod| add(&pod.call)), ["10.9.0.1/24 10.0.0.2/24"; 2]);
+    assert_eq!(scene.reserved(), [FIRST, "10.0.0.2", "10.9.0.1"]);
+    assert_eq!([scene.attached(FIRST), scene.attached("10.0.0.2")], [vec![], vec!["source", "target"]]);
+}
+
+#[test]
+fn a_vm_cannot_migrate_to_a_node_with_other_ranges_and_gets_a_new_address_when_it_starts_there() {
+    let scene = Scene::new();
+    let (nodes, vm) = (["a", "b"].map(|name| scene.node(name)), Vm::new(&scene, "db"));
+    for node in &nodes {
+        API.must("PATCH", &node_path(node), Some(&json!({"metadata": {"labels": {"rack": node.name}}})));
+    }
+    let range = |n: usize| json!({"range": format!("10.{n}.0.0/24"), "nodeSelector": {"rack": nodes[n].name}});
+    let config = network(json!({"ipRanges": [range(0), range(1)]}));
+    let source = vm.pod("source", &nodes[0], &config);
+    source.call.add();
+    assert_mentions(
+        &vm.migration_target("target", &nodes[1], &config).call.must_fail("ADD").msg,
+        &[FIRST, "on this node"],
+    );
+    assert_eq!(scene.reserved(), [FIRST]);
+    source.call.del();
+    assert_eq!(add(&vm.pod("restarted", &nodes[1], &config).call), "10.1.0.1/24");
+    assert_eq!(scene.reserved(), ["10.1.0.1"]);
 }
 
 #[test]

@@ -66,7 +66,8 @@ impl Scene {
 
     pub fn with_sandbox(&self, name: &str, uid: &str, node: &Node, config: &Value) -> Pod {
         let sandbox = node.host.sandbox(&format!("{name}-{uid}"));
-        let args = format!("K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={uid}", self.namespace);
+        let args =
+            format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={name};K8S_POD_UID={uid}", self.namespace);
         Pod { path: self.pod_path(name), call: Cni::new(&sandbox, config).args(&args), sandbox }
     }
 

@@ -60,13 +60,17 @@ impl Plugin for Whereabouts {
             return Ok(());
         }
         let record = describe(call, &call.args(KNOWN_ARGS)?, network.clone(), backend(&keys)?);
-        let backend = record.backend.clone();
+        let (backend, stored) =
+            (record.backend.clone(), Records::on(&HostRoot::default()).find(&record.holder, &call.network));
         let mut held = alone(&keys, &backend, deadline(), async |node| node.recorded(record).await)?;
         if let Some(previous) = call.prev_result()? {
             held.retain(|address| previous.ips.iter().any(|ip| ip.address.addr() == *address));
         }
         // Each address counts for one range, and the narrowest range has the first choice.
         let mut ranges = network.ranges;
+        if let Ok(Some(stored)) = stored {
+            ranges.retain(|range| stored.draws_from(range));
+        }
         ranges.sort_by_key(|range| std::cmp::Reverse(range.subnet().prefix_len()));
         for range in ranges {
             let Some(position) = held.iter().position(|address| range.subnet().contains(address)) else {

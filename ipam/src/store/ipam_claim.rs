@@ -35,6 +35,12 @@ pub(crate) struct Reserved {
     pub(crate) attachments: Vec<Ownership>,
 }
 
+impl Reserved {
+    pub(crate) fn is_shared_with_other_than(&self, interface: &Holder) -> bool {
+        self.attachments.iter().any(|other| !other.holder.is(interface))
+    }
+}
+
 /// What to say in an IPAMClaim's status.
 pub(crate) enum Report<'a> {
     Allocated { addresses: &'a [IpNet], pod: &'a str },

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::names::PoolId;
 use crate::protocol::{Holder, IpamClaimId, Mode, Version};
-use crate::store::ownership::Ownership;
+use crate::store::ownership::{Ownership, SetAside};
 use crate::store::sticky::StatefulSet;
 
 /// A pool entry, a reservation, or both if they agree. Records that name different holders make a `Held` each.
@@ -50,6 +50,8 @@ pub struct Owner {
     pub stateful_set: Option<Box<StatefulSet>>,
     /// If the holder is an IPAMClaim, the interfaces that share the address. Each is judged like any other holder.
     pub attachments: Box<[Held]>,
+    /// Present if a foreign host answered for the address.
+    pub set_aside: Option<Box<SetAside>>,
 }
 
 /// The record that a holder should have and lacks.

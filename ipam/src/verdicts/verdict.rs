@@ -7,6 +7,7 @@ use braid_cluster::{NodeState, Phase};
 use jiff::Timestamp;
 
 use super::{Evidence, Held, Reachability, node_of};
+use crate::store::ownership::SetAside;
 
 /// How long a record that names no node must be without its pod. Upstream's ADD can take two minutes.
 const GRACE: Duration = Duration::from_secs(180);
@@ -28,6 +29,8 @@ pub enum Verdict {
     Parked,
     /// Kept: no pod has the address, and its IPAMClaim lists it for the next.
     Persistent,
+    /// Kept: a foreign host answered a probe for the address.
+    SetAside { mac: String, until: Timestamp },
     /// Kept: the record names no pod.
     Anonymous,
     /// Kept for now: the record names no node and has no pod. `since` is when a pass first saw that, if one has.
@@ -42,6 +45,8 @@ pub enum Verdict {
     Unwanted,
     /// May go: no pod has the address, and its IPAMClaim is gone or no longer lists it.
     Unclaimed,
+    /// May go: it was set aside, and that time is over.
+    SetAsideOver,
 }
 
 /// How a node was declared dead.
@@ -56,7 +61,15 @@ pub enum Death {
 impl Verdict {
     /// Whether the reconciler releases the address.
     pub fn may_go(&self) -> bool {
-        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted | Self::Unclaimed)
+        matches!(
+            self,
+            Self::Finished
+                | Self::NodeDead { .. }
+                | Self::Abandoned
+                | Self::Unwanted
+                | Self::Unclaimed
+                | Self::SetAsideOver
+        )
     }
 
     /// For an IPAMClaim's address, from the verdicts on its attachments. One that is kept keeps the address.
@@ -84,6 +97,9 @@ impl Verdict {
         let timed_out = |since| node_timeout.is_some_and(|timeout| has_lasted(since, timeout));
         if held.is_parked() && held.owner().is_some() {
             return if evidence.wanted { Self::Parked } else { Self::Unwanted };
+        }
+        if let Some(SetAside { mac, until }) = held.owner().and_then(|owner| owner.set_aside.as_deref()).cloned() {
+            return if now < until { Self::SetAside { mac, until } } else { Self::SetAsideOver };
         }
         if held.pod_name().is_none() {
             return Self::Anonymous;
@@ -135,6 +151,10 @@ impl fmt::Display for Verdict {
             Self::Parked => write!(f, "it is sticky, and waits for its StatefulSet's next pod"),
             Self::Persistent => write!(f, "its IPAMClaim keeps it for the next pod"),
             Self::Unclaimed => write!(f, "no pod has it, and its IPAMClaim is gone or no longer lists it"),
+            Self::SetAside { mac, until } => {
+                write!(f, "host {mac} answered for it on the link, so it is set aside until {until:.0}")
+            }
+            Self::SetAsideOver => write!(f, "it was set aside for a foreign host, and that time is over"),
             Self::Anonymous => write!(f, "its record names no pod"),
             Self::Absent { .. } => write!(f, "no pod has it, and the reconciler waits {minutes} minutes to be sure"),
             Self::Finished => write!(f, "its pod has finished"),
@@ -191,6 +211,7 @@ mod tests {
             mode: Mode::Pool,
             stateful_set: None,
             attachments: Box::default(),
+            set_aside: None,
         });
         let version = Version { uid: "r".into(), resource_version: "1".into() };
         Held { reservation: Some(Reserved { version, created: NOW, owner }), ..upstreams() }
@@ -327,6 +348,16 @@ mod tests {
             (vec![Finished], false, Unclaimed),
         ] {
             assert_eq!(Verdict::of_ipam_claim(attachments, is_listed), expected);
+        }
+    }
+
+    #[test]
+    fn an_address_is_set_aside_until_its_time_whatever_becomes_of_its_node() {
+        for (until, may_go) in [(ago(-1), false), (ago(0), true)] {
+            let mut held = Held { holder: Holder::default(), ..ours("") };
+            let owner = held.reservation.as_mut().unwrap().owner.as_mut().unwrap();
+            owner.set_aside = Some(Box::new(SetAside { mac: "02:00:00:00:00:01".into(), until }));
+            assert_eq!([None, Some(NodeState::Reporting)].map(|node| judge(&held, None, node).may_go()), [may_go; 2]);
         }
     }
 

@@ -50,6 +50,8 @@ impl Server {
         registry.register("conflicts", "Guarded writes that another writer got ahead of", store.conflicts);
         registry.register("pool_writes", "Writes to an IPPool", store.pool_writes);
         registry.register("pool_edits", "Entries added, changed or removed by those writes", store.pool_edits);
+        let answered = node.address_conflicts.clone();
+        registry.register("address_conflicts", "Addresses that a foreign host answered a probe for", answered);
         let (slots, running) = Default::default();
         Arc::new(Self { node, slots, running, calls, pending, exhausted, queued })
     }

@@ -34,6 +34,10 @@ impl Known {
         self.reserved.as_deref().unwrap_or_default()
     }
 
+    pub(super) fn forget_reservations(&mut self) {
+        self.reserved = None;
+    }
+
     fn error(&self, fault: Fault) -> Error {
         Error::IpamClaim { name: self.id.to_string(), fault }
     }
@@ -99,7 +103,8 @@ impl Allocation<'_> {
             {
                 return Ok(Some(address));
             }
-            if search.is_exhausted || (known.reserved.is_none() && !known.listed.is_empty()) {
+            let may_have_one = !known.listed.is_empty() || self.record.holdings.len() > self.chosen.len();
+            if search.is_exhausted || (known.reserved.is_none() && may_have_one) {
                 self.list_reservations(&mut known).await?;
             }
             self.claim_reserved_or_requested(&known, targets, search, listed).await
@@ -129,7 +134,7 @@ impl Allocation<'_> {
         search: &Search<'_>,
         listed: Option<IpAddr>,
     ) -> Result<Option<IpAddr>, Error> {
-        let Target { pool, range } = search.target;
+        let Target { pool, range, .. } = search.target;
         // A running guest keeps its address even if that is now out of bounds, unless it is a sibling range's.
         let may_keep = |it: &&Reserved| {
             let is_siblings = || targets.iter().any(|other| other.range.issues(it.address));
@@ -167,6 +172,14 @@ impl Allocation<'_> {
         store.release(&owner.in_mode(Mode::Pool), address, None, Disposal::Park).await.map(|_| true)
     }
 
+    /// Whether the IPAMClaim lists one of the chosen addresses, or another of its pods has one.
+    pub(super) fn shares_chosen_address(&self) -> bool {
+        self.ipam_claim.as_ref().is_some_and(|known| {
+            let in_use = known.reserved().iter().filter(|it| it.is_shared_with_other_than(&self.record.holder));
+            in_use.map(|it| &it.address).chain(&known.listed).any(|address| self.chosen.contains(address))
+        })
+    }
+
     /// Writes the status, and then lets go of what it no longer lists. Until then those cannot be chosen again.
     pub(super) async fn report_addresses(&mut self, targets: &[Target], addresses: &[IpNet]) -> Result<(), Error> {
         let (node, Some(known)) = (self.node, &mut self.ipam_claim) else { return Ok(()) };
@@ -174,7 +187,7 @@ impl Allocation<'_> {
             known.reserved = Some(node.store.reserved_for(&known.id).await?);
         }
         let is_needed = |it: &&Reserved| {
-            let is_anothers = it.attachments.iter().any(|other| !other.holder.is(&self.record.holder));
+            let is_anothers = it.is_shared_with_other_than(&self.record.holder);
             is_anothers && known.listed.contains(&it.address) && !self.chosen.contains(&it.address)
         };
         if let Some(needed) = known.reserved().iter().find(is_needed) {

@@ -125,9 +125,10 @@ impl Node {
     fn is_alive_here(&self, other: &OtherHolder, address: IpAddr) -> Result<Option<bool>, Error> {
         let sandbox =
             other.owner.as_ref().filter(|owner| owner.node == self.name).and_then(|owner| owner.sandbox.as_ref());
+        let is_set_aside = other.owner.as_ref().is_some_and(|owner| owner.set_aside.is_some());
         // An IPAMClaim with no attachment has no interface, like a parked address.
         let is_idle = other.holder.is_parked() || (other.holder.is_ipam_claim() && other.owner.is_some());
-        if is_idle || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone) {
+        if is_idle || is_set_aside || sandbox.is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone) {
             return Ok(Some(false));
         }
         let has_it =

@@ -99,7 +99,7 @@ fn bugs_in_sharing_an_ipam_claims_address_are_found() {
         (Bug::AttachKeepsVersion, controller_frees(migration()), RECORDED),
         (Bug::OtherAttachmentsIgnored, migration_beside_a_stranger(PerAddress), EXCLUSIVE),
         (Bug::StatusIgnored, migration(), KEPT),
-        (Bug::VersionIgnored(Program::Reconciler), controller_frees(migration()), KEPT),
+        (Bug::VersionIgnored(Program::Reconciler), controller_frees(migration()), RECORDED),
     ]);
 }
 

@@ -217,7 +217,7 @@ impl Scenario {
                     Some(Claimed::Contested) if node.life == Life::Starting => {
                         client.mode = client.mode.unmirrored();
                         Some(match has_ipam_claim {
-                            true => Call::Detach(Detach::new(Disposal::Free)),
+                            true => Call::Detach(Detach::new(Disposal::Park)),
                             false => Call::Withdraw(Release::new(&self.requester(client), None, Disposal::Free)),
                         })
                     }

@@ -21,7 +21,8 @@ impl Network {
     /// The key that rules IPAMClaims out, if there is one.
     pub fn obstacle_to_ipam_claims(&self) -> Option<&'static str> {
         let slices = self.slice_length.map(|_| "ipam.node_slice_size");
-        slices.or((self.storage == Storage::PoolOnly).then_some("ipam.enable_overlapping_ranges: false"))
+        let pool_only = (self.storage == Storage::PoolOnly).then_some("ipam.enable_overlapping_ranges: false");
+        slices.or(pool_only).or(self.by_ordinal.then_some("ipam.by_ordinal"))
     }
 }
 
@@ -31,7 +32,7 @@ pub fn check(name: &str, network: &Network, has_ips: bool) -> Result<()> {
         _ if !names::is_object_name(name) => "is not the name of an IPAMClaim in the pod's namespace".to_owned(),
         _ if has_ips => "cannot be used with \"ips\"; put the address in the IPAMClaim's status.ips".to_owned(),
         Some(key) => format!(
-            "cannot be used with {key}, since an IPAMClaim's address needs a reservation that any node can share; \
+            "cannot be used with {key}, since an IPAMClaim's address must be able to follow it to any pod and node; \
              remove that key, or allowPersistentIPs"
         ),
         None => return Ok(()),
