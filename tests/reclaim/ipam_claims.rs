@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use braid_testkit::{ApiServer, Daemon, Loss, in_parallel, project, try_run, wait_until};
+use braid_testkit::{ApiServer, Daemon, Loss, in_parallel, project, tool, try_run, wait_until};
 use serde_json::{Value, json};
 
 use crate::scene::*;
@@ -442,6 +442,27 @@ fn a_vm_cannot_migrate_to_a_node_with_other_ranges_and_gets_a_new_address_when_i
     source.call.del();
     assert_eq!(add(&vm.pod("restarted", &nodes[1], &config).call), "10.1.0.1/24");
     assert_eq!(scene.reserved(), ["10.1.0.1"]);
+}
+
+#[test]
+fn the_chart_has_the_crd_only_when_asked_and_while_it_is_absent_or_its_own() {
+    const CRD: &str = "ipamclaims.k8s.cni.cncf.io";
+    install_crd();
+    let has_crd = |flags: &[&str]| {
+        let mut helm = API.host().command(tool("helm"));
+        helm.env("KUBECONFIG", API.kubeconfig()).args(["template", "braid", "-n", "kube-system"]);
+        try_run(helm.arg(project().join("charts/braid")).args(flags), "").unwrap().contains(&format!("name: {CRD}"))
+    };
+    let on_the_server = ["--set=whereabouts.ipamClaimCRD=true", "--dry-run=server"];
+    assert_eq!([has_crd(&[]), has_crd(&on_the_server[..1]), has_crd(&on_the_server)], [false, true, false]);
+    API.kubectl(&[
+        "annotate",
+        "crd",
+        CRD,
+        "meta.helm.sh/release-name=braid",
+        "meta.helm.sh/release-namespace=kube-system",
+    ]);
+    assert!(has_crd(&on_the_server));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use braid_cluster::{Phase, Pod};
 use braid_cni::{Args, Call, Result};
+use braid_host::sandbox::Liveness;
 use braid_netconf::ipam_claim::{ALLOW_KEY, ClaimReference};
 use braid_netconf::whereabouts::{Keys, ipam_claim};
 use ipnet::IpNet;
@@ -94,6 +96,13 @@ impl Node {
         let Some(object) = self.store.same_ipam_claim(id).await?.filter(|object| lacks_one(object.addresses())) else {
             return Ok(());
         };
+        // The VM may have gone on elsewhere, with other addresses, while this node was away.
+        let is_current =
+            |pod: Pod| pod.has_uid(&record.pod_uid) && pod.phase() != Phase::Finished && !pod.is_terminating();
+        let is_gone = record.sandbox.as_ref().is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone);
+        if is_gone || !self.store.pod(&record.holder.podref).await?.is_some_and(is_current) {
+            return Ok(());
+        }
         let with_prefix = |Holding { pool, address, .. }: &Holding| IpNet::new(*address, pool.subnet.prefix_len());
         let addresses = Vec::from_iter(record.holdings.iter().flat_map(with_prefix));
         let pod = record.holder.podref.split_once('/').unwrap_or_default().1;
