@@ -462,6 +462,7 @@ fn the_chart_has_the_crd_only_when_asked_and_while_it_is_absent_or_its_own() {
         "meta.helm.sh/release-name=braid",
         "meta.helm.sh/release-namespace=kube-system",
     ]);
+    API.kubectl(&["label", "crd", CRD, "app.kubernetes.io/managed-by=Helm"]);
     assert!(has_crd(&on_the_server));
 }
 

@@ -100,7 +100,9 @@ impl Node {
         let is_current =
             |pod: Pod| pod.has_uid(&record.pod_uid) && pod.phase() != Phase::Finished && !pod.is_terminating();
         let is_gone = record.sandbox.as_ref().is_some_and(|sandbox| sandbox.liveness(&self.host) == Liveness::Gone);
-        if is_gone || !self.store.pod(&record.holder.podref).await?.is_some_and(is_current) {
+        // A restore may have lost the pod too, and an empty status contradicts nothing.
+        let has_others = !object.status.ips.is_empty();
+        if is_gone || (has_others && !self.store.pod(&record.holder.podref).await?.is_some_and(is_current)) {
             return Ok(());
         }
         let with_prefix = |Holding { pool, address, .. }: &Holding| IpNet::new(*address, pool.subnet.prefix_len());
