@@ -123,6 +123,8 @@ rke2-whereabouts:
   # Braid. Keep the permissions that upstream's Whereabouts needs, and have every node write the IPPools itself.
   # Set this before a rollback to upstream, and during a migration with a tool that does not ask the cluster.
   upstreamNodes: false
+  # Braid. Install the IPAMClaim CRD, for virtual machines, unless something else has.
+  ipamClaimCRD: false
   updateStrategy: RollingUpdate
   podAnnotations: {}
   podSecurityContext: {}

@@ -5,6 +5,8 @@ agent:
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims], verbs: [get]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims/status], verbs: [patch]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, create, patch, delete]}
@@ -34,6 +36,7 @@ reconciler:
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims], verbs: [get, list]}
   namespace:
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, create, patch]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, create, patch, delete]}
@@ -50,6 +53,7 @@ braid-controller:
     - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims], verbs: [get, list, watch]}
   namespace:
     - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}

@@ -19,7 +19,7 @@ use crate::report::{Figure, Row, Target};
 type Section = fn(&Bench);
 
 /// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
-const SECTIONS: [(&str, Section, &str); 12] = [
+const SECTIONS: [(&str, Section, &str); 13] = [
     ("plugins", plugins::run, "bridge macvlan portmap static"),
     ("whereabouts/single", whereabouts::single::run, "whereabouts"),
     ("whereabouts/bursts", whereabouts::bursts::run, "whereabouts"),
@@ -28,6 +28,7 @@ const SECTIONS: [(&str, Section, &str); 12] = [
     ("whereabouts/probes", whereabouts::probes::run, "macvlan whereabouts"),
     ("whereabouts/watches", whereabouts::watches::run, "whereabouts"),
     ("whereabouts/load", whereabouts::load::run, "whereabouts"),
+    ("whereabouts/ipam-claims", whereabouts::ipam_claims::run, "whereabouts"),
     ("whereabouts/large", whereabouts::large::run, "whereabouts"),
     (
         "multus",

@@ -4,6 +4,7 @@
 pub(crate) mod beside;
 pub(crate) mod bursts;
 pub(crate) mod full_range;
+pub(crate) mod ipam_claims;
 pub(crate) mod large;
 pub(crate) mod load;
 pub(crate) mod probes;
