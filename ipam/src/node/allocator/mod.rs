@@ -2,6 +2,7 @@
 
 mod choose;
 mod free_space;
+mod ipam_claim;
 mod left_behind;
 mod pools;
 mod probe;
@@ -35,6 +36,7 @@ struct Allocation<'a> {
     /// What the earlier ranges gave.
     chosen: Vec<IpAddr>,
     sticky: Vec<sticky::StickyAddress>,
+    ipam_claim: Option<ipam_claim::Known>,
     /// Whether the record is on disk, so that the API server may already have something for it.
     begun: bool,
     /// Whether an earlier ADD succeeded: the interface may then have its addresses, whatever happens now.
@@ -55,7 +57,7 @@ impl Node {
             Ok(Some(earlier)) if earlier.queued => self.release(earlier).await.map(|_| (false, false))?,
             Ok(Some(earlier)) => {
                 earlier.holdings.iter().for_each(|holding| record.hold(&holding.pool, holding.address, None));
-                record.holder = earlier.holder;
+                (record.holder, record.ipam_claim) = (earlier.holder, earlier.ipam_claim);
                 (true, !record.holdings.is_empty())
             }
             Ok(None) => (false, false),
@@ -63,7 +65,18 @@ impl Node {
             Err(error) => return Err(error),
         };
         let (chosen, sticky, deadline) = (Vec::new(), Vec::new(), Instant::now() + ADD_TIMEOUT);
-        let mut allocation = Allocation { node: self, record, wanted, chosen, sticky, begun, in_use, deadline, cancel };
+        let mut allocation = Allocation {
+            node: self,
+            record,
+            wanted,
+            chosen,
+            sticky,
+            ipam_claim: None,
+            begun,
+            in_use,
+            deadline,
+            cancel,
+        };
         let mut retries = Retries::start();
         let error = loop {
             match allocation.attempt().await {
@@ -72,6 +85,7 @@ impl Node {
                 Err(error) => break error,
             }
         };
+        allocation.report_failure(&error).await;
         if allocation.begun && !in_use {
             allocation.undo(&error).await;
         }
@@ -86,6 +100,7 @@ impl Allocation<'_> {
         node.controller.status().await?;
         let targets = self.targets().await?;
         self.find_sticky_addresses().await?;
+        self.read_ipam_claim().await?;
         self.record.complete = false;
         node.records.save(&self.record).await?;
         if std::mem::replace(&mut self.begun, true) {
@@ -104,9 +119,10 @@ impl Allocation<'_> {
         }
         self.free_replaced_sticky_addresses().await?;
         self.check_still_wanted()?;
+        let addresses = self.with_prefixes(&targets);
+        self.report_addresses(&targets, &addresses).await?;
         self.record.complete = true;
         node.records.update(&self.record)?;
-        let addresses = self.with_prefixes(&targets);
         if self.is_to_be_probed() {
             node.late_answers.expect(&self.record, &addresses);
         }

@@ -9,7 +9,7 @@ use braid_cluster::EventKind;
 use braid_probe::Conflict;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Allocation, Target};
+use super::{Allocation, Target, ipam_claim};
 use crate::Error;
 use crate::protocol::{Claim, Claimed, Disposal};
 use crate::store::ownership::SetAside;
@@ -19,9 +19,10 @@ const SET_ASIDE_FOR: SignedDuration = SignedDuration::from_mins(15);
 const MAX_SET_ASIDE: usize = 16;
 
 impl Allocation<'_> {
-    /// A repeated ADD is not: its interface may have had the addresses for a long time.
+    /// A repeated ADD is not: its interface may have had the addresses for a long time. Nor are the addresses that an
+    /// IPAMClaim already has, for which its own guest may answer.
     pub(super) fn is_to_be_probed(&self) -> bool {
-        self.record.network.detect_conflicts && !self.in_use
+        self.record.network.detect_conflicts && !self.in_use && !self.shares_chosen_address()
     }
 
     /// Says whether the chosen addresses may be used. If not, some have been set aside, and counted in `set_aside`.
@@ -43,6 +44,7 @@ impl Allocation<'_> {
                 return Err(Error::InUseOnLink { address, mac });
             }
             self.set_aside(target, address, &mac).await?;
+            self.ipam_claim.iter_mut().for_each(ipam_claim::Known::forget_reservations);
             (is_clear, *set_aside) = (false, *set_aside + 1);
             if *set_aside >= MAX_SET_ASIDE {
                 return Err(Error::TooManyInUse { count: *set_aside, address, mac });
