@@ -33,4 +33,4 @@ spec:
       networks:
         - {name: lan, multus: {networkName: vms}}
       volumes:
-        - {name: root, containerDisk: {image: quay.io/kubevirt/cirros-container-disk-demo}}
+        - {name: root, containerDisk: {image: kubevirt/cirros-container-disk-demo}}

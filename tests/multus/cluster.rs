@@ -2,6 +2,7 @@
 
 mod device_plugin;
 mod devices;
+mod live_migration;
 mod repair;
 mod scenarios;
 mod stateful_set;
@@ -19,12 +20,13 @@ fn pods_get_their_networks_in_both_modes_and_through_faults() {
     let cluster = Cluster::exclusive(&values());
     scenarios::in_thick_mode(&cluster);
     stateful_set::keeps_its_macs_and_addresses(&cluster);
+    live_migration::keeps_the_address_and_the_target_silent(&cluster);
     stream::under_faults(&cluster);
     scenarios::in_thin_mode(&cluster);
 }
 
 fn values() -> Value {
-    json!({"rke2-whereabouts": {"enabled": true}, "dynamicNetworksController": {"enabled": true},
+    json!({"rke2-whereabouts": {"enabled": true, "ipamClaimCRD": true}, "dynamicNetworksController": {"enabled": true},
         "manifests": {"dhcpDaemonSet": true}, "config": {"daemon_conf": {"auxiliaryCNIChainName": "last"}}})
 }
 

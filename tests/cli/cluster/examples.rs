@@ -24,7 +24,8 @@ const ROUTER: &str = "192.168.50.1";
 /// Leaves the examples running, and gives the DHCP server that one of them needs.
 pub(super) fn run(lab: &Lab) -> FabricProcess {
     let folder = project().join("examples");
-    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len(), "each example is to be run here");
+    // The cluster has no KubeVirt, so the reclaim suite runs that example's network.
+    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len() + 1, "each example is to be run here");
     let server = lab.spawn_on_fabric(&[
         tool("dnsmasq").to_str().unwrap(),
         "--no-daemon",
