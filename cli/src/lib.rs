@@ -4,7 +4,10 @@
 //! plugins' parsers, and addresses are judged and released by the reconciler's library.
 
 mod addresses;
+mod check;
 mod complete;
+mod components;
+mod connection;
 mod doctor;
 mod error;
 mod failure;
@@ -17,6 +20,8 @@ mod pods;
 mod pools;
 mod release;
 mod session;
+mod status;
+mod version;
 mod who;
 
 use std::process::ExitCode;
@@ -39,14 +44,23 @@ pub fn run(name: &str) -> ExitCode {
             let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
             return print(runtime.block_on(complete::answer(&words)).as_bytes()).map(|()| true);
         }
-        runtime.block_on(run_command(Options::parse()))
+        let options = Options::parse();
+        let reads_cluster = matches!(options.command, Command::Pools | Command::Who(_) | Command::Doctor);
+        runtime
+            .block_on(run_command(options))
+            .map_err(|error| if reads_cluster { error.across_cluster() } else { error })
     });
     match outcome {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             remark(Severity::Error, &error);
-            if matches!(error, Error::Declined(_)) { ExitCode::FAILURE } else { EXIT_ERROR.into() }
+            match error {
+                Error::Declined(_) => ExitCode::FAILURE,
+                // As a shell reports a command that the signal ended.
+                Error::Interrupted(signal) => u8::try_from(128 + signal).unwrap_or(EXIT_ERROR).into(),
+                _ => EXIT_ERROR.into(),
+            }
         }
     }
 }
@@ -55,6 +69,8 @@ pub fn run(name: &str) -> ExitCode {
 async fn run_command(Options { command, target, output }: Options) -> Result<bool> {
     let session = Session::open(&target);
     match command {
+        Command::Status => show(&status::run(&session.await?).await?, output),
+        Command::Check(flags) => show(&check::run(&session.await?, &flags).await?, output),
         Command::Lint { files, .. } if files.is_empty() => show(&lint::in_cluster(&session.await?).await?, output),
         Command::Lint { files, recursive } => {
             show(&lint::in_files(&files, recursive, target.chosen_namespace())?, output)
@@ -67,6 +83,12 @@ async fn run_command(Options { command, target, output }: Options) -> Result<boo
             let flags = release::Flags { dry_run, force, renumber };
             show(&release::run(&session.await?, &address, flags).await?, output)
         }
+        Command::Version { client: true } => show(&version::of_client(), output),
+        Command::Version { client: false } => match async { version::run(&session.await?).await }.await {
+            Ok(report) => show(&report, output),
+            // As kubectl does.
+            Err(error) => show(&version::of_client(), output).and(Err(error)),
+        },
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Options::command(), "kubectl-braid", &mut script);

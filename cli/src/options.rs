@@ -2,8 +2,11 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::connection::Connection;
 
 /// Shows and repairs pods' extra networks, on Braid or on upstream's Multus and Whereabouts.
 #[derive(Debug, Parser)]
@@ -27,18 +30,14 @@ pub(crate) struct Options {
 #[derive(Debug, Clone, Default, Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct Target {
-    /// The kubeconfig to use, in place of $KUBECONFIG or ~/.kube/config
-    #[arg(long, global = true, value_name = "FILE")]
-    pub(crate) kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context to use
-    #[arg(long, global = true, value_name = "NAME")]
-    pub(crate) context: Option<String>,
-    /// The namespace to look in; by default the context's for lint and pod, and all of them for the rest
+    /// The namespace to look in; by default the context's for lint, pod and check, and all of them for the rest
     #[arg(short, long, global = true, value_name = "NAME", value_parser = object_name)]
     pub(crate) namespace: Option<String>,
     /// Look in every namespace
     #[arg(short = 'A', long, global = true)]
     pub(crate) all_namespaces: bool,
+    #[command(flatten)]
+    pub(crate) connection: Connection,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -50,6 +49,10 @@ pub(crate) enum Format {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Show the components' health, the storage mode, the fullest ranges, and whether a rollback is safe
+    Status,
+    /// Test a network from a short-lived pod on each node, and name the likely cause of each failure
+    Check(crate::check::Flags),
     /// Check networks and pods' annotations, in files or in the cluster
     Lint {
         /// A file or folder to check instead of the cluster, or - for standard input; may be repeated
@@ -84,6 +87,12 @@ pub(crate) enum Command {
         /// Leave a sticky address to its pod, and have the next pod of that name get another one and free it
         #[arg(long, conflicts_with = "force")]
         renumber: bool,
+    },
+    /// Show the versions of this command, of the cluster's components and of Kubernetes
+    Version {
+        /// Only this command's, without asking the cluster
+        #[arg(long)]
+        client: bool,
     },
     /// Print a shell's completion script for the command kubectl-braid
     Completion { shell: clap_complete::Shell },
@@ -130,8 +139,27 @@ fn pod_name(text: &str) -> Result<String, &'static str> {
 }
 
 /// Names go into a URL's path and into selectors.
-fn object_name(text: &str) -> Result<String, &'static str> {
+pub(crate) fn object_name(text: &str) -> Result<String, &'static str> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_name = text.starts_with(plain) && text.chars().all(|c| plain(c) || c == '-' || c == '.');
     is_name.then(|| text.to_owned()).ok_or("a name has only lower-case letters, digits, \"-\" and \".\"")
+}
+
+/// As kubectl reads it: a bare number is seconds.
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
+    let with_unit = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
+    let parsed = text.parse::<u32>().ok().map(|seconds| Duration::from_secs(seconds.into())).or_else(with_unit);
+    parsed.filter(|time| time.as_secs() <= u32::MAX.into()).ok_or("expected a duration such as 500ms, 5s or 1m30s")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_kubectls() {
+        let milliseconds = |text| duration(text).ok().map(|time| time.as_millis());
+        assert_eq!(["0", "5", "500ms", "1m30s", "1.5s"].map(milliseconds), [0, 5000, 500, 90_000, 1500].map(Some));
+        assert_eq!(["", "-5s", "soon", "99999999999999h"].map(milliseconds), [None; 4]);
+    }
 }

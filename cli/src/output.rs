@@ -86,10 +86,16 @@ impl Page {
         self.align(std::iter::once(header).chain(rows.map(|row| row.into_iter().take(count).collect())).collect());
     }
 
-    /// Labelled values, as `kubectl describe` has them. Empty ones are left out.
-    pub(crate) fn fields<const N: usize>(&mut self, fields: [(&str, Span); N]) {
+    /// Labelled values, as `kubectl describe` has them. Empty ones are left out, and one with no label continues the last.
+    pub(crate) fn fields<'a>(&mut self, fields: impl IntoIterator<Item = (&'a str, Span)>) {
         let given = fields.into_iter().filter(|(_, value)| !value.1.is_empty());
-        self.align(given.map(|(label, value)| vec![span(BOLD, format_args!("{label}:")), value]).collect());
+        let title = |label: &str| if label.is_empty() { plain("") } else { span(BOLD, format_args!("{label}:")) };
+        self.align(given.map(|(label, value)| vec![title(label), value]).collect());
+    }
+
+    #[cfg(test)]
+    pub(crate) fn without_colour(&self) -> String {
+        anstream::adapter::strip_str(&self.text).to_string()
     }
 
     fn align(&mut self, mut rows: Vec<Vec<Span>>) {
@@ -127,10 +133,19 @@ pub(crate) fn print(text: &[u8]) -> Result<()> {
     }
 }
 
-/// A line on stderr, where nobody may be listening.
 pub(crate) fn remark(severity: Severity, message: impl Display) {
+    to_stderr([severity.label(), plain(": "), plain(message)]);
+}
+
+/// What a slow command is doing.
+pub(crate) fn progress(message: impl Display) {
+    to_stderr([plain(message)]);
+}
+
+/// Nobody may be listening there.
+fn to_stderr(line: impl IntoIterator<Item = Span>) {
     let mut page = Page::default();
-    page.line([severity.label(), plain(": "), plain(message)]);
+    page.line(line);
     let _ = anstream::stderr().write_all(page.text.as_bytes());
 }
 
@@ -146,6 +161,16 @@ pub(crate) fn findings(count: usize) -> String {
 
 pub(crate) fn listed<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// Like [`listed`], but of many it names the first few and counts the rest.
+pub(crate) fn abridged<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    let mut items = items.into_iter();
+    let first = listed(items.by_ref().take(5), separator);
+    match items.count() {
+        0 => first,
+        rest => format!("{first} and {rest} more"),
+    }
 }
 
 /// How long ago that was.
@@ -171,7 +196,7 @@ mod tests {
         let mut page = Page::default();
         let rows = [["é", "\u{1b}[2J\n", "hidden"], ["longer", "", "hidden"]];
         page.table(&["A", "B"], &["C"], rows.into_iter().map(|row| row.map(cell).into()));
-        let text = anstream::adapter::strip_str(&page.text).to_string();
+        let text = page.without_colour();
         assert_eq!(text, "A        B\né        \\u{1b}[2J\\n\nlonger   <none>\n");
     }
 

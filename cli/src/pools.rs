@@ -157,7 +157,7 @@ impl Usage {
         self.size != 1 && self.percent() >= 90
     }
 
-    fn bar(&self) -> Span {
+    pub(crate) fn bar(&self) -> Span {
         let filled = (self.percent() * BAR_WIDTH / 100).max(u128::from(self.used > 0));
         let bar: String = (0..BAR_WIDTH).map(|place| if place < filled { '#' } else { '.' }).collect();
         let style = match (self.is_nearly_full(), self.free) {

@@ -1,19 +1,17 @@
 //! The cluster, found as kubectl finds it.
 
-use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::fmt::Display;
 use std::time::Duration;
 
 use braid_cluster::{ApiError, Failure, Pager, Query};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-use kube::{Client, Config, Resource};
+use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::options::Target;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct Session {
     pub(crate) client: Client,
@@ -24,17 +22,17 @@ pub(crate) struct Session {
 impl Session {
     /// Makes no request.
     pub(crate) async fn open(target: &Target) -> Result<Self> {
-        let mut config = match kubeconfig(target)? {
-            Some(file) => in_context(file, target.context.clone()).await?,
-            None => Config::incluster().ok().filter(|_| target.context.is_none()).ok_or_else(|| {
-                Error::Kubeconfig("there is no kubeconfig; set KUBECONFIG, or pass --kubeconfig".to_owned())
-            })?,
-        };
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        config.default_retry = false;
-        let client = Client::try_from(config).map(braid_cluster::with_limits);
-        let client = client.map_err(|error| Error::Kubeconfig(format!("the kubeconfig cannot be used: {error}")))?;
-        Ok(Self { pager: Pager::new(client.clone(), PAGE_TIMEOUT), client, target: target.clone() })
+        let client = target.connection.client().await?;
+        Ok(Self { pager: Pager::new(client.clone(), limit(target, PAGE_TIMEOUT)), client, target: target.clone() })
+    }
+
+    /// Awaits one of kube's calls. `action` reads like "read pod web".
+    pub(crate) async fn request<T>(
+        &self,
+        action: impl Display,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        braid_cluster::request(action, limit(&self.target, REQUEST_TIMEOUT), call).await
     }
 
     /// The namespace for a command about namespaced objects. `None` means all.
@@ -58,9 +56,28 @@ impl Session {
         &self,
         namespace: Option<&str>,
         fields: &str,
-        mut keep: impl FnMut(View) -> Option<T>,
+        keep: impl FnMut(View) -> Option<T>,
     ) -> Result<Vec<T>, ApiError> {
         let query = Query { namespace, fields: Some(fields).filter(|fields| !fields.is_empty()), ..Query::default() };
+        self.query::<K, View, T>(query, keep).await
+    }
+
+    /// Like [`Session::list`], with a selector of labels.
+    pub(crate) async fn list_labelled<K: Resource<DynamicType = ()> + DeserializeOwned, T>(
+        &self,
+        namespace: Option<&str>,
+        labels: &str,
+        keep: impl FnMut(K) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        let query = Query { namespace, labels: Some(labels).filter(|labels| !labels.is_empty()), ..Query::default() };
+        self.query::<K, K, T>(query, keep).await
+    }
+
+    async fn query<K: Resource<DynamicType = ()>, View: DeserializeOwned, T>(
+        &self,
+        query: Query<'_>,
+        mut keep: impl FnMut(View) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
         let mut kept = Vec::new();
         match self.pager.each::<K, View>(query, |object| kept.extend(keep(object))).await {
             Err(error) if error.failure != Failure::NotFound || !K::group(&()).contains('.') => Err(error),
@@ -70,47 +87,14 @@ impl Session {
 
     /// A command for the user to run. It names the same cluster, whichever context is current.
     pub(crate) fn kubectl(&self, arguments: &[&str]) -> String {
-        let kubeconfig = self.target.kubeconfig.iter().map(|path| format!("--kubeconfig={}", path.display()));
-        let flags = kubeconfig.chain(self.target.context.iter().map(|name| format!("--context={name}")));
-        let words = arguments.iter().map(|word| (*word).to_owned()).chain(flags);
+        let words = arguments.iter().map(|word| (*word).to_owned()).chain(self.target.connection.flags());
         words.fold("kubectl".to_owned(), |command, word| format!("{command} {}", shell_word(&word)))
     }
 }
 
-/// The merged files, if there are any. Only a file that the flag names has to exist.
-pub(crate) fn kubeconfig(target: &Target) -> Result<Option<Kubeconfig>> {
-    let paths: Vec<PathBuf> = match (&target.kubeconfig, std::env::var_os("KUBECONFIG")) {
-        (Some(path), _) => vec![path.clone()],
-        (None, Some(paths)) if !paths.is_empty() => std::env::split_paths(&paths).collect(),
-        _ => std::env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect(),
-    };
-    let mut merged: Option<Kubeconfig> = None;
-    for path in paths {
-        merged = match Kubeconfig::read_from(&path).and_then(|file| merged.clone().unwrap_or_default().merge(file)) {
-            Ok(more) => Some(more),
-            Err(KubeconfigError::ReadConfig(source, _)) => match (source.kind(), &target.kubeconfig) {
-                (ErrorKind::NotFound, None) => continue,
-                _ => return Err(Error::Read { path, source }),
-            },
-            // The parser's message quotes the file, token and all.
-            Err(_) => return Err(Error::Kubeconfig(format!("{} is not a valid kubeconfig", path.display()))),
-        };
-    }
-    Ok(merged)
-}
-
-async fn in_context(file: Kubeconfig, context: Option<String>) -> Result<Config> {
-    let known = crate::output::listed(file.contexts.iter().map(|context| &context.name), ", ");
-    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions { context, ..Default::default() }).await;
-    config.map_err(|error| {
-        Error::Kubeconfig(match error {
-            KubeconfigError::LoadContext(name) => format!("the kubeconfig has no context {name:?}; it has [{known}]"),
-            KubeconfigError::CurrentContextNotSet => {
-                format!("the kubeconfig has no current context; pass --context with one of [{known}]")
-            }
-            other => format!("the kubeconfig cannot be used: {other}"),
-        })
-    })
+/// The client enforces `--request-timeout`, and has the better message for it.
+fn limit(target: &Target, usual: Duration) -> Duration {
+    target.connection.request_timeout().map_or(usual, |timeout| timeout + Duration::from_secs(1))
 }
 
 fn shell_word(word: &str) -> String {

@@ -19,15 +19,20 @@ fn it_follows_kubectls_conventions() {
     terminals(&api);
     completion(&api, folder.path());
     a_tenants_rights(&api);
+    kubectls_flags(&api);
+    crate::status::follows_the_cluster(&api);
 
     api.kubectl(&["delete", "crd", "--all"]);
     Output::from_server(&api, "pools").exits(0).says("No network has a Whereabouts range.");
     Output::from_server(&api, "doctor").exits(1).says("no DaemonSet runs the Multus daemon");
     api.stop();
-    for command in ["lint", "pools", "who 10.0.0.1", "pod web", "doctor", "release 10.0.0.1"] {
+    for command in ["status", "check lan", "lint", "pools", "who 10.0.0.1", "pod web", "doctor", "release 10.0.0.1"] {
         let output = Output::from_server(&api, command).exits(2).says("error: the API server is unreachable");
         assert_eq!((output.out.as_str(), output.err.lines().count()), ("", 1), "{command}");
     }
+    let client = format!("Client: {}", env!("CARGO_PKG_VERSION"));
+    Output::from_server(&api, "version").exits(2).says(&client).says("error: the API server is unreachable");
+    Output::from_server(&api, "version --client").exits(0).says(&client);
 }
 
 fn shell(api: &ApiServer, script: &str) -> Output {
@@ -89,6 +94,8 @@ fn completion(api: &ApiServer, folder: &Path) {
         ("lint -n kube-p", "kube-public"),
         ("lint --context ''", "test"),
         ("pod -n default ''", "web"),
+        ("check -nkube-public --insecure-skip-tls-verify ''", "fine"),
+        ("status --user ''", "client"),
     ] {
         let offered = shell(api, &format!("PATH=$PATH:{} kubectl __completeNoDesc braid {words}", folder.display()));
         assert_eq!(offered.out, format!("{expected}\n:4\n"), "{words}");
@@ -108,5 +115,35 @@ fn a_tenants_rights(api: &ApiServer) {
     braid_testkit::wait_until("the tenant's rights", || run("lint").status == 1);
     run("lint").says("2 findings in 1 network and 1 pod.");
     run("pod web").exits(1).says("default/fine yes Waiting").says("warning: events is forbidden");
-    run("doctor").exits(2).says("is forbidden");
+    run("doctor").exits(2).says("this command must read the whole cluster, and you may not. Within one namespace");
+    run("version").exits(0).says("Kubernetes: v1.").says("the components' versions are left out");
+    run("status")
+        .exits(1)
+        .says("Not shown: components, storage, ranges, rollback")
+        .says("default/slip macvlan <none> 0 0")
+        .says("error: network default/fine is lacking in web");
+}
+
+/// The tenant may list pods in `default`, and nothing elsewhere.
+fn kubectls_flags(api: &ApiServer) {
+    let run = |arguments: &str| Output::from_server(api, arguments);
+    api.kubectl(&["create", "rolebinding", "team", "--role=tenant", "--group=team"]);
+    braid_testkit::wait_until("the group's rights", || {
+        run("lint -n default --as ann --as-group a --as-group team").status == 1
+    });
+    run("lint -n default --as ann --as-uid 7").exits(2).says(r#"User "ann" cannot list"#);
+    run("lint --as-group team").exits(2).says("pass --as too");
+    run("lint --token wrong").exits(2).says("unauthorized");
+    run("lint --user nobody").exits(2).says(r#"no user "nobody"; it has [client]"#);
+    run("lint --tls-server-name other.test").exits(2).says("certificate");
+    run("lint --tls-server-name other.test --insecure-skip-tls-verify").exits(0);
+
+    let server = api.kubectl(&["config", "view", "-o", "jsonpath={.clusters[0].cluster.server}"]);
+    let (authority, token) = (api.ca_file(), ApiServer::TOKEN);
+    let flags = format!("-s {server} --token {token} --certificate-authority {}", authority.display());
+    shell(api, &format!("KUBECONFIG=/absent kubectl braid lint {flags}")).exits(1).says("mastr");
+
+    let silent = api.host().enter(|| std::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let output = run(&format!("pools --server {} --request-timeout 300ms", silent.local_addr().unwrap()));
+    output.exits(2).says("did not answer within --request-timeout=300ms");
 }

@@ -11,4 +11,5 @@ mod scene;
 #[allow(dead_code, reason = "the Whereabouts suite uses the rest")]
 #[path = "../whereabouts/site.rs"]
 mod site;
+mod status;
 mod upstream;

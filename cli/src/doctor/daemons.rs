@@ -16,7 +16,7 @@ use crate::pods::Pod;
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Role {
+pub(crate) enum Role {
     Multus,
     Whereabouts,
     Dhcp,
@@ -48,7 +48,7 @@ pub(super) struct DaemonPod {
 
 impl Role {
     /// The charts and upstream's own manifests agree on little but how their containers' names end.
-    fn in_spec(spec: &core::PodSpec) -> Option<(Self, &core::Container)> {
+    pub(crate) fn in_spec(spec: &core::PodSpec) -> Option<(Self, &core::Container)> {
         let endings = [
             ("multus", Self::Multus),
             ("whereabouts", Self::Whereabouts),
@@ -60,7 +60,7 @@ impl Role {
         })
     }
 
-    fn title(self) -> &'static str {
+    pub(crate) fn title(self) -> &'static str {
         match self {
             Self::Multus => "Multus",
             Self::Whereabouts => "Whereabouts",
@@ -230,7 +230,7 @@ fn version_skew(subject: String, message: String, remedy: &str, commands: Vec<St
 }
 
 /// An image's tag, or its digest. A registry's mirror may rewrite the rest of the name in each pod.
-fn tag(image: &str) -> &str {
+pub(crate) fn tag(image: &str) -> &str {
     let last = image.rsplit('/').next().unwrap_or(image);
     let (named, digest) = last.split_once('@').unwrap_or((last, "latest"));
     named.split_once(':').map_or(digest, |(_, tag)| tag)

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+pub(crate) use self::daemons::{Role, tag};
 use self::view::View;
 use crate::error::Result;
 use crate::output::{BOLD, GOOD, Page, Report, Severity, counted, plain, span};

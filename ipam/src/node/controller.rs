@@ -18,7 +18,7 @@ const FIRST_LISTING: Duration = Duration::from_secs(2);
 const HINT_POLL: Duration = Duration::from_millis(500);
 
 /// The mode in which to claim an address. Without a hint that says otherwise, `auto` writes both objects.
-pub(super) fn mode(storage: Storage, status: &ControllerStatus, hint: Option<&Hint>) -> Mode {
+pub fn mode(storage: Storage, status: &ControllerStatus, hint: Option<&Hint>) -> Mode {
     match storage {
         // A pool that is too large cannot be written by a node either.
         Storage::Auto if hint.is_some_and(|hint| hint.mirrored && (hint.too_large || status.is_mirroring())) => {

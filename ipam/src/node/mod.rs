@@ -26,6 +26,7 @@ use ipnet::IpNet;
 use tokio_util::sync::CancellationToken;
 
 use self::backend::Backend;
+pub use self::controller::mode as storage_mode;
 use self::record::{Record, Records};
 use self::retries::Retries;
 use crate::{Error, Store};

@@ -41,6 +41,7 @@ pub use kind::{Bond, IpVlanMode, LinkKind, MacVlanMode};
 pub use link::{Link, NewLink, SHARED_LINK_GROUP, Setting};
 pub use monitor::{LinkEvent, LinkMonitor};
 pub use namespace::Namespace;
+pub use neighbour::Neighbour;
 pub use nftables::{NftFamily, NftRule, NftTable};
 pub use route::{MAIN_TABLE, Route, Scope};
 pub use rule::Rule;

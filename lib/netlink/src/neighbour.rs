@@ -7,13 +7,23 @@ use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use nix::errno::Errno;
-use nix::libc::{NDA_DST, NDA_LLADDR, NUD_PERMANENT, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH};
+use nix::libc::{NDA_DST, NDA_LLADDR, NUD_NOARP, NUD_PERMANENT, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH};
 
 use crate::error::ignore_errors;
 use crate::route::family;
 use crate::{Link, Mac, Netlink, Result, attribute};
 
 const HEADER_LEN: usize = 12;
+
+/// An entry of a link's ARP or IPv6 neighbour table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Neighbour {
+    pub address: IpAddr,
+    pub mac: Mac,
+    pub permanent: bool,
+    /// Whether the neighbour itself gave the MAC address.
+    pub resolved: bool,
+}
 
 impl Netlink {
     /// Adds a permanent entry, in place of any that the link has for the address.
@@ -38,15 +48,28 @@ impl Netlink {
     /// The MAC address in the link's permanent entry for `address`, if it has one.
     pub fn permanent_neighbour(&self, link: &Link, address: IpAddr) -> Result<Option<Mac>> {
         // Kernels before 5.0 cannot be asked for one entry.
-        let answers = self.socket().dump("listing neighbours", RTM_GETNEIGH, &header(address, 0, 0))?;
-        Ok(answers.iter().find_map(|payload| {
+        Ok(self
+            .neighbours(link)?
+            .into_iter()
+            .find(|each| each.permanent && each.address == address)
+            .map(|each| each.mac))
+    }
+
+    /// The link's entries that have a MAC address, in both families.
+    pub fn neighbours(&self, link: &Link) -> Result<Vec<Neighbour>> {
+        let answers = self.socket().dump("listing neighbours", RTM_GETNEIGH, &[0; HEADER_LEN])?;
+        let entry = |payload: &Vec<u8>| {
             let (&[_, _, _, _, index @ .., state_0, state_1, _, _], attributes) =
                 payload.split_first_chunk::<HEADER_LEN>()?;
-            let is_wanted = u32::from_ne_bytes(index) == link.index
-                && u16::from_ne_bytes([state_0, state_1]) == NUD_PERMANENT
-                && attribute::find(attributes, &[NDA_DST]).and_then(attribute::ip) == Some(address);
-            attribute::find(attributes, &[NDA_LLADDR]).filter(|_| is_wanted).map(|mac| mac.to_vec().into())
-        }))
+            let state = (u32::from_ne_bytes(index) == link.index).then(|| u16::from_ne_bytes([state_0, state_1]))?;
+            Some(Neighbour {
+                address: attribute::find(attributes, &[NDA_DST]).and_then(attribute::ip)?,
+                mac: attribute::find(attributes, &[NDA_LLADDR])?.to_vec().into(),
+                permanent: state == NUD_PERMANENT,
+                resolved: state & (NUD_PERMANENT | NUD_NOARP) == 0,
+            })
+        };
+        Ok(answers.iter().filter_map(entry).collect())
     }
 }
 

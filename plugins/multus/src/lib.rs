@@ -61,6 +61,7 @@ pub fn run(name: &str) -> ExitCode {
         "multus-daemon" => daemon::main(),
         "thin_entrypoint" => entrypoint::main(),
         "install_multus" => install::main(),
+        braid_network_probe::NAME => braid_network_probe::run(),
         "node-cleanup" => braid_node_cleanup::run(),
         "passthru" => braid_cni::run(name, &plugin::PASSTHRU),
         thin_sweep::NAME => thin_sweep::main(),

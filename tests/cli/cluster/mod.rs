@@ -3,6 +3,7 @@
 //! `doctor` examines the whole cluster, so this is one story. A node takes most of a minute to count as unreachable,
 //! and the faults that need only the other node are caused meanwhile.
 
+mod check;
 mod examples;
 mod faults;
 mod monitoring;
@@ -27,6 +28,8 @@ fn the_examples_run_and_doctors_remedies_cure_each_fault() {
     let _dhcp_server = examples::run(&lab);
     lab.wait_until_healthy();
     examples::are_explained(&lab);
+    check::status_shows_a_healthy_cluster(&lab);
+    check::finds_each_fault(&lab);
 
     let stranded = lab.create_pod("default", "stranded", "node2", "storage");
     let on_both_nodes = |lab: &Lab| {
