@@ -29,6 +29,7 @@ use prometheus_client::metrics::counter::Counter;
 use tokio_util::sync::CancellationToken;
 
 use self::backend::Backend;
+pub use self::controller::mode as storage_mode;
 use self::record::{Record, Records};
 use self::retries::Retries;
 use crate::names::pod_name;
