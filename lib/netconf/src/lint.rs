@@ -5,9 +5,9 @@ use braid_cni::runtime::{Network, PluginConfig};
 use braid_cni::{Finding, closest, quote};
 use serde_json::Value;
 
-use crate::master::SharedLinks;
+use crate::master::{self, SharedLinks};
 use crate::reference::{self, reference_plugin_names};
-use crate::{dhcp, whereabouts};
+use crate::{dhcp, routing, whereabouts};
 
 const WHEREABOUTS: &str = "whereabouts";
 const DHCP: &str = "dhcp";
@@ -24,8 +24,15 @@ const HOST_LOCAL_KEYS: [(&str, &str); 5] = [
     ("resolvConf", "did you mean \"dns\"?"),
 ];
 
-/// Checks a list's own keys, and each of its plugins.
+/// Checks a network that pods get beside their primary one.
 pub fn lint_network(network: &Network) -> Vec<Finding> {
+    let mut findings = lint_primary_network(network);
+    findings.extend(routing::lint_default_route(network));
+    findings
+}
+
+/// Checks a list's own keys, and each of its plugins. A primary network is meant to have the default route.
+pub fn lint_primary_network(network: &Network) -> Vec<Finding> {
     let list = network.config.as_object().filter(|_| network.is_list);
     let mut findings = list.map(lint_runtime_keys).unwrap_or_default();
     if list.is_some_and(|list| json::get(list, "ipam").is_some()) {
@@ -35,7 +42,7 @@ pub fn lint_network(network: &Network) -> Vec<Finding> {
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };
-        findings.extend(lint_plugin(plugin).into_iter().map(placed));
+        findings.extend(lint_plugin(plugin).into_iter().chain(master::lint_unset(plugin, index > 0)).map(placed));
     }
     findings
 }
@@ -68,6 +75,7 @@ pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
         DHCP => findings.extend(dhcp::lint(&config)),
         _ => {}
     }
+    findings.extend(routing::lint_gateways(plugin));
     findings
 }
 
@@ -118,6 +126,8 @@ mod tests {
     fn messages(config: &Value) -> Vec<String> {
         let mut config = config.clone();
         config["name"] = "n".into();
+        let first = if config["plugins"].is_array() { &mut config["plugins"][0] } else { &mut config };
+        first.as_object_mut().unwrap().entry("master").or_insert("eth1".into());
         lint_network(&Network::new(config).unwrap()).into_iter().map(|finding| finding.message).collect()
     }
 
@@ -125,11 +135,13 @@ mod tests {
     fn each_mistake_draws_one_finding() {
         let with_ipam = |ipam| json!({"type": "macvlan", "ipam": ipam});
         for (config, expected) in [
-            (json!({"type": "macvlan", "mastr": "eth1"}), "key \"mastr\" is ignored; did you mean \"master\"?"),
+            (json!({"type": "macvlan", "master": null, "mastr": "eth1"}), "did you mean \"master\"?"),
+            (json!({"type": "macvlan", "master": null}), "name the link, or its subnet"),
+            (json!({"type": "ipvlan", "master": ""}), "name the link, or its subnet"),
             (json!({"type": "ipvlan", "node_access": true}), "did you mean \"nodeAccess\"?"),
             (json!({"type": "macvlan", "nodeAccess": true}), "set ipam.type, or remove nodeAccess"),
             (
-                json!({"type": "macvlan", "nodeAccess": true, "mode": "vepa", "ipam": {"type": "dhcp"}}),
+                json!({"type": "macvlan", "nodeAccess": true, "mode": "vepa", "ipam": {"type": "static"}}),
                 "nodeAccess needs mode \"bridge\", not \"vepa\"; change either key",
             ),
             (json!({"type": "ipvlan", "nodeAccess": true, "linkInContainer": true}), "either it or linkInContainer"),
@@ -144,7 +156,7 @@ mod tests {
             (json!({"plugins": [{"type": "sriov"}, {"type": "tunning"}]}), "did you mean \"tuning\"? (plugins[1])"),
             (with_ipam(json!({"type": "wherabouts"})), "did you mean \"whereabouts\"?"),
             (with_ipam(json!({"range": "10.0.0.0/24"})), "so the interface gets no address"),
-            (with_ipam(json!({"type": "dhcp", "sendHostnam": true})), "did you mean \"sendHostname\"?"),
+            (with_ipam(json!({"type": "dhcp", "priority": 9, "sendHostnam": true})), "did you mean \"sendHostname\"?"),
             (
                 with_ipam(json!({"type": "whereabouts", "range": "10.0.0.0/24", "rangeStart": "10.0.0.9"})),
                 "is host-local's, and whereabouts ignores it; did you mean \"range_start\"?",
@@ -153,6 +165,11 @@ mod tests {
             let found = messages(&config);
             assert!(matches!(&found[..], [only] if only.ends_with(expected)), "{config}: {found:?}");
         }
+    }
+
+    #[test]
+    fn an_ipvlan_may_take_its_master_from_the_plugin_before_it() {
+        assert_eq!(messages(&json!({"plugins": [{"type": "eni"}, {"type": "ipvlan"}]})), [""; 0]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The `master` key, which names a parent link, and the keys that add links of the node's own to it.
 
-use braid_cni::{Error, Result, ip, quote};
+use braid_cni::runtime::PluginConfig;
+use braid_cni::{Error, Finding, Result, closest, ip, json, quote};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
@@ -55,6 +56,20 @@ impl Candidate {
             Self::Subnet(subnet) => subnet.to_string(),
         }
     }
+}
+
+/// Warns of a `macvlan` or `ipvlan` that names no master. A misspelt key has a finding of its own.
+pub(crate) fn lint_unset(plugin: &PluginConfig, is_chained: bool) -> Option<Finding> {
+    // A chained ipvlan takes the link that the plugin before it made.
+    let needs_one = plugin.kind == "macvlan" || (plugin.kind == "ipvlan" && !is_chained);
+    let is_unset = json::get(&plugin.config, "master").is_none_or(|master| master.is_null() || master == "");
+    let is_misspelt = |key: &String| !key.eq_ignore_ascii_case("master") && closest(key, ["master"]).is_some();
+    (needs_one && is_unset && !plugin.config.keys().any(is_misspelt)).then(|| {
+        Finding::warning(
+            "there is no \"master\", so pods join the link of the default route, which is usually the cluster's own; \
+             name the link, or its subnet",
+        )
+    })
 }
 
 /// What `macvlan` and `ipvlan` ask for on the node, beside the pod's own link.

@@ -42,6 +42,11 @@ impl StaticConfig {
         self.ipam.addresses.iter().map(|item| item.address.addr()..=item.address.addr()).collect()
     }
 
+    /// Each address's subnet and gateway.
+    pub(crate) fn subnets(&self) -> Vec<(IpNet, Option<IpAddr>)> {
+        self.ipam.addresses.iter().map(|item| (item.address.trunc(), item.gateway)).collect()
+    }
+
     pub fn addresses(&self, args: &braid_cni::Args) -> Result<Vec<IpConfig>> {
         let entry = |address, gateway| IpConfig { interface: None, address, gateway };
         for (key, requested) in [("runtimeConfig.ips", &self.runtime_config.ips), ("args.cni.ips", &self.args.cni.ips)]

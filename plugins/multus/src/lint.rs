@@ -1,13 +1,12 @@
 //! What is wrong or suspect in a NetworkAttachmentDefinition, or in what a pod asks of one. A pod's event at ADD and
 //! `kubectl braid lint` both come from here. The rules about each plugin's config are in `braid_netconf`.
 
-use braid_cni::Finding;
 use braid_cni::runtime::Network;
-pub(crate) use braid_netconf::lint_network;
-use braid_netconf::{lint_requested_ips, lint_runtime_keys};
+use braid_cni::{Finding, Mac, json};
+use braid_netconf::{lint_network, lint_primary_network, lint_requested_ips, lint_runtime_keys};
 
 use crate::catalog::parse_definition;
-use crate::delegate::requested_capabilities;
+use crate::delegate::{Origin, requested_capabilities};
 use crate::selection::Selection;
 
 /// Checks the `spec.config` of the NetworkAttachmentDefinition `name`. Plugins that are not Braid's draw no findings.
@@ -19,6 +18,20 @@ pub fn lint_definition(name: &str, config: &str) -> Vec<Finding> {
             let misspelt = parsed.as_object().map(lint_runtime_keys).unwrap_or_default();
             misspelt.into_iter().chain([error.into()]).collect()
         }
+    }
+}
+
+/// Checks a network that a pod gets, as its primary or beside that.
+pub(crate) fn lint_attached(network: &Network, origin: Origin) -> Vec<Finding> {
+    if origin == Origin::Primary { lint_primary_network(network) } else { lint_network(network) }
+}
+
+impl Selection {
+    /// The MAC that every pod with this selection gets: the one that it asks for, or else one in the network's config.
+    pub fn fixed_mac(&self, network: Option<&Network>) -> Option<Mac> {
+        let mut plugins = network.into_iter().flat_map(|network| &network.plugins);
+        let configured = || plugins.find_map(|plugin| json::get(&plugin.config, "mac")?.as_str()?.parse().ok());
+        self.request.mac.parse().ok().or_else(configured)
     }
 }
 

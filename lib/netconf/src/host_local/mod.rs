@@ -70,6 +70,11 @@ impl HostLocalConfig {
         self.sets().unwrap_or_default().iter().flat_map(RangeSet::bounds).collect()
     }
 
+    /// Each range's subnet and gateway.
+    pub(crate) fn subnets(&self) -> Vec<(IpNet, Option<IpAddr>)> {
+        self.sets().unwrap_or_default().iter().flat_map(RangeSet::subnets).collect()
+    }
+
     pub fn requests(&self, call: &Call) -> Result<Vec<IpAddr>> {
         let args = call.args(&["IP"])?;
         let listed = self.args.cni.ips.iter().chain(&self.runtime_config.ips).map(String::as_str);

@@ -105,6 +105,10 @@ impl RangeSet {
         self.0.iter().map(|range| range.start..=range.end)
     }
 
+    pub(super) fn subnets(&self) -> impl Iterator<Item = (IpNet, Option<IpAddr>)> {
+        self.0.iter().map(|range| (range.subnet, Some(range.gateway)))
+    }
+
     pub(super) fn is_gateway(&self, address: IpAddr) -> bool {
         self.0.iter().any(|range| range.gateway == address)
     }
