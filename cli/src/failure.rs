@@ -27,17 +27,21 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub(crate) fn of(event: Event) -> Option<Self> {
-        let (reason, message) = (event.reason?, event.message?);
+        let (time, reason, message) = (time_of(&event), event.reason?, event.message?);
         let source = event.source.and_then(|source| source.component).or(event.reporting_component);
         let from_daemon = source.is_some_and(|source| DAEMONS.iter().any(|daemon| source.contains(daemon)));
         if event.type_.as_deref() != Some("Warning") || !(from_daemon || KUBELET_REASONS.contains(&reason.as_str())) {
             return None;
         }
-        let repeated = event.series.and_then(|series| series.last_observed_time).map(|time| time.0);
-        let time = repeated.or(event.last_timestamp.map(|time| time.0)).or(event.event_time.map(|time| time.0));
         let pod_uid = event.involved_object.uid.unwrap_or_default();
         Some(Self { time, reason, cause: cause(&message), message, pod_uid })
     }
+}
+
+/// When it last happened.
+pub(crate) fn time_of(event: &Event) -> Option<Timestamp> {
+    let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref()).map(|time| time.0);
+    repeated.or(event.last_timestamp.as_ref().map(|time| time.0)).or(event.event_time.as_ref().map(|time| time.0))
 }
 
 /// Strips what the kubelet, the runtime and upstream's Multus put around a plugin's error.

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::error::{Error, Result};
 use crate::failure::{Failure, SUSPECT_CONFIG};
+use crate::interface_faults::{InterfaceFault, Kind, PodEvents};
 use crate::networks::{self, Definitions};
 use crate::output::{BAD, GOOD, PLAIN, Page, Report, Severity, WARY, age, cell, listed, plain, remark, span};
 use crate::pods::{Attachment, Pod};
@@ -19,10 +20,10 @@ pub(crate) struct PodReport {
     name: String,
     node: String,
     phase: String,
-    /// Why its annotation cannot be honoured at all, or else why its interfaces are broken.
+    /// Why its annotation cannot be honoured at all, or else why its interfaces are broken, or what it waits for.
     problem: Option<String>,
     networks: Vec<Row>,
-    /// What lint found when the pod started.
+    /// A lease that no server renews, and what lint found when the pod started.
     warning: Option<String>,
     last_failure: Option<Failure>,
 }
@@ -51,7 +52,7 @@ enum State {
     Attached,
     Waiting,
     Missing,
-    /// Its interface went with its parent link, and is not repaired yet.
+    /// Its interface went with its parent link and is not repaired yet, or has lost an address.
     Broken,
     /// The network leaves no trace in network-status.
     Unreported,
@@ -60,13 +61,14 @@ enum State {
 
 pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
     let pod = find(session, name).await?;
-    let warnings = format!("type=Warning,involvedObject.kind=Pod,involvedObject.name={name}");
-    let mut failures = optional(session.list(Some(pod.namespace()), &warnings, Failure::of).await);
+    let mut events = optional(PodEvents::load(session, Some(&pod)).await);
+    let mut failures = std::mem::take(&mut events.failures);
+    let (expiring, broken): (Vec<_>, Vec<_>) =
+        events.interface_faults(&pod).into_iter().partition(|fault| fault.kind == Kind::LeaseExpiring);
     // Events outlive their pod, and a StatefulSet's next pod has the same name.
     failures.retain(|failure| failure.pod_uid.is_empty() || pod.has_uid(&failure.pod_uid));
     // The annotation says for how long that holds.
     failures.retain(|failure| failure.reason != INTERFACE_BROKEN);
-    failures.sort_by_key(|failure| failure.time);
     let (mut warnings, mut failures): (Vec<_>, Vec<_>) = failures.into_iter().partition(|f| f.reason == SUSPECT_CONFIG);
 
     let mut namespaces: Vec<_> = pod.asked.iter().flatten().map(|asked| &asked.namespace).collect();
@@ -77,12 +79,17 @@ pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
         definitions.extend(optional(networks::load(session, Some(namespace)).await));
     }
     let on_host = (pod.is_host_network() && pod.asks_for_networks()).then(|| crate::lint::HOST_NETWORK.to_owned());
-    let broken =
-        Some(listed(pod.broken_interfaces().values(), "; ")).filter(|causes| !causes.is_empty() && pod.has_sandbox());
+    let joined = |causes: Vec<String>| Some(causes.join("; ")).filter(|text| !text.is_empty());
+    let causes = |faults: Vec<InterfaceFault>| faults.into_iter().map(|fault| fault.cause);
+    let networks = pod.attachments().iter().map(|each| row(&pod, each, &definitions, &broken)).collect();
+    // A pod that runs has shown that it needs nothing more.
+    let is_waiting = pod.asks_for_networks() && !pod.has_sandbox() && !pod.has_ended();
+    let unmet = if is_waiting { optional(crate::lint::of_pod(session, &pod, definitions).await) } else { Vec::new() };
+    let problem = pod.asked.as_ref().err().map(ToString::to_string).or(on_host);
     Ok(PodReport {
-        problem: pod.asked.as_ref().err().map(ToString::to_string).or(on_host).or(broken),
-        networks: pod.attachments().iter().map(|each| row(&pod, each, &definitions)).collect(),
-        warning: warnings.pop().map(|warning| warning.cause),
+        problem: problem.or_else(|| joined(causes(broken).chain(unmet).collect())),
+        networks,
+        warning: joined(causes(expiring).chain(warnings.pop().map(|warning| warning.cause)).collect()),
         last_failure: failures.pop(),
         phase: if pod.is_terminating() { "Terminating" } else { pod.status_phase() }.to_owned(),
         namespace: pod.namespace().to_owned(),
@@ -111,12 +118,12 @@ fn optional<T: Default>(listing: Result<T, braid_cluster::ApiError>) -> T {
     listing.inspect_err(|error| remark(Severity::Warning, error)).unwrap_or_default()
 }
 
-fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions) -> Row {
+fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions, broken: &[InterfaceFault]) -> Row {
     let got = attachment.got.cloned().unwrap_or_default();
     let network = attachment.asked.map_or(got.name, Selection::qualified_name);
     let state = match attachment.got {
         _ if pod.has_ended() => State::Ended,
-        Some(_) if pod.broken_interfaces().contains_key(&got.interface) => State::Broken,
+        Some(_) if broken.iter().any(|fault| fault.interface == got.interface) => State::Broken,
         Some(_) => State::Attached,
         None if pod.lacks(attachment, definitions) => State::Missing,
         None if pod.has_sandbox() => State::Unreported,

@@ -1,5 +1,6 @@
 //! A pod with its annotations parsed: the networks that it requested, and those that it got.
 
+use std::collections::HashSet;
 use std::ops::Deref;
 
 use braid_cluster::{NetworkStatus, Phase};
@@ -54,6 +55,11 @@ impl Pod {
         self.has_sandbox() && !self.is_terminating()
     }
 
+    /// The UID of the virtual machine that it runs. While that migrates, two pods have its addresses and MACs.
+    pub(crate) fn machine(&self) -> Option<&str> {
+        self.controller().filter(|(kind, _)| *kind == "VirtualMachineInstance").map(|(_, uid)| uid)
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.phase() == Phase::Finished
     }
@@ -106,6 +112,13 @@ impl Pod {
         let would_show = definitions.get(&asked.qualified_name()).is_none_or(shows_in_status);
         self.has_sandbox() && (self.bypassed_multus() || would_show)
     }
+}
+
+/// Puts the oldest first, and drops repeats of a pod or of a virtual machine.
+pub(crate) fn keep_one_of_each_workload(pods: &mut Vec<&Pod>) {
+    pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
+    let mut seen = HashSet::new();
+    pods.retain(|pod| seen.insert(pod.machine().unwrap_or(pod.uid())));
 }
 
 /// A result gets an entry only if it lists an interface. Old versions cannot, and some plugins make none.

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::addresses::{self, NamespaceRecords};
 use crate::error::Result;
-use crate::output::{BAD, GOOD, Page, Report, Span, WARY, cell, listed, plain, span};
+use crate::output::{BAD, GOOD, Page, Report, Span, WARY, cell, counted, listed, plain, span};
 use crate::session::Session;
 
 const BAR_WIDTH: u128 = 20;
@@ -20,6 +20,14 @@ const BAR_WIDTH: u128 = 20;
 #[derive(Serialize)]
 pub(crate) struct PoolsReport {
     items: Vec<Usage>,
+    outside: Vec<Outside>,
+}
+
+/// The addresses that a network's pods hold, and that its ranges no longer have.
+#[derive(Serialize)]
+struct Outside {
+    network: String,
+    addresses: BTreeSet<IpAddr>,
 }
 
 /// One range, or one node's slice of it.
@@ -47,9 +55,24 @@ pub(crate) struct Usage {
 }
 
 pub(crate) async fn run(session: &Session) -> Result<PoolsReport> {
-    let mut items = usage(&addresses::namespaces(session).await?);
+    let namespaces = addresses::namespaces(session).await?;
+    let (mut items, mut outside) = (usage(&namespaces), outside(&namespaces));
     items.retain(|usage| usage.is_in_chosen_namespace(session));
-    Ok(PoolsReport { items })
+    outside.retain(|each| each.network.split_once('/').is_some_and(|(namespace, _)| session.target.covers(namespace)));
+    Ok(PoolsReport { items, outside })
+}
+
+fn outside(namespaces: &[NamespaceRecords]) -> Vec<Outside> {
+    let mut by_network = BTreeMap::<&String, BTreeSet<_>>::new();
+    for records in namespaces {
+        for (held, networks) in records.leftovers() {
+            let mut its_own = records.inventory.definitions.iter().filter(|each| networks.contains(&each.name));
+            if !its_own.any(|each| addresses::issues(each, held.address)) {
+                networks.iter().for_each(|name| _ = by_network.entry(name).or_default().insert(held.address));
+            }
+        }
+    }
+    by_network.into_iter().map(|(network, addresses)| Outside { network: network.clone(), addresses }).collect()
 }
 
 pub(crate) fn usage(namespaces: &[NamespaceRecords]) -> Vec<Usage> {
@@ -62,7 +85,8 @@ pub(crate) fn usage(namespaces: &[NamespaceRecords]) -> Vec<Usage> {
     all
 }
 
-fn usage_in_namespace(NamespaceRecords { namespace, inventory, .. }: &NamespaceRecords) -> Vec<Usage> {
+fn usage_in_namespace(records: &NamespaceRecords) -> Vec<Usage> {
+    let NamespaceRecords { namespace, inventory, .. } = records;
     let mut entries: HashMap<&PoolId, usize> = inventory.pools.iter().map(|pool| (&**pool, 0)).collect();
     for (held, pool) in inventory.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
         *entries.entry(pool).or_default() += usize::from(held.in_pool);
@@ -86,7 +110,9 @@ fn usage_in_namespace(NamespaceRecords { namespace, inventory, .. }: &NamespaceR
     for definition in &inventory.definitions {
         for (pool, range) in pools_and_ranges(definition, entries.keys().copied()) {
             let reserves = definition.network.storage != Storage::PoolOnly;
-            let usage = row(&pool, &range, count_used(inventory, &pool, &range, reserves));
+            let left_over = records.leftovers().filter(|(_, networks)| networks.contains(&definition.name));
+            let taken = recorded_in(inventory, &pool, &range, reserves).chain(left_over.map(|(held, _)| held));
+            let usage = row(&pool, &range, count_issued(&range, taken));
             let networks = &mut rows.entry((usage.key(), usage.used)).or_insert(usage).networks;
             if !networks.contains(&definition.name) {
                 networks.push(definition.name.clone());
@@ -96,7 +122,8 @@ fn usage_in_namespace(NamespaceRecords { namespace, inventory, .. }: &NamespaceR
     let undefined = entries.keys().filter(|pool| !inventory.definitions.iter().any(|each| each.uses(pool)));
     let undefined = undefined.filter_map(|pool| {
         let range = Range::whole(pool.subnet)?;
-        Some(row(pool, &range, count_used(inventory, pool, &range, false))).filter(|usage| usage.used > 0)
+        let orphans = records.leftovers().filter(|(held, of)| of.is_empty() && held.pool.as_deref() == Some(*pool));
+        Some(row(pool, &range, count_issued(&range, orphans.map(|(held, _)| held)))).filter(|usage| usage.used > 0)
     });
     rows.into_values().chain(undefined).collect()
 }
@@ -126,13 +153,22 @@ fn pools_and_ranges<'a>(definition: &Definition, pools: impl Iterator<Item = &'a
 }
 
 /// An address is taken by an entry in the range's own pool, or by a reservation made through any.
-fn count_used(inventory: &Inventory, pool: &PoolId, range: &Range, reserves: bool) -> u128 {
+fn recorded_in<'a>(
+    inventory: &'a Inventory,
+    pool: &'a PoolId,
+    range: &Range,
+    reserves: bool,
+) -> impl Iterator<Item = &'a Held> {
     let (first, last) = range.bounds();
     let scope = pool.network_name.as_str();
     let start = inventory.held.partition_point(|held| (held.network_name.as_str(), held.address) < (scope, first));
-    let inside = inventory.held[start..].iter().take_while(|held| held.network_name == scope && held.address <= last);
-    let counts = |held: &&Held| held.pool.as_deref() == Some(pool) || (reserves && held.reservation.is_some());
-    let taken: BTreeSet<_> = inside.filter(counts).map(|held| held.address).collect();
+    let inside =
+        inventory.held[start..].iter().take_while(move |held| held.network_name == scope && held.address <= last);
+    inside.filter(move |held| held.pool.as_deref() == Some(pool) || (reserves && held.reservation.is_some()))
+}
+
+fn count_issued<'a>(range: &Range, taken: impl Iterator<Item = &'a Held>) -> u128 {
+    let taken: BTreeSet<_> = taken.map(|held| held.address).collect();
     taken.into_iter().filter(|address| range.issues(*address)).count() as u128
 }
 
@@ -195,5 +231,12 @@ impl Report for PoolsReport {
         };
         let wide = ["SIZE", "NETWORK-NAME", "IPPOOL", "ENTRIES"];
         page.table(&["RANGE", "NETWORKS", "USED", "FREE", "USAGE"], &wide, self.items.iter().map(row));
+        if !self.outside.is_empty() {
+            page.line([]);
+        }
+        for Outside { network, addresses } in &self.outside {
+            let (count, some) = (counted(addresses.len(), "address"), addresses::first_few(addresses.iter()));
+            page.line([span(WARY, format_args!("{network} also has {count} held outside its ranges: {some}"))]);
+        }
     }
 }

@@ -9,12 +9,12 @@ use crate::output::Output;
 use crate::scene::*;
 use crate::site::*;
 
-fn run(scene: &Scene, arguments: &str) -> Output {
+pub fn run(scene: &Scene, arguments: &str) -> Output {
     Output::from_server(&API, &format!("{arguments} -n {}", scene.namespace))
 }
 
 /// The findings of these checks, each as its message, remedy and commands in one line.
-fn findings(doctor: &Output, checks: &[&str]) -> Vec<String> {
+pub fn findings(doctor: &Output, checks: &[&str]) -> Vec<String> {
     let report = doctor.json();
     let wanted = items(&report["findings"]).filter(|each| checks.iter().any(|check| each["check"] == *check));
     let line = |each: &Value| {
@@ -24,13 +24,13 @@ fn findings(doctor: &Output, checks: &[&str]) -> Vec<String> {
     wanted.map(line).collect()
 }
 
-fn redefine(scene: &Scene, config: &Value) {
+pub fn redefine(scene: &Scene, config: &Value) {
     let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions/net", scene.namespace);
     API.must("PATCH", &path, Some(&json!({"spec": {"config": config.to_string()}})));
 }
 
 /// Writes what Multus and the kubelet would of a pod that has started.
-fn report_running(scene: &Scene, name: &str, address: &str) {
+pub fn report_running(scene: &Scene, name: &str, address: &str) {
     let asked = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": "net"}}});
     API.must("PATCH", &scene.pod_path(name), Some(&asked));
     scene.set_status(name, address);

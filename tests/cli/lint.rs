@@ -55,10 +55,79 @@ fn how_a_file_was_saved_changes_nothing() {
     }
 }
 
+fn network(config: &str) -> Value {
+    json!({"apiVersion": "k8s.cni.cncf.io/v1", "kind": "NetworkAttachmentDefinition", "metadata": {"name": "lan"},
+        "spec": {"config": format!(r#"{{"type": "macvlan", {config}}}"#)}})
+}
+
+fn workload(kind: &str, replicas: u8, networks: &str, limits: &str) -> Value {
+    let resources: Value = serde_json::from_str(&format!(r#"{{"limits": {{{limits}}}}}"#)).unwrap();
+    let template = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": networks}},
+        "spec": {"containers": [{"name": "c", "resources": resources}]}});
+    json!({"kind": kind, "metadata": {"name": "app"}, "spec": {"replicas": replicas, "template": template}})
+}
+
+#[test]
+fn each_finding_goes_once_its_remedy_is_followed() {
+    let with_ipam = |ipam: &str| network(&format!(r#""master": "eth1", "ipam": {{{ipam}}}"#));
+    let shared = |more: &str| with_ipam(&format!(r#""type": "whereabouts", {more}"#));
+    let (lan, fixed) = (network(r#""master": "eth1""#), network(r#""master": "eth1", "mac": "02:00:00:00:00:07""#));
+    let mut with_device = lan.clone();
+    with_device["metadata"]["annotations"] = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
+    let (deployment, mac) = (workload("Deployment", 2, "lan", ""), r#"[{"name": "lan", "mac": "02:00:00:00:00:07"}]"#);
+    let before = shared(r#""range": "10.0.0.0/24""#);
+    for (faulty, finding, corrected) in [
+        (
+            json!([network(r#""mtu": 1400"#)]),
+            "name the link, or its subnet",
+            json!([network(r#""master": "10.0.0.0/24""#)]),
+        ),
+        (
+            json!([shared(r#""range": "10.0.1.0/24", "gateway": "10.0.0.1""#)]),
+            "gateway 10.0.0.1 is outside subnet 10.0.1.0/24",
+            json!([shared(r#""range": "10.0.1.1-10.0.1.254/23", "gateway": "10.0.0.1""#)]),
+        ),
+        (
+            json!([with_ipam(r#""type": "dhcp""#)]),
+            r#"set ipam.suppress to ["gateway"]"#,
+            json!([with_ipam(r#""type": "dhcp", "suppress": ["gateway"]"#)]),
+        ),
+        (
+            json!([fixed, deployment]),
+            "each of its pods has MAC 02:00:00:00:00:07",
+            json!([network(r#""master": "eth1", "stableMac": true"#), deployment]),
+        ),
+        (
+            json!([workload("DaemonSet", 0, mac, "")]),
+            "each of its pods has MAC",
+            json!([workload("StatefulSet", 1, mac, "")]),
+        ),
+        (
+            json!([workload("Deployment", 1, mac, ""), workload("StatefulSet", 1, mac, "")]),
+            "deployment default/app also has MAC",
+            json!([workload("Deployment", 1, mac, ""), workload("StatefulSet", 1, &mac.replace("07", "08"), "")]),
+        ),
+        (
+            json!([with_device, deployment]),
+            r#"set "example.com/vf": 1 in a container's resources.limits"#,
+            json!([with_device, workload("Deployment", 2, "lan", r#""example.com/vf": 1"#)]),
+        ),
+        (
+            json!([before, shared(r#""range": "10.0.0.0/24", "network_name": "blue""#)]),
+            r#"ipam.network_name changes from "" to "blue""#,
+            json!([before, shared(r#""range": "10.0.0.0/23""#)]),
+        ),
+    ] {
+        lint(&["-f", "-"], faulty.to_string().as_bytes()).exits(1).says(finding).says("1 finding in");
+        lint(&["-f", "-"], corrected.to_string().as_bytes()).exits(0);
+    }
+}
+
 #[test]
 fn a_nodes_own_config_file_is_checked_too() {
-    lint(&["-f", "-"], br#"{"plugins": [{"type": "bridge", "isGatway": true}]}"#)
+    lint(&["-f", "-"], br#"{"plugins": [{"type": "bridge", "isGatway": true, "isDefaultGateway": true}]}"#)
         .exits(1)
+        .says("1 finding in")
         .says(r#"<stdin>:1: warning: key "isGatway" is ignored; did you mean "isGateway"? (plugins[0])"#);
 }
 

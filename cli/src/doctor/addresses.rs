@@ -13,10 +13,6 @@ use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
 
-/// Plugins that put the pods of all nodes on one link. A bridge may be each node's own.
-const CROSS_NODE_PLUGINS: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
-/// How many addresses a message spells out.
-const MAX_LISTED_ADDRESSES: usize = 5;
 /// Starting a pod again cures nothing while it asks for the address.
 const RESERVE_REMEDY: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
                        or list the address in \"exclude\", before you delete a pod:";
@@ -127,16 +123,14 @@ fn reported<'a>(view: &'a View<'_>) -> impl Iterator<Item = (&'a Pod, &'a Defini
 fn reported_twice(view: &View<'_>) -> Vec<Fault> {
     let mut users = BTreeMap::<_, Vec<&Pod>>::new();
     for (pod, definition, address) in reported(view).filter(|(_, each, _)| !each.uses_ipam("whereabouts")) {
-        let crosses_nodes =
-            definition.plugins().iter().any(|plugin| CROSS_NODE_PLUGINS.contains(&plugin.kind.as_str()));
+        let crosses_nodes = definition.crosses_nodes();
         users
             .entry((definition.qualified_name(), address, (!crosses_nodes).then_some(pod.node())))
             .or_default()
             .push(pod);
     }
     let fault = |((network, address, _), mut pods): ((String, IpAddr, _), Vec<&Pod>)| {
-        pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
-        pods.dedup_by_key(|pod| pod.qualified_name());
+        crate::pods::keep_one_of_each_workload(&mut pods);
         if pods.len() < 2 || !pods.iter().any(|pod| view.covers(pod.namespace())) {
             return None;
         }
@@ -225,8 +219,7 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
 }
 
 fn unreachable(view: &View<'_>, node: &str, duration: &str, held: &[IpAddr]) -> Fault {
-    let named = listed(held.iter().take(MAX_LISTED_ADDRESSES), ", ")
-        + if held.len() > MAX_LISTED_ADDRESSES { ", ..." } else { "" };
+    let named = addresses::first_few(held.iter());
     let count = counted(held.len(), "address");
     Fault {
         check: Check::UnreachableNode,

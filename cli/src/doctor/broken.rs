@@ -1,25 +1,39 @@
-//! Pods whose interfaces went with a parent link, and are not repaired.
+//! Running pods whose interfaces have stopped working, or soon will.
 
 use super::view::View;
 use super::{Check, Fault};
+use crate::interface_faults::{InterfaceFault, Kind};
 use crate::output::{Severity, listed};
-
-const REMEDY: &str = "Make the parent link again under its name, and set it up. If the message says that no repair \
-                      follows, or that one failed for good, start the pod again once the link is back:";
+use crate::pods::Pod;
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let pods = view.pods.iter().filter(|pod| view.covers(pod.namespace()) && pod.is_settled());
-    pods.filter_map(|pod| {
-        let causes = Some(pod.broken_interfaces()).filter(|causes| !causes.is_empty())?;
-        let subject = pod.qualified_name();
-        Some(Fault {
-            check: Check::BrokenNetwork,
-            severity: Severity::Error,
-            message: format!("pod {subject} on {} is cut off: {}", pod.node(), listed(causes.values(), "; ")),
-            remedy: REMEDY.into(),
-            commands: vec![view.delete_pod(pod.namespace(), pod.name())],
-            subject,
-        })
-    })
-    .collect()
+    pods.filter_map(|pod| fault(view, pod)).collect()
+}
+
+/// A lost parent comes first, and is the cause of whatever else befalls its interface.
+fn fault(view: &View<'_>, pod: &Pod) -> Option<Fault> {
+    let faults = view.events.interface_faults(pod);
+    let InterfaceFault { kind, .. } = faults.iter().min_by_key(|fault| fault.kind == Kind::LeaseExpiring)?;
+    let remedy = match kind {
+        Kind::ParentLost => {
+            "Make the parent link again under its name, and set it up. If the message says that no repair follows, or \
+             that one failed for good, start the pod again once the link is back:"
+        }
+        Kind::LeaseLost => {
+            "Check the DHCP server: the pod gets its address back as soon as that grants it. Only if it will not, start \
+             the pod again for another address:"
+        }
+        Kind::AddressLost => "The interface stays down. A pod that starts again gets another address:",
+        Kind::LeaseExpiring => {
+            "Bring the DHCP server back before the lease ends, and leave the pod running until then."
+        }
+    };
+    let (subject, causes) = (pod.qualified_name(), listed(faults.iter().map(|fault| &fault.cause), "; "));
+    let (check, severity, state, commands) = match kind {
+        Kind::LeaseExpiring => (Check::ExpiringLease, Severity::Warning, "may lose an address", Vec::new()),
+        _ => (Check::BrokenNetwork, Severity::Error, "is cut off", vec![view.delete_pod(pod.namespace(), pod.name())]),
+    };
+    let message = format!("pod {subject} on {} {state}: {causes}", pod.node());
+    Some(Fault { check, severity, subject, message, remedy: remedy.into(), commands })
 }

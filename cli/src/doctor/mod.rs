@@ -3,11 +3,12 @@
 mod addresses;
 mod broken;
 mod daemons;
+mod macs;
 mod pods;
 mod ranges;
 mod view;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -42,6 +43,7 @@ enum Check {
     Unrecorded,
     MissingNetwork,
     BrokenNetwork,
+    ExpiringLease,
     NoDaemon,
     UnreachableNode,
     Leak,
@@ -76,9 +78,10 @@ pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
 
 async fn examine(session: &Session) -> Result<DoctorReport> {
     let view = View::take(session).await?;
-    let checks = [addresses::check, pods::check, broken::check, daemons::check];
+    let checks = [addresses::check, macs::check, pods::check, broken::check, daemons::check];
     let mut findings: Vec<_> = checks.into_iter().flat_map(|check| check(&view)).collect();
     findings.extend(ranges::check(&view).await?);
+    warn_of_final_deletions(&view, &mut findings);
     findings.sort_by_key(|fault| (fault.severity, fault.check));
     let examined = Examined {
         nodes: view.nodes.len(),
@@ -89,6 +92,22 @@ async fn examine(session: &Session) -> Result<DoctorReport> {
     Ok(DoctorReport { examined, findings })
 }
 
+/// Remedies start a pod again by deleting it, which only some pods come back from.
+fn warn_of_final_deletions(view: &View<'_>, findings: &mut [Fault]) {
+    let caution = |pod: &crate::pods::Pod| match (pod.controller(), pod.machine()) {
+        (None, _) => Some("has no controller to make it again, so save its manifest first"),
+        (_, machine) => machine.map(|_| "runs a virtual machine, which stops with it"),
+    };
+    let at_risk = view.pods.iter().filter_map(|pod| Some((pod, caution(pod)?)));
+    let by_command: HashMap<_, _> =
+        at_risk.map(|each| (view.delete_pod(each.0.namespace(), each.0.name()), each)).collect();
+    for Fault { remedy, commands, .. } in findings {
+        for (pod, caution) in commands.iter().filter_map(|command| by_command.get(command)) {
+            *remedy = format!("{}. Pod {} {caution}:", remedy.trim_end_matches(':'), pod.qualified_name());
+        }
+    }
+}
+
 impl From<Check> for &str {
     fn from(check: Check) -> Self {
         match check {
@@ -96,6 +115,7 @@ impl From<Check> for &str {
             Check::Unrecorded => "unrecorded",
             Check::MissingNetwork => "missing-network",
             Check::BrokenNetwork => "broken-network",
+            Check::ExpiringLease => "expiring-lease",
             Check::NoDaemon => "no-daemon",
             Check::UnreachableNode => "unreachable-node",
             Check::Leak => "leak",

@@ -51,18 +51,19 @@ fn nearly_full(view: &View<'_>, usage: &Usage) -> Fault {
     let Usage { label, used, size, free, networks, .. } = usage;
     let subject = format!("{label} of {}", listed(networks, ", "));
     let remedy = match &usage.node {
-        None => "Free addresses, or widen the range; those in use stay valid:".to_owned(),
+        None => "See who holds them, or widen the range; those in use stay valid:".to_owned(),
         Some(node) => {
             format!("This is the slice of {node}. Move pods to other nodes, or plan a larger node_slice_size:")
         }
     };
+    let who = networks.first().map(|name| view.session.kubectl(&["braid", "who", name]));
     Fault {
         check: Check::NearlyFull,
         severity: if *free == 0 { Severity::Error } else { Severity::Warning },
         message: format!("range {subject} is {}% full: {used} of {size} addresses are held", usage.percent()),
         subject,
         remedy,
-        commands: networks.iter().map(|name| view.edit_network(name)).collect(),
+        commands: who.into_iter().chain(networks.iter().map(|name| view.edit_network(name))).collect(),
     }
 }
 

@@ -10,6 +10,7 @@ use super::daemons::{DaemonPod, Workload};
 use crate::addresses::{self, NamespaceRecords};
 use crate::error::{Error, Result};
 use crate::failure::{Failure, SANDBOX_FAILED};
+use crate::interface_faults::PodEvents;
 use crate::networks::{self, Definitions};
 use crate::pods::{Pod, UNFINISHED};
 use crate::session::Session;
@@ -24,6 +25,7 @@ pub(super) struct View<'a> {
     pub(super) pods: Vec<Pod>,
     /// The last failed ADD of each pod, by its UID.
     pub(super) failures: HashMap<String, Failure>,
+    pub(super) events: PodEvents,
     /// Linux nodes, by name.
     pub(super) nodes: BTreeMap<String, Node>,
     pub(super) workloads: Vec<Workload>,
@@ -42,23 +44,22 @@ impl<'a> View<'a> {
             is_linux.then(|| (node.name().to_owned(), node))
         };
         let objects = async {
-            let failed = format!("reason={SANDBOX_FAILED}");
             let lists = tokio::try_join!(
                 networks::load(session, None),
                 session.list(None, UNFINISHED, keep_pod),
-                session.list(None, &failed, Failure::of),
+                PodEvents::load(session, None),
                 session.list(None, "", keep_node),
                 list_daemons(session),
             );
             lists.map_err(Error::from)
         };
-        let (namespaces, (definitions, pods, mut failures, nodes, (workloads, daemons))) =
+        let (namespaces, (definitions, pods, mut events, nodes, (workloads, daemons))) =
             tokio::try_join!(addresses::namespaces(session), objects)?;
-        failures.sort_by_key(|failure| failure.time);
-        let failures = failures.into_iter().map(|failure| (failure.pod_uid.clone(), failure)).collect();
+        let failures = events.failures.drain(..).filter(|failure| failure.reason == SANDBOX_FAILED);
+        let failures = failures.map(|failure| (failure.pod_uid.clone(), failure)).collect();
         let scopes = addresses::all(&namespaces).map(|(_, held)| held.network_name.clone()).collect();
         let nodes = nodes.into_iter().collect();
-        Ok(Self { session, namespaces, scopes, definitions, pods, failures, nodes, workloads, daemons })
+        Ok(Self { session, namespaces, scopes, definitions, pods, failures, events, nodes, workloads, daemons })
     }
 
     /// Whether findings about a pod of this namespace are wanted.

@@ -19,7 +19,7 @@ pub(super) struct Node {
 pub(super) enum Value {
     Null,
     Flag(bool),
-    Number,
+    Number(f64),
     Text(String),
     List(Vec<Node>),
     Map(BTreeMap<String, Node>),
@@ -42,6 +42,10 @@ impl Node {
 
     pub(super) fn text_at(&self, path: &[&str]) -> Option<&str> {
         if let Value::Text(text) = &self.at(path)?.value { Some(text) } else { None }
+    }
+
+    pub(super) fn items_at(&self, path: &[&str]) -> &[Self] {
+        if let Some(Self { value: Value::List(items), .. }) = self.at(path) { items } else { &[] }
     }
 
     pub(super) fn members(&self) -> Option<&BTreeMap<String, Self>> {
@@ -103,7 +107,7 @@ fn json_node(raw: &RawValue, line_ends: &[*const u8]) -> serde_json::Result<Node
         Some(b'"') => Value::Text(serde_json::from_str(text)?),
         Some(b'n') => Value::Null,
         Some(letter @ (b't' | b'f')) => Value::Flag(letter == b't'),
-        _ => Value::Number,
+        _ => Value::Number(text.parse().unwrap_or_default()),
     };
     Ok(Node { line: line_ends.partition_point(|end| *end < text.as_ptr()) + 1, value })
 }
@@ -154,16 +158,16 @@ impl<'de> Visitor<'de> for AnyValue {
         f.write_str("YAML")
     }
 
-    fn visit_i64<E>(self, _: i64) -> Result<Value, E> {
-        Ok(Value::Number)
+    fn visit_i64<E>(self, number: i64) -> Result<Value, E> {
+        Ok(Value::Number(number as f64))
     }
 
-    fn visit_u64<E>(self, _: u64) -> Result<Value, E> {
-        Ok(Value::Number)
+    fn visit_u64<E>(self, number: u64) -> Result<Value, E> {
+        Ok(Value::Number(number as f64))
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<Value, E> {
-        Ok(Value::Number)
+    fn visit_f64<E>(self, number: f64) -> Result<Value, E> {
+        Ok(Value::Number(number))
     }
 
     fn visit_bool<E>(self, flag: bool) -> Result<Value, E> {

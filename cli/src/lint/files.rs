@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use braid_cni::{Finding, closest, quote};
 
 use super::document::{self, Node, Syntax, Value};
+use super::macs::{Placement, Replicas};
+use super::pods::quantity;
 use super::{LintInput, Location, PodSpec, error};
 use crate::error::{Error, Result};
 use crate::networks::Definition;
@@ -74,6 +76,28 @@ fn intended_kind(node: &Node, kind: &str) -> Option<&'static str> {
     by_shape.or_else(|| closest(kind, [DEFINITION])).filter(|_| !kind.is_empty())
 }
 
+fn replicas(workload: &Node, kind: &str) -> Replicas {
+    let is_plural = |key| matches!(workload.at(&["spec", key]), Some(Node { value: Value::Number(n), .. }) if *n > 1.0);
+    match kind {
+        "DaemonSet" => Replicas::OnEachNode,
+        _ if ["replicas", "parallelism"].into_iter().any(is_plural) => Replicas::Several,
+        _ => Replicas::One,
+    }
+}
+
+/// `None` if the node has no containers, as in a patch or a virtual machine's template.
+fn limits(pod: &Node) -> Option<Vec<(String, u64)>> {
+    pod.at(&["spec", "containers"])?;
+    let containers = ["containers", "initContainers"].into_iter().flat_map(|key| pod.items_at(&["spec", key]));
+    let limits = containers.filter_map(|container| container.at(&["resources", "limits"])?.members()).flatten();
+    let count = |node: &Node| match &node.value {
+        Value::Number(count) => *count as u64,
+        Value::Text(count) => quantity(count),
+        _ => 0,
+    };
+    Some(limits.map(|(resource, node)| (resource.clone(), count(node))).collect())
+}
+
 struct File<'a> {
     name: String,
     text: &'a str,
@@ -128,7 +152,7 @@ impl File<'_> {
         if kind == DEFINITION {
             self.definition(node, &object, namespace, name);
         } else if kind == "Pod" {
-            self.pod(node, &object, namespace);
+            self.pod(node, &object, namespace, Replicas::One);
         } else if let Some(intended) = intended_kind(node, kind) {
             self.note(node, "", error(format!("kind {} is unknown; did you mean {intended:?}?", quote(kind))));
         } else if kind.is_empty() && ["apiVersion", "metadata", "spec"].iter().any(|key| node.at(&[key]).is_some()) {
@@ -140,7 +164,7 @@ impl File<'_> {
                     format!("annotation {} has no effect here; move it to the pod template", braid_multus::NETWORKS);
                 self.note(node, &object, Finding::warning(message));
             }
-            self.pod(template, &object, namespace);
+            self.pod(template, &object, namespace, replicas(node, kind));
         }
     }
 
@@ -169,12 +193,14 @@ impl File<'_> {
                 (node.line, "")
             }
         };
-        let definition = Definition::new(namespace.to_owned(), name.to_owned(), config.to_owned());
+        let resource = node.text_at(&["metadata", "annotations", braid_multus::RESOURCE_NAME]);
+        let mut definition = Definition::new(namespace.to_owned(), name.to_owned(), config.to_owned());
+        definition.resource = resource.filter(|name| !name.is_empty()).map(str::to_owned);
         self.input.networks.push((self.config_location(line, object, config), definition));
     }
 
-    fn pod(&mut self, node: &Node, object: &str, namespace: &str) {
-        let mut pod = PodSpec { namespace: namespace.to_owned(), ..PodSpec::default() };
+    fn pod(&mut self, node: &Node, object: &str, namespace: &str, replicas: Replicas) {
+        let mut pod = PodSpec { namespace: namespace.to_owned(), limits: limits(node), ..PodSpec::default() };
         pod.host_network = node.at(&["spec", "hostNetwork"]).is_some_and(|flag| flag.value == Value::Flag(true));
         for (key, value) in node.at(&["metadata", "annotations"]).and_then(Node::members).into_iter().flatten() {
             match &value.value {
@@ -186,7 +212,8 @@ impl File<'_> {
                 _ => {}
             }
         }
-        self.input.pods.push(pod);
+        let node = node.text_at(&["spec", "nodeName"]).unwrap_or_default().to_owned();
+        self.input.pods.push((pod, Some(Placement { replicas, node, machine: None })));
     }
 
     /// The location of a string of JSON that starts at `line`, or of its syntax error if the file has that line verbatim.

@@ -1,24 +1,26 @@
 //! `lint`: what is wrong with networks and with pods' annotations, before any pod finds out.
 
+mod cluster;
 mod collisions;
 mod document;
 mod files;
+mod macs;
 mod pods;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use braid_cluster::{Failure, Object, Pod};
 use braid_cni::Finding;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+pub(crate) use self::cluster::{in_cluster, of_pod};
+use self::macs::Placement;
 pub(crate) use self::pods::HOST_NETWORK;
 use self::pods::{Catalog, PodSpec};
 use crate::error::Result;
-use crate::networks::{self, Definition};
+use crate::networks::Definition;
 use crate::output::{BOLD, Page, Report, Severity, counted, listed, plain, span};
-use crate::session::Session;
 
 #[derive(Serialize)]
 pub(crate) struct LintReport {
@@ -53,49 +55,18 @@ struct Location {
 #[derive(Default)]
 struct LintInput {
     networks: Vec<(Location, Definition)>,
-    pods: Vec<PodSpec>,
+    /// The networks that some pod has as its primary, as `namespace/name`.
+    primaries: HashSet<String>,
+    pods: Vec<(PodSpec, Option<Placement>)>,
     findings: Vec<LocatedFinding>,
-}
-
-/// The one field of a pod's spec that lint reads.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct HostNetwork {
-    host_network: bool,
 }
 
 /// Checks files. It needs no cluster.
 pub(crate) fn in_files(paths: &[PathBuf], recursive: bool, namespace: Option<&str>) -> Result<LintReport> {
-    let input = files::read(paths, recursive, namespace.unwrap_or("default"))?;
+    let mut input = files::read(paths, recursive, namespace.unwrap_or("default"))?;
+    input.primaries = input.pods.iter().filter_map(|(pod, _)| pod.own_primary()).collect();
     let definitions = input.networks.iter().map(|(_, each)| (each.qualified_name(), each.clone())).collect();
     Ok(input.check(&Catalog { definitions, is_complete: &|_| false }, &[]))
-}
-
-pub(crate) async fn in_cluster(session: &Session) -> Result<LintReport> {
-    let scope = session.namespace();
-    // Ranges collide, and pods name networks, across namespaces. A tenant may see only its own.
-    let (definitions, readable) = match networks::load(session, None).await {
-        Err(error) if error.failure == Failure::Forbidden && scope.is_some() => {
-            (networks::load(session, scope).await?, scope)
-        }
-        all => (all?, None),
-    };
-    let location = |kind: &str, namespace: &str, name: &str| Location {
-        object: Some(format!("{kind} {namespace}/{name}")),
-        ..Location::default()
-    };
-    // The shared view of a pod would drop the misspelt annotations that are looked for here.
-    let spec = |Object { metadata, spec, .. }: Object<HostNetwork>| {
-        let location = location("pod", &metadata.namespace, &metadata.name);
-        let mut spec = PodSpec { namespace: metadata.namespace, host_network: spec.host_network, ..PodSpec::default() };
-        metadata.annotations.iter().for_each(|(key, value)| spec.add(location.clone(), key, value));
-        Some(spec)
-    };
-    let pods = session.list_as::<Pod, _, _>(scope, crate::pods::UNFINISHED, spec).await?;
-    let all = definitions.values().map(|each| (location("network", &each.namespace, &each.name), each.clone()));
-    let (networks, others): (Vec<_>, Vec<_>) = all.partition(|(_, each)| scope.is_none_or(|own| own == each.namespace));
-    let catalog = Catalog { definitions, is_complete: &|namespace| readable.is_none_or(|own| own == namespace) };
-    Ok(LintInput { networks, pods, findings: Vec::new() }.check(&catalog, &others))
 }
 
 impl LintInput {
@@ -107,12 +78,24 @@ impl LintInput {
     /// `others` are networks that are not to be checked themselves.
     fn check(mut self, catalog: &Catalog<'_>, others: &[(Location, Definition)]) -> LintReport {
         let (networks, pods) = (std::mem::take(&mut self.networks), std::mem::take(&mut self.pods));
+        let mut earlier_versions = HashMap::new();
         for (location, definition) in networks.iter().filter(|(_, each)| !each.config.trim().is_empty()) {
-            for finding in braid_multus::lint_definition(&definition.name, &definition.config) {
-                self.note(location, finding);
+            // A file as it lies on a node is most often the primary's.
+            let is_primary = definition.namespace.is_empty() || self.primaries.contains(&definition.qualified_name());
+            let mut findings = match &definition.network {
+                Some(network) if is_primary => braid_netconf::lint_primary_network(network),
+                _ => braid_multus::lint_definition(&definition.name, &definition.config),
+            };
+            if let Some(new) = definition.network.as_ref().filter(|_| !definition.namespace.is_empty())
+                && let Some(old) = earlier_versions.insert(definition.qualified_name(), new)
+            {
+                findings.extend(braid_netconf::lint_edit(old, new));
             }
+            findings.into_iter().for_each(|finding| self.note(location, finding));
         }
-        let of_pods = pods.iter().flat_map(|pod| pod.check(catalog));
+        let placed = pods.iter().filter_map(|(pod, placement)| Some((pod, placement.as_ref()?)));
+        let of_pods =
+            pods.iter().flat_map(|(pod, _)| pod.check(catalog)).chain(macs::find(placed, &catalog.definitions));
         collisions::find(&networks, others).into_iter().chain(of_pods).for_each(|(at, found)| self.note(at, found));
         self.findings.sort_by(|one, other| one.location.cmp(&other.location));
         let mut reported = HashSet::new();
