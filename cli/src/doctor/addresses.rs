@@ -137,8 +137,8 @@ fn reported_twice(view: &View<'_>) -> Vec<Fault> {
         let mut commands: Vec<_> = pods[1..].iter().map(|pod| view.delete_pod(pod.namespace(), pod.name())).collect();
         let remedy = if view.definitions.get(&network)?.uses_ipam("host-local") {
             commands.insert(0, view.edit_network(&network));
-            "host-local gives out the same range on every node. Change to whereabouts, with a range that no pod uses \
-             yet, and start the newer pods again:"
+            "host-local gives out the same range on every node. Change to whereabouts, with a part of the subnet that no \
+             pod uses yet, and start the newer pods again:"
         } else {
             "Correct what gave it out twice, be it the pods' \"ips\" or a DHCP server, and start the newer pods again:"
         };

@@ -14,8 +14,9 @@ pub(super) fn host_local_on_two_nodes(lab: &Lab) {
     assert_eq!(address(&older), address(&newer));
     let [duplicate] = lab.wait_for_findings([("duplicate", "10.60.0.2 of network default/local is in use by pods")]);
     duplicate.advises("Change to whereabouts");
-    lab.apply_remedy(&duplicate, &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60/10.61/"]);
-    assert_eq!(address(&newer), "10.61.0.1");
+    lab.apply_remedy(&duplicate, &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60.0.0/10.60.0.100-10.60.0.199/"]);
+    assert_eq!(address(&newer), "10.60.0.100");
+    newer.ping("net1", address(&older));
     lab.wait_until_fixed(&[&duplicate]);
 }
 
