@@ -118,6 +118,11 @@ fn default_route_source(plugin: &PluginConfig) -> Option<(&'static str, &'static
         return Some(("isDefaultGateway gives pods", "use \"isGateway\""));
     }
     let config = (ipam_type(plugin) == "dhcp").then(|| Value::from(plugin.config.clone()))?;
+    // Only DHCP for IPv4 names routers.
+    let families = dhcp::ipam(&config).get("families").and_then(Value::as_array);
+    if families.is_some_and(|families| !families.contains(&"ipv4".into())) {
+        return None;
+    }
     let config = dhcp::Config::parse(&config, &mut Vec::new()).ok()?;
     let asks_for_routes = ROUTE_OPTIONS.iter().any(|option| config.requested.contains(option));
     (asks_for_routes && !config.suppress_gateway && config.priority == 0)
