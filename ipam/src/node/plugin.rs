@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::agent::wire::{self, Add, CALL_TIMEOUT, Del, Operation};
 use super::record::{Record, Records};
 use super::release::Deleted;
-use super::{Backend, Node, flat_file};
+use super::{Backend, Node, flat_file, ipam_claim};
 use crate::protocol::Holder;
 use crate::{Network, progress};
 
@@ -128,6 +128,7 @@ fn add(call: &Call, keys: &Keys, args: &Args, network: Network) -> Result<CniRes
     }
     let empty_range = keys.empty_range(&network);
     let mut record = describe(call, args, network, backend(keys)?);
+    record.ipam_claim = ipam_claim::named(call, keys, args, &record)?;
     record.sandbox = SandboxIdentity::capture(&HostRoot::default(), Path::new(&call.netns))
         .inspect_err(|error| tracing::warn!("{error}; only DEL or the reconciler can free this sandbox's addresses"))
         .ok();
@@ -213,7 +214,7 @@ fn backend(keys: &Keys) -> Result<Backend> {
 }
 
 /// Does the work in this process.
-fn alone<T>(
+pub(super) fn alone<T>(
     keys: &Keys,
     backend: &Backend,
     deadline: Instant,
@@ -228,7 +229,7 @@ async fn connect(keys: &Keys, backend: &Backend) -> Result<Node> {
     Ok(Node::new(client, backend.clone(), flat_file::node_name(keys)?, HostRoot::default(), false))
 }
 
-fn deadline() -> Instant {
+pub(super) fn deadline() -> Instant {
     Instant::now() + braid_cni::deadline::limit(CALL_TIMEOUT)
 }
 

@@ -75,8 +75,8 @@ impl Timeout {
 }
 
 /// The lowest [`REVISION`] that does all that the record asks for.
-fn revision_needed(Record { network, .. }: &Record) -> u32 {
-    u32::from(network.selects_nodes() || network.by_ordinal || network.detect_conflicts)
+fn revision_needed(Record { network, ipam_claim, .. }: &Record) -> u32 {
+    u32::from(network.selects_nodes() || network.by_ordinal || network.detect_conflicts || ipam_claim.is_some())
 }
 
 /// `None` if there is no agent for the record's backend, or it went away midway. The caller can then do the operation itself:

@@ -24,6 +24,8 @@ pub(super) enum Candidate {
     Sticky(Box<Ownership>),
     /// A record with no UID has it for a pod of this name, and this sandbox. It passes on, as it does upstream.
     OfNamesake(String),
+    /// The pod's IPAMClaim has it, or asks for it.
+    OfIpamClaim(Box<Claim>),
 }
 
 impl Allocation<'_> {
@@ -56,6 +58,9 @@ impl Allocation<'_> {
         targets: &[Target],
         search: &Search<'_>,
     ) -> Result<Option<IpAddr>, Error> {
+        if self.ipam_claim.is_some() {
+            return self.claim_address_of_ipam_claim(targets, search).await;
+        }
         let (node, record, Target { pool, range, .. }) = (self.node, &self.record, search.target);
         let held_by = |record: &Record| {
             Vec::from_iter(
@@ -119,7 +124,7 @@ impl Allocation<'_> {
         let (Target { pool, range, .. }, mut named) = (search.target, None);
         for address in range.free(&[], if range.capacity() <= SMALL_RANGE { usize::MAX } else { 0 }) {
             let occupant = self.occupant(search, address).await?;
-            let is_namesake = occupant.podref == self.record.holder.podref;
+            let is_namesake = *occupant.podref == self.record.holder.podref;
             // Upstream's DEL, if it is killed, leaves a reservation with no entry, which would block the pod for ever.
             if is_namesake
                 && !self.chosen.contains(&address)
@@ -139,12 +144,18 @@ impl Allocation<'_> {
     }
 
     /// Says whether the address is now the record's. If it is not, nothing of ours is left on it.
-    async fn claim(&mut self, search: &Search<'_>, address: IpAddr, candidate: Candidate) -> Result<bool, Error> {
+    pub(super) async fn claim(
+        &mut self,
+        search: &Search<'_>,
+        address: IpAddr,
+        candidate: Candidate,
+    ) -> Result<bool, Error> {
         let (node, pool) = (self.node, &search.target.pool);
         let mut earlier_sandbox = None;
         let claim = match candidate {
             Candidate::Free => Claim::of_free_address(),
             Candidate::Known => Claim::inheriting(None),
+            Candidate::OfIpamClaim(claim) => *claim,
             Candidate::OfEarlierSandbox(listed) => {
                 let lock = node.records.lock(&listed.holder.id, LOCK_TIMEOUT).await?;
                 let Some(earlier) = node.records.find(&listed.holder, &listed.network.name)? else { return Ok(false) };
@@ -165,7 +176,9 @@ impl Allocation<'_> {
             Claimed::Held(receipt) => Some(receipt),
             Claimed::Taken => None,
             Claimed::Contested => {
-                node.store.release(&owner.in_mode(mode.unmirrored()), address, None, Disposal::Free).await?;
+                // The contest may be with another pod of the same IPAMClaim, whose status then keeps the address.
+                let disposal = if owner.attached_to.is_some() { Disposal::Park } else { Disposal::Free };
+                node.store.release(&owner.in_mode(mode.unmirrored()), address, None, disposal).await?;
                 None
             }
         };
@@ -182,7 +195,7 @@ impl Allocation<'_> {
         Ok(true)
     }
 
-    async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
+    pub(super) async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
         let (store, pool) = (&self.node.store, &search.target.pool);
         let reservation = match search.mode {
             Mode::PoolOnly => None,
