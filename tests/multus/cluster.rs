@@ -3,6 +3,7 @@
 mod device_plugin;
 mod devices;
 mod scenarios;
+mod stateful_set;
 mod stream;
 mod teardown;
 
@@ -16,13 +17,14 @@ use crate::node::STATE;
 fn pods_get_their_networks_in_both_modes_and_through_faults() {
     let cluster = Cluster::exclusive(&values());
     scenarios::in_thick_mode(&cluster);
+    stateful_set::keeps_its_macs_and_addresses(&cluster);
     stream::under_faults(&cluster);
     scenarios::in_thin_mode(&cluster);
 }
 
 fn values() -> Value {
     json!({"rke2-whereabouts": {"enabled": true}, "dynamicNetworksController": {"enabled": true},
-        "config": {"daemon_conf": {"auxiliaryCNIChainName": "last"}}})
+        "manifests": {"dhcpDaemonSet": true}, "config": {"daemon_conf": {"auxiliaryCNIChainName": "last"}}})
 }
 
 fn macvlan(ipam: &Value) -> Value {

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::NetworkStatus;
 use crate::view::{Condition, core_resource};
@@ -117,6 +118,16 @@ impl Pod {
         self.annotations.source.as_deref()
     }
 
+    /// Whether KubeVirt made it as the target of a live migration, which may be long over.
+    pub fn is_from_migration(&self) -> bool {
+        self.annotations.migration.is_some()
+    }
+
+    /// Whether it is a live migration's target whose guest has not started yet.
+    pub fn is_migration_target(&self) -> bool {
+        self.is_from_migration() && self.annotations.migration_ready.is_none()
+    }
+
     /// The text of [`NETWORK_STATUS`](crate::NETWORK_STATUS).
     pub fn network_status_annotation(&self) -> Option<&str> {
         self.annotations.network_status.as_deref()
@@ -178,6 +189,10 @@ struct Annotations {
     source: Option<String>,
     #[serde(rename = "kubernetes.io/config.mirror")]
     mirror: Option<String>,
+    #[serde(rename = "kubevirt.io/migrationJobName")]
+    migration: Option<IgnoredAny>,
+    #[serde(rename = "kubevirt.io/migration-target-ready-timestamp")]
+    migration_ready: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]

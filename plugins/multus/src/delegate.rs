@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use braid_cni::json::{self, Object};
 use braid_cni::runtime::{Attachment, Network};
 use braid_cni::{Args, Call, Error, Result};
+use braid_netconf::pod_identity::IdentityKeys;
 use serde_json::{Value, json};
 
 use crate::catalog::{self, ResolvedNetwork};
 use crate::device::{self, Device};
 use crate::pod::PodId;
 use crate::selection::{Bandwidth, PortMapping, Request};
+use crate::{ipam_claim, stable_mac};
 
 /// Why a sandbox has a network.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub(crate) struct Delegate {
     pub(crate) infiniband_guid: String,
     pub(crate) default_route: Option<Vec<IpAddr>>,
     pub(crate) device: Option<Device>,
+    /// The network's resource, if the pod has no device of it left. Only an ADD's error uses it, so it is not stored.
+    pub(crate) missing_resource: Option<String>,
 }
 
 /// The runtime's call in the form that every delegate starts from.
@@ -81,7 +85,18 @@ impl Delegate {
     /// A network of which nothing special is asked.
     pub(crate) fn without_request(name: String, origin: Origin, network: Network, attachment: Attachment) -> Self {
         let (mac, infiniband_guid) = (String::new(), String::new());
-        Self { name, origin, network, attachment, mac, ips: vec![], infiniband_guid, default_route: None, device: None }
+        Self {
+            name,
+            origin,
+            network,
+            attachment,
+            mac,
+            ips: vec![],
+            infiniband_guid,
+            default_route: None,
+            device: None,
+            missing_resource: None,
+        }
     }
 
     /// Applies a pod's request, and the device allotted to it, to a network.
@@ -92,7 +107,7 @@ impl Delegate {
         request: &Request,
         device: Option<Device>,
     ) -> Result<Self> {
-        let ResolvedNetwork { name, network, .. } = found;
+        let ResolvedNetwork { name, network, resource } = found;
         catalog::refuse_recursion(&network)?;
         let network = customise(network, &request.cni_args, device.as_ref())
             .map_err(|error| error.within(format_args!("network {name}")))?;
@@ -113,9 +128,24 @@ impl Delegate {
             ips: request.ips.clone(),
             infiniband_guid: request.infiniband_guid.clone(),
             default_route: request.default_route.clone(),
+            missing_resource: resource.filter(|_| device.is_none()),
             device,
             ..Self::without_request(name, origin, network, attachment)
         })
+    }
+
+    /// Applies the network's `allowPersistentIPs` and `stableMac`, for an ADD that joins those `attached`.
+    pub(crate) fn with_pod_identity(
+        mut self,
+        request: &Request,
+        is_migration_target: bool,
+        attached: &[Self],
+    ) -> Result<Self> {
+        let applied = IdentityKeys::of(&self.network).and_then(|keys| {
+            ipam_claim::apply(&mut self, keys.allow_persistent_ips, request, is_migration_target, attached)?;
+            if keys.stable_mac { stable_mac::apply(&mut self, request) } else { Ok(()) }
+        });
+        applied.map_err(|error| self.add_context(error)).map(|()| self)
     }
 
     pub(crate) fn ifname(&self) -> &str {
@@ -165,20 +195,28 @@ fn customise(network: Network, cni_args: &Object, device: Option<&Device>) -> Re
     }
     // Setting the keys one by one would take time in proportion to the square of their number, which a pod chooses.
     let overridden: std::collections::HashSet<_> = cni_args.keys().map(|key| key.to_ascii_lowercase()).collect();
-    let mut plugins = Vec::new();
-    for mut plugin in network.plugins.into_iter().map(|plugin| plugin.config) {
+    edit_plugins(&network, |plugin| {
         if let Some(device) = device {
-            json::set(&mut plugin, "deviceID", device.id.as_str());
-            json::set(&mut plugin, "pciBusID", device.id.as_str());
+            json::set(plugin, "deviceID", device.id.as_str());
+            json::set(plugin, "pciBusID", device.id.as_str());
         }
         if !cni_args.is_empty() {
-            let mut args = take_object(&mut plugin, "args")?;
+            let mut args = take_object(plugin, "args")?;
             let mut cni = take_object(&mut args, "cni")?;
             cni.retain(|key, _| !overridden.contains(&key.to_ascii_lowercase()));
             cni.extend(cni_args.clone());
             args.insert("cni".into(), cni.into());
             plugin.insert("args".into(), args.into());
         }
+        Ok(())
+    })
+}
+
+/// The network with `edit` applied to each plugin's config. That is what the record and the cached result store.
+pub(crate) fn edit_plugins(network: &Network, edit: impl Fn(&mut Object) -> Result<()>) -> Result<Network> {
+    let mut plugins = Vec::new();
+    for mut plugin in network.plugins.iter().map(|plugin| plugin.config.clone()) {
+        edit(&mut plugin)?;
         plugins.push(Value::from(plugin));
     }
     if !network.is_list {

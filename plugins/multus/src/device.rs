@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use braid_cni::{Result, json};
+use braid_cni::{Code, Error, Result, json, quote};
 use braid_host::file;
 use braid_host::root::HostRoot;
 use serde_json::Value;
@@ -30,6 +30,22 @@ pub(crate) struct Device {
 pub(crate) fn next_free(allotted: &[Device], resource: &str, attached: &[Delegate]) -> Option<Device> {
     let is_free = |device: &&Device| !attached.iter().any(|other| other.device.as_ref() == Some(device));
     allotted.iter().filter(|device| device.resource == resource).filter(is_free).min().cloned()
+}
+
+/// Puts a missing resource request ahead of a plugin's error, which can only speak of a device that it was not given.
+///
+/// It is no error in itself: a resource may only steer the scheduler, as those of KubeVirt's bridge marker do.
+pub(crate) fn explain_failure(delegate: &Delegate, error: Error) -> Error {
+    let Some(resource) = delegate.missing_resource.as_ref().filter(|_| error.code != Code::TRY_AGAIN) else {
+        return error;
+    };
+    let msg = format!(
+        "the pod requests no {} for this interface, as resourceName asks; add one to a container's resources.limits. \
+         Without it: {}",
+        quote(resource),
+        error.msg
+    );
+    Error { msg, ..error }
 }
 
 /// Where on the host an attachment's plugins find, and may update, its device's description.
@@ -86,7 +102,7 @@ pub(crate) fn from_checkpoint(host: &HostRoot, pod_uid: &str) -> Result<Vec<Devi
     let path = host.locate(Path::new("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"));
     let Some(text) = file::read(&path, json::MAX_INPUT)? else {
         let message = "the kubelet has neither a PodResources socket nor a device checkpoint in /var/lib/kubelet";
-        return Err(braid_cni::Error::new(braid_cni::Code::TRY_AGAIN, message));
+        return Err(Error::new(Code::TRY_AGAIN, message));
     };
     let checkpoint = json::parse(&text, "the kubelet's device checkpoint")?;
     let entries: Option<Vec<Entry>> = json::decode_at(&checkpoint["Data"]["PodDeviceEntries"], "PodDeviceEntries")?;

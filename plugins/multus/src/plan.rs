@@ -10,9 +10,9 @@ use crate::cluster_routes::ranges;
 use crate::delegate::{Delegate, Origin};
 use crate::device::{self, Device};
 use crate::limits::Size;
-use crate::lint;
 use crate::pod::NetworkAnnotations;
 use crate::selection::{self, Request, Selection};
+use crate::{ipam_claim, lint};
 
 /// Why a pod's networks cannot be worked out.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -41,6 +41,8 @@ pub(crate) struct Planner<'a> {
     /// Asks the kubelet for the pod's devices; only networks with a resource need them.
     ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
     devices: OnceCell<Result<Vec<Device>>>,
+    /// Whether the pod waits for a KubeVirt guest that still runs elsewhere.
+    is_migration_target: bool,
     /// The size of the networks selected so far.
     selected: Size,
     /// What the pod's author should hear, although it does not stop the pod.
@@ -53,6 +55,7 @@ impl<'a> Planner<'a> {
         sandbox: &'a Attachment,
         namespace: &'a str,
         ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
+        is_migration_target: bool,
     ) -> Self {
         Self {
             catalog,
@@ -60,6 +63,7 @@ impl<'a> Planner<'a> {
             namespace,
             ask_kubelet,
             devices: OnceCell::new(),
+            is_migration_target,
             selected: Size::default(),
             findings: Vec::new(),
         }
@@ -148,7 +152,11 @@ impl<'a> Planner<'a> {
             let allotted = self.devices.get_or_init(self.ask_kubelet).as_ref().map_err(Error::clone)?;
             device = device::next_free(allotted, resource, attached);
         }
-        Delegate::new(found, origin, Attachment { ifname, ..self.sandbox.clone() }, request, device)
+        Delegate::new(found, origin, Attachment { ifname, ..self.sandbox.clone() }, request, device)?.with_pod_identity(
+            request,
+            self.is_migration_target,
+            attached,
+        )
     }
 }
 
@@ -164,7 +172,8 @@ pub(crate) struct Changes {
     pub(crate) add: Vec<(Selection, String)>,
 }
 
-/// An attachment is known by its network and interface; an item that names no interface is content with any.
+/// An attachment is known by its network and interface; an item that names no interface is content with any, and
+/// prefers the one that has its claim.
 pub(crate) fn changes(attached: &[Delegate], wanted: &[Selection]) -> Changes {
     let mut spare: Vec<&Delegate> = attached.iter().filter(|each| each.origin == Origin::Annotation).collect();
     let mut missing: Vec<&Selection> = wanted.iter().collect();
@@ -174,7 +183,9 @@ pub(crate) fn changes(attached: &[Delegate], wanted: &[Selection]) -> Changes {
             each.name == item.qualified_name()
                 && item.interface.as_deref().map_or_else(|| !is_named(each.ifname()), |name| name == each.ifname())
         };
-        spare.iter().position(suits).map(|at| spare.remove(at)).is_none()
+        let has_claim = |each: &&Delegate| ipam_claim::reference_of(&each.network).name == item.request.ipam_claim;
+        let best = spare.iter().position(|each| suits(each) && has_claim(each));
+        best.or_else(|| spare.iter().position(suits)).map(|at| spare.remove(at)).is_none()
     });
     let remove: Vec<String> = spare.iter().rev().map(|each| each.ifname().to_owned()).collect();
     let is_kept = |ifname: &String| attached.iter().any(|each| each.uses_ifname(ifname)) && !remove.contains(ifname);
@@ -206,7 +217,7 @@ mod tests {
             let device = |(resource, id): (&str, &str)| Device { resource: resource.into(), id: id.into() };
             Ok([("vf", "9"), ("gpu", "0"), ("vf", "10"), ("vf", "9")].map(device).into())
         };
-        Planner::new(catalog, &sandbox, namespace, &devices).plan(annotations)
+        Planner::new(catalog, &sandbox, namespace, &devices, false).plan(annotations)
     }
 
     fn asking(networks: &str) -> NetworkAnnotations {

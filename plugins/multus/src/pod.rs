@@ -14,6 +14,11 @@ pub(crate) const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotatio
 /// The annotation in which the kubelet says where a pod comes from.
 const SOURCE: &str = "kubernetes.io/config.source";
 
+/// The annotation that KubeVirt gives a live migration's target pod, for good.
+const MIGRATION: &str = "kubevirt.io/migrationJobName";
+/// The annotation that KubeVirt adds once the guest runs in that pod.
+const MIGRATION_READY: &str = "kubevirt.io/migration-target-ready-timestamp";
+
 /// A pod by name. The UID is empty if the runtime gave none.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct PodId {
@@ -57,6 +62,8 @@ pub(crate) struct NetworkAnnotations {
     pub(crate) default_network: Option<String>,
     /// The pod comes from a file on the node, and the API server has at most a mirror of it.
     pub(crate) is_static: bool,
+    /// The pod waits for a KubeVirt guest that still runs elsewhere.
+    pub(crate) is_migration_target: bool,
 }
 
 impl NetworkAnnotations {
@@ -65,6 +72,7 @@ impl NetworkAnnotations {
             networks: annotations.get(NETWORKS).cloned().unwrap_or_default(),
             default_network: annotations.get(DEFAULT_NETWORK).cloned(),
             is_static: is_static_source(annotations.get(SOURCE).map(String::as_str)),
+            is_migration_target: annotations.contains_key(MIGRATION) && !annotations.contains_key(MIGRATION_READY),
         }
     }
 
@@ -73,6 +81,7 @@ impl NetworkAnnotations {
             networks: pod.networks_annotation().unwrap_or_default().to_owned(),
             default_network: pod.default_network_annotation().map(str::to_owned),
             is_static: is_static(pod),
+            is_migration_target: pod.is_migration_target(),
         }
     }
 

@@ -36,6 +36,8 @@ pub(crate) struct Request {
     pub(crate) cni_args: Object,
     pub(crate) infiniband_guid: String,
     pub(crate) device_id: String,
+    /// The name of an IPAMClaim in the pod's namespace.
+    pub(crate) ipam_claim: String,
     pub(crate) port_mappings: Vec<PortMapping>,
     pub(crate) bandwidth: Option<Bandwidth>,
     /// An empty list asks to keep the attachment's own default routes.
@@ -81,6 +83,7 @@ struct Item {
     port_mappings: Vec<PortMapping>,
     bandwidth: Option<Bandwidth>,
     default_route: Option<Vec<String>>,
+    ipam_claim_reference: String,
 }
 
 impl Selection {
@@ -152,7 +155,9 @@ fn parse(text: &str, namespace: &str, findings: &mut Vec<Finding>) -> Result<Vec
     if items.len() > MAX_ATTACHMENTS {
         return Err(Error::config(format!("a pod may ask for at most {MAX_ATTACHMENTS} networks")));
     }
-    items.into_iter().map(|item| item.check(namespace)).collect()
+    let selections = items.into_iter().map(|item| item.check(namespace)).collect::<Result<Vec<_>>>()?;
+    findings.extend(crate::ipam_claim::lint_repeats(&selections));
+    Ok(selections)
 }
 
 /// `[namespace/]name[@interface]`.
@@ -178,11 +183,24 @@ impl Item {
         if let Some(name) = &interface {
             names::check_interface(name).map_err(Error::config)?;
         }
+        let ipam_claim = self.ipam_claim_reference;
+        if !ipam_claim.is_empty() {
+            check_object_name(crate::ipam_claim::ITEM_KEY, &ipam_claim)?;
+        }
         let gateways = self.default_route.map(|list| list.iter().map(|text| ip::parse_addr(text)).collect());
         let Self { name, ips, mac, cni_args, infiniband_guid, device_id, port_mappings, bandwidth, .. } = self;
         let default_route = gateways.transpose()?;
-        let request =
-            Request { ips, mac, cni_args, infiniband_guid, device_id, port_mappings, bandwidth, default_route };
+        let request = Request {
+            ips,
+            mac,
+            cni_args,
+            infiniband_guid,
+            device_id,
+            ipam_claim,
+            port_mappings,
+            bandwidth,
+            default_route,
+        };
         request.validate()?;
         Ok(Selection { namespace, name, interface, request })
     }
@@ -237,6 +255,7 @@ mod tests {
             ("a@sixteen-bytes-xx", "interface name \"sixteen-bytes-xx\" is invalid"),
             (r#"[{"name":"../secrets"}]"#, "network name \"../secrets\" is invalid"),
             (r#"[{"name":"a","ips":["10.0.0.1;MAC=x"]}]"#, "\"10.0.0.1;MAC=x\" is not an IP address"),
+            (r#"[{"name":"a","ipam-claim-reference":"other/vm"}]"#, "ipam-claim-reference \"other/vm\" is invalid"),
             (r#"[{"name":"a","mac":"02:00"}]"#, "\"02:00\" is not a MAC address"),
             (r#"[{"name":"a","default-route":["10.0.0.1","10.0.0.2"]}]"#, "multus does not support ECMP"),
             (r#"{"name":"a"}"#, "expected a list, not an object"),

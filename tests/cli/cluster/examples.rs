@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 9] = [
+const EXAMPLES: [&str; 11] = [
     "default-route",
     "dhcp",
     "dual-stack",
@@ -13,6 +13,8 @@ const EXAMPLES: [&str; 9] = [
     "macvlan-vlan",
     "macvlan-whereabouts",
     "node-access",
+    "persistent-ips",
+    "stable-mac",
     "sticky-statefulset",
     "vlan",
 ];
@@ -62,6 +64,9 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 
     keeps_its_cluster_routes(lab);
+
+    assert_eq!(pod("licence-0").wait_running().exec("cat /sys/class/net/net1/address"), "52:6f:72:e6:61:54\n");
+    assert!(address(&pod("guest-monitor")).starts_with("192.168.62."));
 
     // A pod may come back to its address by luck, but then the reservation is a new one.
     let kept = address(&pod("db-1"));
@@ -119,7 +124,7 @@ fn node_access_outlasts_the_daemon_and_goes_with_the_pod(lab: &Lab) {
 }
 
 pub(super) fn are_explained(lab: &Lab) {
-    lab.braid("lint -A").exits(0).says("No findings in 9 networks");
+    lab.braid("lint -A").exits(0).says(&format!("No findings in {} networks", EXAMPLES.len()));
     let pools = lab.braid("pools").exits(0);
     eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 

@@ -1,4 +1,4 @@
-//! Reconciling running pods: hot-plug, pending statuses, and pods that were started without Multus.
+//! Reconciling running pods: hot-plug, the end of a migration, pending statuses, and pods that were started without Multus.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -103,7 +103,7 @@ impl PodReconciler {
             }
             return (uid, Some(false));
         }
-        if !self.hot_plug && !looks_bypassed(&pod) {
+        if !self.hot_plug && !looks_bypassed(&pod) && !has_migrated(&pod) {
             return (uid, Some(false));
         }
         let (daemon, settings) = (Arc::clone(&self.daemon), self.daemon.settings());
@@ -118,6 +118,9 @@ impl PodReconciler {
         let engine = self.daemon.engine(&settings, deadline);
         self.sandboxes().refresh(&engine)?;
         let sandbox = self.sandboxes().of(&engine, pod);
+        if let Some(container_id) = sandbox.as_ref().filter(|_| has_migrated(pod)) {
+            engine.end_migration(container_id)?;
+        }
         match sandbox {
             Some(container_id) if self.hot_plug => self.sync_networks(&engine, &container_id, pod).map(|()| false),
             None if looks_bypassed(pod) => {
@@ -150,6 +153,7 @@ impl PodState {
     fn has_same_annotations(&self, pod: &Pod) -> bool {
         self.last_pod.networks_annotation() == pod.networks_annotation()
             && self.last_pod.default_network_annotation() == pod.default_network_annotation()
+            && has_migrated(&self.last_pod) == has_migrated(pod)
     }
 
     fn is_due(&self, pod: &Pod) -> bool {
@@ -163,6 +167,10 @@ impl PodState {
         self.bypassed = outcome.unwrap_or(self.bypassed);
         self.running = false;
     }
+}
+
+fn has_migrated(pod: &Pod) -> bool {
+    pod.is_from_migration() && !pod.is_migration_target()
 }
 
 /// Multus writes a pod's address into network-status before the kubelet learns it. A status that is there may be from

@@ -11,11 +11,11 @@ use braid_netlink::Netlink;
 use super::Engine;
 use crate::api::{Importance, StatusWriteError};
 use crate::delegate::{self, Delegate, Origin};
-use crate::device;
 use crate::gateway::DefaultRoutes;
 use crate::plan::{PlanError, Planner};
 use crate::pod::{self, NetworkAnnotations, PodId};
 use crate::record::Record;
+use crate::{device, stable_mac};
 
 const READINESS_TIMEOUT: Duration = Duration::from_secs(45);
 
@@ -86,7 +86,7 @@ impl Engine<'_> {
         let added = self.runtime.add_counting(&delegate.network, &attachment, &mut succeeded);
         added.inspect(|_| self.record_parent(netlink, delegate, None)).map_err(|error| {
             let leftover = self.undo_partial(delegate, succeeded, &error).map(Box::new);
-            AttachError { error: delegate.add_context(error), leftover }
+            AttachError { error: delegate.add_context(device::explain_failure(delegate, error)), leftover }
         })
     }
 
@@ -98,6 +98,7 @@ impl Engine<'_> {
         if !result.interfaces.is_empty() || !result.ips.is_empty() {
             self.normal_event(pod, "AddedInterface", format!("Add {interface} [{addresses}] from {}", delegate.name));
         }
+        self.report_findings(pod, stable_mac::lint_result(delegate, result).as_slice());
     }
 
     /// Gives the pod one Warning for all that looks wrong with what it asked for.
@@ -174,7 +175,8 @@ impl Engine<'_> {
         let pod = PodId::from_args(&sandbox.args);
         let namespace = pod.as_ref().map_or("", |pod| &pod.namespace);
         let devices = || self.devices(pod.as_ref());
-        let mut planner = Planner::new(self.catalog(), sandbox, namespace, &devices);
+        let mut planner =
+            Planner::new(self.catalog(), sandbox, namespace, &devices, target.annotations.is_migration_target);
         let plan = planner.plan(&target.annotations);
         self.report_findings(target.object.as_ref(), &planner.findings);
         plan.map_err(|failure| {

@@ -6,6 +6,7 @@ use braid_cni::{Call, CniResult, Code, Error, Result, Verb};
 use super::Engine;
 use super::add::{AttachError, require_pod_id, require_same_pod};
 use crate::delegate::{self, Delegate, Origin};
+use crate::ipam_claim;
 use crate::pod::PodId;
 use crate::selection::{self, Request};
 
@@ -17,7 +18,7 @@ impl Engine<'_> {
             let delegate = Delegate::new(found, Origin::External, delegate::sandbox_of(call)?, request, None)?;
             let lock = || self.lock(&call.container_id);
             match call.verb {
-                Verb::Add => return lock().and_then(|_held| self.add_external(call, &delegate)).map(Some),
+                Verb::Add => return lock().and_then(|_held| self.add_external(call, delegate, request)).map(Some),
                 Verb::Del => lock().and_then(|_held| self.del_external(&delegate))?,
                 Verb::Check => lock().and_then(|_held| self.runtime.check(&delegate.network, &delegate.attachment))?,
                 Verb::Status => self.runtime.status(&delegate.network)?,
@@ -27,24 +28,30 @@ impl Engine<'_> {
         })
     }
 
-    fn add_external(&self, call: &Call, delegate: &Delegate) -> Result<CniResult> {
+    fn add_external(&self, call: &Call, delegate: Delegate, request: &Request) -> Result<CniResult> {
         let id = require_pod_id(call)?;
         let pod =
             require_same_pod(self.api.map(|api| api.fresh_pod(&id, self.required())).transpose()?.flatten(), &id)?;
         // A hot-plug controller acts on the pod's annotation, and does not know of isolation.
+        let asked =
+            selection::parse_networks(pod.networks_annotation().unwrap_or_default(), &id.namespace, &mut Vec::new());
         if self.settings.namespace_isolation {
-            let asked = selection::parse_networks(
-                pod.networks_annotation().unwrap_or_default(),
-                &id.namespace,
-                &mut Vec::new(),
-            )?;
-            for item in asked.iter().filter(|item| item.interface.as_ref().is_none_or(|name| *name == call.ifname)) {
+            for item in
+                asked.clone()?.iter().filter(|item| item.interface.as_ref().is_none_or(|name| *name == call.ifname))
+            {
                 self.settings.check_isolation(item, &id.namespace)?;
             }
         }
-        let netlink = self.open_netns(&call.netns)?;
-        self.verify(&netlink, delegate)?;
+        // Nor does it pass on the item's claim.
+        let item = asked.into_iter().flatten().find(|item| item.interface.as_ref() == Some(&call.ifname));
+        let request =
+            Request { ipam_claim: item.map(|item| item.request.ipam_claim).unwrap_or_default(), ..request.clone() };
         let mut all = self.store.load_by_id(&call.container_id)?.delegates;
+        let netlink = self.open_netns(&call.netns)?;
+        self.verify(&netlink, &delegate)?;
+        let delegate = &delegate.with_pod_identity(&request, pod.is_migration_target(), &all)?;
+        let finding = ipam_claim::lint(&request, &delegate.name, &delegate.network);
+        self.report_findings(Some(&PodId::of_pod(&pod)), finding.as_slice());
         all.push(delegate.clone());
         match self.plug_keeping_cluster_routes(&netlink, delegate, &all, || self.attach(&netlink, delegate)) {
             Ok(result) => {

@@ -50,7 +50,7 @@ impl Engine<'_> {
             self.store.save(container_id, &record)?;
         }
         for (item, ifname) in edit.add {
-            let plugged = self.plug(&netlink, &mut record, &id, &item, Attachment { ifname, ..sandbox.clone() });
+            let plugged = self.plug(&netlink, &mut record, &pod, &item, Attachment { ifname, ..sandbox.clone() });
             failures.note(plugged.inspect_err(|error| self.warning_event(Some(&id), FAILED_ADDING, error)));
         }
         failures.note(self.write_network_status(container_id, &record, &pod));
@@ -120,12 +120,13 @@ impl Engine<'_> {
         &self,
         netlink: &Netlink,
         record: &mut Record,
-        pod: &PodId,
+        object: &Pod,
         item: &Selection,
         at: Attachment,
     ) -> Result<()> {
+        let pod = &PodId::of_pod(object);
         let devices = || self.devices(PodId::from_args(&at.args).as_ref());
-        let mut planner = Planner::new(self.catalog(), &at, &pod.namespace, &devices);
+        let mut planner = Planner::new(self.catalog(), &at, &pod.namespace, &devices, object.is_migration_target());
         let delegate = planner.selected(item, Origin::Annotation, at.ifname.clone(), &record.delegates)?;
         self.report_findings(Some(pod), &planner.findings);
         self.verify(netlink, &delegate)?;

@@ -6,6 +6,7 @@ mod cluster_routes;
 mod del;
 mod external;
 mod hot_plug;
+mod live_migration;
 pub(crate) mod repair;
 pub(crate) mod sweep;
 
