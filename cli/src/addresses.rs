@@ -73,8 +73,9 @@ pub(crate) async fn namespaces_if_permitted(session: &Session) -> Result<Option<
 async fn trace_leftovers(session: &Session, namespaces: &mut [NamespaceRecords]) -> Result<()> {
     let mut statuses = HashMap::<String, Vec<NetworkStatus>>::new();
     for records in &*namespaces {
-        let in_use = records.leftovers().filter(|(held, _)| records.inventory.pod(held).is_some());
-        statuses.extend(in_use.map(|(held, _)| (held.holder.podref.clone(), Vec::new())));
+        let in_use =
+            records.leftovers().flat_map(|(held, _)| held.users()).filter(|user| records.inventory.pod(user).is_some());
+        statuses.extend(in_use.map(|held| (held.holder.podref.clone(), Vec::new())));
     }
     if statuses.is_empty() {
         return Ok(());
@@ -87,7 +88,7 @@ async fn trace_leftovers(session: &Session, namespaces: &mut [NamespaceRecords])
         for (at, networks) in leftovers {
             let held = &inventory.held[*at];
             let is_defined = |entry: &NetworkStatus| inventory.definitions.iter().any(|each| each.name == entry.name);
-            let mut entries = statuses.get(&held.holder.podref).into_iter().flatten();
+            let mut entries = held.users().filter_map(|user| statuses.get(&user.holder.podref)).flatten();
             if let Some(entry) = entries.find(|entry| entry.ips.contains(&held.address) && is_defined(entry)) {
                 *networks = vec![entry.name.clone()];
             }
@@ -119,24 +120,48 @@ pub(crate) fn holders<'a>(
     asked: &Address,
 ) -> Vec<(&'a NamespaceRecords, &'a Held)> {
     let is_asked_for = |held: &Held| {
-        held.address == asked.address
-            && asked.network_name.as_ref().is_none_or(|name| *name == held.network_name)
-            && session.target.covers(namespace_of(held))
+        held.address == asked.address && asked.network_name.as_ref().is_none_or(|name| *name == held.network_name)
     };
-    all(namespaces).filter(|(_, held)| is_asked_for(held)).collect()
+    all(namespaces)
+        .filter(|(records, held)| is_asked_for(held) && is_covered(session, &records.inventory, held))
+        .collect()
 }
 
 pub(crate) fn all(namespaces: &[NamespaceRecords]) -> impl Iterator<Item = (&NamespaceRecords, &Held)> {
     namespaces.iter().flat_map(|records| records.inventory.held.iter().map(move |held| (records, held)))
 }
 
-pub(crate) fn namespace_of(held: &Held) -> &str {
-    held.pod_name().map_or("", |(namespace, _)| namespace)
+/// That of its pod or its IPAMClaim. Empty if it has neither.
+pub(crate) fn namespace_of(held: &Held) -> String {
+    let of_pod = || held.pod_name().unwrap_or_default().0.to_owned();
+    held.ipam_claim().map_or_else(of_pod, |claim| claim.namespace)
+}
+
+/// The MAC of the host for whose sake the address is set aside.
+pub(crate) fn foreign_mac(held: &Held) -> Option<&str> {
+    Some(&held.owner()?.set_aside.as_ref()?.mac)
+}
+
+/// `pod ns/name`, `IPAMClaim ns/name` or `host MAC`.
+pub(crate) fn owner_of(held: &Held) -> String {
+    match (held.ipam_claim(), foreign_mac(held)) {
+        (Some(claim), _) => format!("IPAMClaim {claim}"),
+        (None, Some(mac)) => format!("host {mac}"),
+        (None, None) => format!("pod {}", held.holder.podref),
+    }
+}
+
+/// Whether -n leaves the record in. One that is set aside belongs to its networks.
+pub(crate) fn is_covered(session: &Session, inventory: &Inventory, held: &Held) -> bool {
+    let is_covered = |name: &String| session.target.covers(name.split('/').next().unwrap_or_default());
+    session.target.covers(&namespace_of(held))
+        || (foreign_mac(held).is_some() && networks_of(inventory, held).iter().any(is_covered))
 }
 
 /// Whether an interface may still have the address, so that only `--force` frees it.
 pub(crate) fn may_be_live(verdict: &Verdict) -> bool {
-    !verdict.may_go() && !matches!(verdict, Verdict::Absent { .. } | Verdict::Parked | Verdict::SetAside { .. })
+    !verdict.may_go()
+        && !matches!(verdict, Verdict::Absent { .. } | Verdict::Parked | Verdict::Persistent | Verdict::SetAside { .. })
 }
 
 /// A word for scripts to match.
@@ -148,6 +173,7 @@ pub(crate) fn state(verdict: &Verdict) -> &'static str {
         Verdict::NodeUnreachable { .. } | Verdict::MaybeOnUnreachableNode { .. } => "NodeUnreachable",
         Verdict::Parked => "Sticky",
         Verdict::SetAside { .. } | Verdict::SetAsideOver => "SetAside",
+        Verdict::Persistent => "Persistent",
         Verdict::Anonymous => "Unknown",
         _ => "Leaked",
     }

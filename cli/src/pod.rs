@@ -42,9 +42,12 @@ struct Row {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Asked {
     interface: Option<String>,
     addresses: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ipam_claim: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -132,9 +135,11 @@ fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions, broken
     let plugins = definitions.get(&network).map_or(&[][..], |definition| definition.plugins());
     Row {
         plugins: plugins.iter().map(|plugin| plugin.kind.clone()).collect(),
-        asked: attachment
-            .asked
-            .map(|asked| Asked { interface: asked.interface.clone(), addresses: asked.ips().into() }),
+        asked: attachment.asked.map(|asked| Asked {
+            interface: asked.interface.clone(),
+            addresses: asked.ips().into(),
+            ipam_claim: asked.ipam_claim().map(str::to_owned),
+        }),
         network,
         state,
         interface: got.interface,
@@ -183,8 +188,11 @@ impl Row {
     fn cells(&self) -> Vec<crate::output::Span> {
         let asked = match &self.asked {
             None => "no".to_owned(),
-            Some(Asked { interface: None, addresses }) if addresses.is_empty() => "yes".to_owned(),
-            Some(Asked { interface, addresses }) => listed(interface.iter().chain(addresses), ","),
+            Some(Asked { interface: None, addresses, ipam_claim: None }) if addresses.is_empty() => "yes".to_owned(),
+            Some(Asked { interface, addresses, ipam_claim }) => {
+                let claim = ipam_claim.as_ref().map(|name| format!("ipamclaim/{name}"));
+                listed(interface.iter().chain(addresses).chain(&claim), ",")
+            }
         };
         let style = match self.state {
             State::Attached => GOOD,

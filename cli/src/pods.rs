@@ -60,6 +60,12 @@ impl Pod {
         self.controller().filter(|(kind, _)| *kind == "VirtualMachineInstance").map(|(_, uid)| uid)
     }
 
+    /// Equal for the pods that are meant to share addresses: those of one virtual machine or of one IPAMClaim.
+    pub(crate) fn workload(&self) -> (&str, &str) {
+        let claim = || self.asked.iter().flatten().find_map(Selection::ipam_claim);
+        (self.namespace(), self.machine().or_else(claim).unwrap_or(self.uid()))
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.phase() == Phase::Finished
     }
@@ -114,11 +120,11 @@ impl Pod {
     }
 }
 
-/// Puts the oldest first, and drops repeats of a pod or of a virtual machine.
+/// Puts the oldest first, and drops repeats of a [workload](Pod::workload).
 pub(crate) fn keep_one_of_each_workload(pods: &mut Vec<&Pod>) {
     pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
     let mut seen = HashSet::new();
-    pods.retain(|pod| seen.insert(pod.machine().unwrap_or(pod.uid())));
+    pods.retain(|pod| seen.insert(pod.workload()));
 }
 
 /// A result gets an entry only if it lists an interface. Old versions cannot, and some plugins make none.

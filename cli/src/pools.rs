@@ -39,11 +39,17 @@ pub(crate) struct Usage {
     last: IpAddr,
     pub(crate) network_name: String,
     pub(crate) node: Option<String>,
+    /// The labels of the nodes on which it applies. Empty for all.
+    node_selector: BTreeMap<String, String>,
+    by_ordinal: bool,
     /// The definitions that give it out, as `namespace/name`. None if it has outlived them.
     pub(crate) networks: Vec<String>,
     pub(crate) size: u128,
     pub(crate) used: u128,
     pub(crate) free: u128,
+    /// How many of the used addresses belong to IPAMClaims, and how many are set aside for foreign hosts.
+    ipam_claims: u128,
+    set_aside: u128,
     /// The IPPool, as `namespace/name`, and how many entries it has.
     pub(crate) pool: String,
     pub(crate) entries: usize,
@@ -65,7 +71,7 @@ pub(crate) async fn run(session: &Session) -> Result<PoolsReport> {
 fn outside(namespaces: &[NamespaceRecords]) -> Vec<Outside> {
     let mut by_network = BTreeMap::<&String, BTreeSet<_>>::new();
     for records in namespaces {
-        for (held, networks) in records.leftovers() {
+        for (held, networks) in records.leftovers().filter(|(held, _)| addresses::foreign_mac(held).is_none()) {
             let mut its_own = records.inventory.definitions.iter().filter(|each| networks.contains(&each.name));
             if !its_own.any(|each| addresses::issues(each, held.address)) {
                 networks.iter().for_each(|name| _ = by_network.entry(name).or_default().insert(held.address));
@@ -91,16 +97,20 @@ fn usage_in_namespace(records: &NamespaceRecords) -> Vec<Usage> {
     for (held, pool) in inventory.held.iter().filter_map(|held| Some((held, held.pool.as_deref()?))) {
         *entries.entry(pool).or_default() += usize::from(held.in_pool);
     }
-    let row = |pool: &PoolId, range: &Range, used: u128| Usage {
+    let row = |pool: &PoolId, range: &Range, Counts { used, ipam_claims, set_aside }| Usage {
         range: range.subnet(),
         first: range.bounds().0,
         last: range.bounds().1,
         network_name: pool.network_name.clone(),
         node: pool.slice_of.clone(),
+        node_selector: range.node_selector().clone(),
+        by_ordinal: false,
         networks: Vec::new(),
         size: range.capacity(),
         used,
         free: range.capacity() - used,
+        ipam_claims,
+        set_aside,
         pool: format!("{namespace}/{}", pool.name()),
         entries: entries.get(pool).copied().unwrap_or(0),
         label: label(range),
@@ -112,7 +122,8 @@ fn usage_in_namespace(records: &NamespaceRecords) -> Vec<Usage> {
             let reserves = definition.network.storage != Storage::PoolOnly;
             let left_over = records.leftovers().filter(|(_, networks)| networks.contains(&definition.name));
             let taken = recorded_in(inventory, &pool, &range, reserves).chain(left_over.map(|(held, _)| held));
-            let usage = row(&pool, &range, count_issued(&range, taken));
+            let usage =
+                Usage { by_ordinal: definition.network.by_ordinal, ..row(&pool, &range, count_issued(&range, taken)) };
             let networks = &mut rows.entry((usage.key(), usage.used)).or_insert(usage).networks;
             if !networks.contains(&definition.name) {
                 networks.push(definition.name.clone());
@@ -135,11 +146,12 @@ fn label(range: &Range) -> String {
         IpAddr::V4(bound) if subnet.prefix_len() >= 24 => format!(".{}", bound.octets()[3]),
         other => other.to_string(),
     };
-    match Range::whole(subnet).map(|whole| whole.bounds()) {
+    let bounded = match Range::whole(subnet).map(|whole| whole.bounds()) {
         Some(whole) if whole == (first, last) => subnet.to_string(),
         Some((_, end)) if end == last => format!("{subnet} (from {})", brief(first)),
         _ => format!("{subnet} ({} to {})", brief(first), brief(last)),
-    }
+    };
+    if range.node_selector().is_empty() { bounded } else { format!("{bounded} on {}", range.node_selector_text()) }
 }
 
 /// A definition's ranges, or their slices once some node has used one.
@@ -167,14 +179,26 @@ fn recorded_in<'a>(
     inside.filter(move |held| held.pool.as_deref() == Some(pool) || (reserves && held.reservation.is_some()))
 }
 
-fn count_issued<'a>(range: &Range, taken: impl Iterator<Item = &'a Held>) -> u128 {
-    let taken: BTreeSet<_> = taken.map(|held| held.address).collect();
-    taken.into_iter().filter(|address| range.issues(*address)).count() as u128
+struct Counts {
+    used: u128,
+    ipam_claims: u128,
+    set_aside: u128,
+}
+
+fn count_issued<'a>(range: &Range, taken: impl Iterator<Item = &'a Held>) -> Counts {
+    let taken: BTreeMap<_, _> =
+        taken.filter(|held| range.issues(held.address)).map(|held| (held.address, held)).collect();
+    let count = |is_counted: fn(&Held) -> bool| taken.values().filter(|held| is_counted(held)).count() as u128;
+    Counts {
+        used: taken.len() as u128,
+        ipam_claims: count(|held| held.holder.is_ipam_claim()),
+        set_aside: count(|held| addresses::foreign_mac(held).is_some()),
+    }
 }
 
 impl Usage {
-    fn key(&self) -> (String, IpAddr, IpAddr, IpNet, u128) {
-        (self.network_name.clone(), self.first, self.last, self.range, self.size)
+    fn key(&self) -> (String, IpAddr, IpAddr, IpNet, u128, BTreeMap<String, String>) {
+        (self.network_name.clone(), self.first, self.last, self.range, self.size, self.node_selector.clone())
     }
 
     pub(crate) fn is_in_chosen_namespace(&self, session: &Session) -> bool {
@@ -188,9 +212,9 @@ impl Usage {
         (self.used * 100).checked_div(self.size).unwrap_or(100)
     }
 
-    /// A range of one is a way to fix a pod's address, and is meant to be full.
+    /// A range of one, or one by ordinal, is a way to fix pods' addresses, and is meant to be full.
     pub(crate) fn is_nearly_full(&self) -> bool {
-        self.size != 1 && self.percent() >= 90
+        self.size != 1 && !self.by_ordinal && self.percent() >= 90
     }
 
     fn bar(&self) -> Span {
@@ -227,9 +251,11 @@ impl Report for PoolsReport {
                 cell(&usage.network_name),
                 plain(&usage.pool),
                 plain(usage.entries),
+                format_count(usage.ipam_claims),
+                format_count(usage.set_aside),
             ]
         };
-        let wide = ["SIZE", "NETWORK-NAME", "IPPOOL", "ENTRIES"];
+        let wide = ["SIZE", "NETWORK-NAME", "IPPOOL", "ENTRIES", "IPAMCLAIMS", "SET-ASIDE"];
         page.table(&["RANGE", "NETWORKS", "USED", "FREE", "USAGE"], &wide, self.items.iter().map(row));
         if !self.outside.is_empty() {
             page.line([]);

@@ -24,6 +24,8 @@ pub(crate) struct ReleaseReport {
 #[serde(rename_all = "camelCase")]
 struct Holder {
     pod: String,
+    /// The pod, the IPAMClaim or the foreign host, with its kind.
+    owner: String,
     network_name: String,
     state: &'static str,
     why: String,
@@ -31,6 +33,8 @@ struct Holder {
     outcome: ReleaseOutcome,
     #[serde(skip)]
     may_be_live: bool,
+    #[serde(skip)]
+    is_claimed: bool,
     /// The command that gives a sticky address's next pod another one.
     #[serde(skip)]
     renumber_command: String,
@@ -59,6 +63,10 @@ pub(crate) async fn run(session: &Session, asked: &Address, flags: Flags) -> Res
     let namespaces = addresses::namespaces(session).await?;
     let mut found = addresses::holders(&namespaces, session, asked);
     if flags.renumber && !found.is_empty() {
+        if let Some(claim) = found.iter().find_map(|(_, held)| held.ipam_claim()) {
+            let advice = "stop its pods, then delete the claim and create it again";
+            return Err(Error::Declined(format!("{} belongs to IPAMClaim {claim}: {advice}", asked.address)));
+        }
         found.retain(|(_, held)| is_sticky(held));
         if found.is_empty() {
             let advice = "its pod's successor does not inherit it, so just delete the pod";
@@ -71,7 +79,7 @@ pub(crate) async fn run(session: &Session, asked: &Address, flags: Flags) -> Res
         let outcome = if flags.renumber {
             let is_marked = flags.dry_run || records.reclaimer.renumber(held).await?;
             if is_marked { ReleaseOutcome::Renumbered } else { ReleaseOutcome::Changed }
-        } else if may_be_live(&verdict) && !flags.force {
+        } else if (may_be_live(&verdict) || verdict == Verdict::Persistent) && !flags.force {
             ReleaseOutcome::Refused
         } else if flags.dry_run {
             ReleaseOutcome::Released
@@ -89,6 +97,8 @@ pub(crate) async fn run(session: &Session, asked: &Address, flags: Flags) -> Res
         };
         let holder = Holder {
             pod: held.holder.podref.clone(),
+            owner: addresses::owner_of(held),
+            is_claimed: held.ipam_claim().is_some(),
             network_name: held.network_name.clone(),
             state: addresses::state(&verdict),
             why: verdict.to_string(),
@@ -117,6 +127,12 @@ impl Holder {
     fn warn_of_force(&self) {
         let Self { pod, renumber_command, .. } = self;
         match self.outcome {
+            ReleaseOutcome::Released if self.state == "Persistent" => {
+                remark(
+                    Severity::Warning,
+                    "its IPAMClaim still lists it, and another pod may take it before the claim's next",
+                );
+            }
             _ if !self.may_be_live => {}
             ReleaseOutcome::Released | ReleaseOutcome::Parked if self.sticky => remark(
                 Severity::Warning,
@@ -157,11 +173,14 @@ fn select_holders<'a>(
 
 impl Report for ReleaseReport {
     fn write(&self, page: &mut Page) {
-        for Holder { pod, network_name, why, sticky, outcome, may_be_live, renumber_command, .. } in &self.holders {
+        for Holder {
+            pod, owner, is_claimed, network_name, why, sticky, outcome, may_be_live, renumber_command, ..
+        } in &self.holders
+        {
             let address = scoped(self.address, network_name);
             let line = match outcome {
-                ReleaseOutcome::Released if self.dry_run => format!("Would release {address} from pod {pod}: {why}."),
-                ReleaseOutcome::Released => format!("Released {address} from pod {pod}."),
+                ReleaseOutcome::Released if self.dry_run => format!("Would release {address} from {owner}: {why}."),
+                ReleaseOutcome::Released => format!("Released {address} from {owner}."),
                 // Freeing it next would let another pod have it beside the one that may run.
                 ReleaseOutcome::Parked if *may_be_live => {
                     format!("Released {address} from pod {pod}. It is sticky, and is kept for a pod of that name.")
@@ -177,11 +196,13 @@ impl Report for ReleaseReport {
                 ),
                 ReleaseOutcome::Refused => {
                     let mut advice = "Pass --force only if you know that nothing uses it".to_owned();
-                    if *sticky {
+                    if *is_claimed {
+                        advice += ". It is freed once the IPAMClaim and its pods are deleted";
+                    } else if *sticky {
                         advice +=
                             &format!(". To give the pod another address, run `{renumber_command}`, and delete it");
                     }
-                    remark(Severity::Error, format_args!("{address} is held by pod {pod}: {why}. {advice}."));
+                    remark(Severity::Error, format_args!("{address} is held by {owner}: {why}. {advice}."));
                     continue;
                 }
                 ReleaseOutcome::Changed => {

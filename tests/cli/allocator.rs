@@ -186,11 +186,15 @@ fn a_large_pool_is_a_finding_only_while_it_is_not_mirrored_or_is_too_large_for_a
     ownership["holder"]["id"] = "a".repeat(20_000).into();
     *owner = ownership.to_string().into();
     [501..540, 540..580].into_iter().for_each(|offsets| store_mirrored_reservations(&scene, &long, offsets));
-    let _controller = scene.controller();
+    let mut controller = scene.controller();
     assert_mentions(&wait_for_finding("a rollback to upstream is not possible"), &["bring the pool below 10000"]);
     config["ipam"]["storage"] = "per-address".into();
     redefine(&scene, &config);
     assert_eq!(large_pools(), "");
+
+    // Every command of the other tests would read these.
+    controller.terminate();
+    [RESERVATIONS, "ippools"].into_iter().for_each(|plural| _ = API.must("DELETE", &scene.path(plural), None));
 }
 
 /// For a user with the permissions that the manual requires for `doctor`.

@@ -25,7 +25,7 @@ fn findings(input: &[u8]) -> Vec<String> {
 
 #[test]
 fn the_examples_have_no_finding() {
-    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 9 networks and 9 pods.\n");
+    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 12 networks and 12 pods.\n");
 }
 
 #[test]
@@ -76,7 +76,28 @@ fn each_finding_goes_once_its_remedy_is_followed() {
     with_device["metadata"]["annotations"] = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
     let (deployment, mac) = (workload("Deployment", 2, "lan", ""), r#"[{"name": "lan", "mac": "02:00:00:00:00:07"}]"#);
     let before = shared(r#""range": "10.0.0.0/24""#);
+    let by_ordinal = |last| shared(&format!(r#""range": "10.0.0.1-10.0.0.{last}/24", "by_ordinal": true"#));
+    let (set, claim) = (workload("StatefulSet", 3, "lan", ""), r#"[{"name": "lan", "ipam-claim-reference": "vm"}]"#);
+    let (mut other_set, with_ips) = (set.clone(), claim.replace('}', r#", "ips": ["10.0.1.1/24"]}"#));
+    other_set["metadata"]["name"] = "other".into();
+    let mut later_set = other_set.clone();
+    later_set["spec"]["ordinals"] = json!({"start": 3});
+    let persistent = network(
+        r#""master": "eth1", "allowPersistentIPs": true, "ipam": {"type": "whereabouts", "range": "10.0.0.0/24"}"#,
+    );
     for (faulty, finding, corrected) in [
+        (json!([by_ordinal(2), set]), "has no address for ordinal 2", json!([by_ordinal(3), set])),
+        (json!([by_ordinal(9), deployment]), "needs a StatefulSet's replica", json!([before, deployment])),
+        (
+            json!([by_ordinal(9), set, other_set]),
+            "default/app the same addresses",
+            json!([by_ordinal(9), set, later_set]),
+        ),
+        (
+            json!([persistent, workload("StatefulSet", 1, &with_ips, "")]),
+            "and ips both choose the addresses",
+            json!([persistent, workload("StatefulSet", 1, claim, "")]),
+        ),
         (
             json!([network(r#""mtu": 1400"#)]),
             "name the link, or its subnet",

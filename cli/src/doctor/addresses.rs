@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use braid_cluster::{NodeState, OUT_OF_SERVICE};
-use braid_reconciler::{Duplicate, Held, Verdict};
+use braid_reconciler::{Duplicate, Held, Inventory, Verdict};
 
 use super::view::View;
 use super::{Check, Fault};
-use crate::addresses::{self, NamespaceRecords, may_be_live, namespace_of, scoped};
+use crate::addresses::{self, NamespaceRecords, may_be_live, scoped};
 use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
@@ -19,6 +19,7 @@ const RESERVE_REMEDY: &str = "A pod asks for it in \"ips\", which the network do
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut duplicates: Vec<_> = view.namespaces.iter().flat_map(|records| records.inventory.duplicates()).collect();
+    duplicates.retain(|duplicate| !is_one_workload(view, duplicate));
     let mut duplicated = HashSet::new();
     duplicates.retain(|duplicate| duplicated.insert((duplicate.network_name.clone(), duplicate.address)));
     let mut faults: Vec<_> = duplicates.iter().filter_map(|duplicate| issued_twice(view, duplicate)).collect();
@@ -26,15 +27,19 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     faults.extend(unrecorded(view, &duplicated));
 
     let mut by_unreachable_node = BTreeMap::<_, Vec<_>>::new();
-    for (records, held) in addresses::all(&view.namespaces).filter(|(_, held)| view.covers(namespace_of(held))) {
-        let node = records.inventory.node(held).and_then(|name| view.nodes.get_key_value(name));
-        let unreachable_since = node
-            .filter(|(_, node)| node.state() != NodeState::OutOfService)
-            .and_then(|(n, node)| Some((n, node.unreachable_since()?)));
-        match (records.inventory.verdict(held), unreachable_since) {
-            (verdict, Some(unreachable_since)) if may_be_live(&verdict) => {
-                by_unreachable_node.entry(unreachable_since).or_default().push(held.address)
-            }
+    for (NamespaceRecords { inventory, .. }, held) in addresses::all(&view.namespaces) {
+        if !addresses::is_covered(view.session, inventory, held) {
+            continue;
+        }
+        let unreachable_since = held.users().filter(|user| may_be_live(&inventory.verdict(user))).find_map(|user| {
+            let (name, node) = view.nodes.get_key_value(inventory.node(user)?)?;
+            Some((name, node.unreachable_since().filter(|_| node.state() != NodeState::OutOfService)?))
+        });
+        match (inventory.verdict(held), unreachable_since) {
+            (_, Some(since)) => by_unreachable_node.entry(since).or_default().push(held.address),
+            (Verdict::SetAside { mac, .. }, _) => faults.extend(foreign_host(view, inventory, held, &mac)),
+            // Whatever became of its pods, the address is for the next one.
+            _ if inventory.is_listed(held) => {}
             (verdict, _) => faults.extend(leak(view, held, &verdict)),
         }
     }
@@ -42,6 +47,13 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
         by_unreachable_node.into_iter().map(|((node, since), held)| unreachable(view, node, &age(since), &held)),
     );
     faults
+}
+
+/// The pods of an IPAMClaim share its address even while its record is missing.
+fn is_one_workload(view: &View<'_>, Duplicate { users, .. }: &Duplicate) -> bool {
+    let workload = |uid: &str| view.pods.iter().find(|pod| pod.uid() == uid).map(Pod::workload);
+    let mut workloads = users.iter().map(|user| workload(&user.pod.uid));
+    workloads.next().flatten().is_some_and(|first| workloads.all(|other| other == Some(first)))
 }
 
 fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Duplicate) -> Option<Fault> {
@@ -88,7 +100,7 @@ fn is_recorded_under_former_name(
 ) -> bool {
     view.namespaces.iter().any(|NamespaceRecords { inventory, .. }| {
         let other_names = view.scopes.iter().filter(|name| *name != current);
-        other_names.flat_map(|name| inventory.holders(name, address)).any(|held| {
+        other_names.flat_map(|name| inventory.holders(name, address)).flat_map(Held::users).any(|held| {
             // Upstream's older records name no interface.
             let is_its_interface = held.holder.ifname.is_empty() || held.holder.ifname == interface;
             held.holder.podref == podref && is_its_interface && inventory.pod(held).is_some()
@@ -161,7 +173,8 @@ fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fa
         let network =
             definition.whereabouts.iter().find(|each| each.ranges.iter().any(|range| range.issues(address)))?;
         let (name, scope) = (pod.qualified_name(), &network.network_name);
-        let mut holders = view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address));
+        let mut holders =
+            view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address)).flat_map(Held::users);
         let is_known = holders.any(|held| held.holder.podref == name) || duplicated.contains(&(scope.clone(), address));
         let mut interfaces = pod.interfaces().iter().filter(|entry| entry.name == definition.qualified_name());
         if is_known
@@ -187,7 +200,7 @@ fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fa
 
 fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     let remedy = match verdict {
-        Verdict::InUse | Verdict::Terminating | Verdict::Parked => return None,
+        Verdict::InUse | Verdict::Terminating | Verdict::Parked | Verdict::SetAsideOver => return None,
         Verdict::AwaitingNode { node } | Verdict::NodeUnreachable { node, .. } => format!(
             "Braid's Whereabouts daemon on {node} frees it once the sandbox is gone. If `crictl pods` there shows no \
              such pod, you can free it now:"
@@ -211,10 +224,31 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     Some(Fault {
         check: Check::Leak,
         severity: Severity::Warning,
-        message: format!("{subject} is still held for pod {}: {verdict}", held.holder.podref),
+        message: format!("{subject} is still held for {}: {verdict}", addresses::owner_of(held)),
         subject,
         remedy,
         commands: vec![view.session.kubectl(&words)],
+    })
+}
+
+/// `None` once no network gives the address out.
+fn foreign_host(view: &View<'_>, inventory: &Inventory, held: &Held, mac: &str) -> Option<Fault> {
+    let issuing = inventory
+        .definitions
+        .iter()
+        .filter(|each| each.network.network_name == held.network_name && addresses::issues(each, held.address));
+    let commands: Vec<_> = issuing.map(|each| view.edit_network(&each.name)).collect();
+    let subject = scoped(held.address, &held.network_name);
+    (!commands.is_empty()).then(|| Fault {
+        check: Check::ForeignHost,
+        severity: Severity::Warning,
+        message: format!("host {mac} answers for {subject} on the link, so it is set aside for a while"),
+        subject,
+        remedy:
+            "Give that host another address, or add this one to \"exclude\". With by_ordinal, that renumbers the later \
+                 replicas:"
+                .to_owned(),
+        commands,
     })
 }
 

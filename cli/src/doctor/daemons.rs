@@ -199,7 +199,7 @@ fn not_ready(view: &View<'_>, workload: &Workload, (name, node): (&String, &Node
 }
 
 /// Whether a pod with no tolerations could be scheduled there, once it is ready. It may be unready for want of a daemon.
-fn is_schedulable(node: &Node) -> bool {
+pub(super) fn is_schedulable(node: &Node) -> bool {
     node.taints().iter().all(|taint| taint.effect == "PreferNoSchedule" || taint.key == NOT_READY)
 }
 

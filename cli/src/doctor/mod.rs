@@ -4,6 +4,7 @@ mod addresses;
 mod broken;
 mod daemons;
 mod macs;
+mod node_ranges;
 mod pods;
 mod ranges;
 mod view;
@@ -46,6 +47,8 @@ enum Check {
     ExpiringLease,
     NoDaemon,
     UnreachableNode,
+    NodeRange,
+    ForeignHost,
     Leak,
     NearlyFull,
     LargePool,
@@ -78,7 +81,7 @@ pub(crate) async fn run(session: &Session) -> Result<DoctorReport> {
 
 async fn examine(session: &Session) -> Result<DoctorReport> {
     let view = View::take(session).await?;
-    let checks = [addresses::check, macs::check, pods::check, broken::check, daemons::check];
+    let checks = [addresses::check, macs::check, pods::check, broken::check, node_ranges::check, daemons::check];
     let mut findings: Vec<_> = checks.into_iter().flat_map(|check| check(&view)).collect();
     findings.extend(ranges::check(&view).await?);
     warn_of_final_deletions(&view, &mut findings);
@@ -118,6 +121,8 @@ impl From<Check> for &str {
             Check::ExpiringLease => "expiring-lease",
             Check::NoDaemon => "no-daemon",
             Check::UnreachableNode => "unreachable-node",
+            Check::NodeRange => "node-range",
+            Check::ForeignHost => "foreign-host",
             Check::Leak => "leak",
             Check::NearlyFull => "nearly-full",
             Check::LargePool => "large-pool",

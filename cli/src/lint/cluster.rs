@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use braid_cluster::{ApiError, Failure, NETWORK_STATUS, NetworkStatus, Node, Object, ServiceCIDR};
+use braid_cluster::{ApiError, Failure, IpamClaim, NETWORK_STATUS, NetworkStatus, Node, Object, ServiceCIDR};
 use braid_cni::{Finding, quote};
 use ipnet::IpNet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-use super::macs::Placement;
+use super::placement::{Controller, MACHINE, Placement};
 use super::pods::{Catalog, PodSpec, quantity};
-use super::{LintInput, LintReport, Location};
+use super::{LintInput, LintReport, Location, ordinals};
 use crate::addresses;
 use crate::error::Result;
 use crate::networks::{self, Definition, Definitions};
@@ -17,8 +19,22 @@ use crate::output::counted;
 use crate::pods::{Pod, UNFINISHED};
 use crate::session::Session;
 
-/// KubeVirt's annotation with the name of a pod's virtual machine.
-const MACHINE: &str = "kubevirt.io/domain";
+#[derive(Deserialize)]
+struct PodObject {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    namespace: String,
+    name: String,
+    deletion_timestamp: Option<IgnoredAny>,
+    annotations: BTreeMap<String, String>,
+    owner_references: Vec<OwnerReference>,
+}
 
 /// The fields of a pod's spec that lint reads.
 #[derive(Default, Deserialize)]
@@ -64,7 +80,7 @@ pub(crate) async fn in_cluster(session: &Session) -> Result<LintReport> {
     let subnets = definitions.iter().map(|(name, each)| (name.as_str(), each.allocated_subnets())).collect();
     let mut usage = Usage::default();
     // The shared view of a pod would drop the misspelt annotations that are looked for here.
-    let keep = |object: Object<Spec>| {
+    let keep = |object: PodObject| {
         let status = object.metadata.annotations.get(NETWORK_STATUS).map(|text| NetworkStatus::parse(text));
         let name = format!("{}/{}", object.metadata.namespace, object.metadata.name);
         let (pod, placement) = read_pod(object);
@@ -75,6 +91,7 @@ pub(crate) async fn in_cluster(session: &Session) -> Result<LintReport> {
     let all = definitions.values().map(|each| (location("network", &each.qualified_name()), each.clone()));
     let (networks, others): (Vec<_>, Vec<_>) = all.partition(|(_, each)| scope.is_none_or(|own| own == each.namespace));
 
+    let claims = claims(session, scope, &pods).await?;
     let mut input = LintInput { pods, ..LintInput::default() };
     let (pod_ranges, service_ranges) = cluster_ranges(session).await?;
     let renamed = former_network_names(session, &networks).await?;
@@ -88,23 +105,37 @@ pub(crate) async fn in_cluster(session: &Session) -> Result<LintReport> {
         overlaps.chain(moved).chain(renamed).for_each(|finding| input.note(location, finding));
     }
     (input.networks, input.primaries) = (networks, usage.primaries);
-    let catalog = Catalog { definitions, is_complete: &|namespace| readable.is_none_or(|own| own == namespace) };
+    let catalog =
+        Catalog { definitions, is_complete: &|namespace| readable.is_none_or(|own| own == namespace), claims };
     Ok(input.check(&catalog, &others))
 }
 
-/// What lint says of one pod. `definitions` need not be all that there are.
+/// What a pod's networks need of it, and it lacks. `definitions` need not be all that there are.
 pub(crate) async fn of_pod(session: &Session, pod: &Pod, definitions: Definitions) -> Result<Vec<String>, ApiError> {
-    let (fields, catalog) = (format!("metadata.name={}", pod.name()), Catalog { definitions, is_complete: &|_| false });
-    let keep = |object| Some(read_pod(object).0);
-    let mut specs = session.list_as::<braid_cluster::Pod, _, _>(Some(pod.namespace()), &fields, keep).await?;
-    let Some(spec) = specs.pop() else { return Ok(Vec::new()) };
-    Ok(spec
-        .selections()
-        .map(|(_, all)| spec.check_needs(&all, &catalog))
-        .into_iter()
-        .flatten()
-        .map(|it| it.message)
-        .collect())
+    let (namespace, fields) = (Some(pod.namespace()), format!("metadata.name={}", pod.name()));
+    let pods = session.list_as::<braid_cluster::Pod, _, _>(namespace, &fields, |it| Some(read_pod(it))).await?;
+    let claims = claims(session, namespace, &pods).await?;
+    let Some(((spec, placement), Ok(selections))) = pods.first().zip(Some(&pod.asked)) else { return Ok(Vec::new()) };
+    let of_ordinals = ordinals::find(placement.iter().map(|placement| (spec, placement)), &definitions);
+    let needs = spec.check_needs(selections, &Catalog { definitions, is_complete: &|_| false, claims });
+    Ok(needs.into_iter().chain(of_ordinals.into_iter().map(|(_, found)| found)).map(|found| found.message).collect())
+}
+
+/// The IPAMClaims, as `namespace/name`, if one of `pods` names any and the user may list them.
+async fn claims(
+    session: &Session,
+    namespace: Option<&str>,
+    pods: &[(PodSpec, Option<Placement>)],
+) -> Result<Option<HashSet<String>>, ApiError> {
+    let mut selections = pods.iter().filter_map(|(pod, _)| pod.selections()).flat_map(|(_, all)| all);
+    if !selections.any(|selection| selection.ipam_claim().is_some()) {
+        return Ok(None);
+    }
+    let name = |Object { metadata, .. }: Object<IgnoredAny>| Some(format!("{}/{}", metadata.namespace, metadata.name));
+    match session.list_as::<IpamClaim, _, _>(namespace, "", name).await {
+        Err(error) if error.failure == Failure::Forbidden => Ok(None),
+        names => Ok(Some(names?.into_iter().collect())),
+    }
 }
 
 fn location(kind: &str, qualified_name: &str) -> Location {
@@ -112,7 +143,7 @@ fn location(kind: &str, qualified_name: &str) -> Location {
 }
 
 /// A pod that is being deleted has no placement: its successor may already have its MAC.
-fn read_pod(Object { metadata, spec, .. }: Object<Spec>) -> (PodSpec, Option<Placement>) {
+fn read_pod(PodObject { metadata, spec }: PodObject) -> (PodSpec, Option<Placement>) {
     let location = location("pod", &format!("{}/{}", metadata.namespace, metadata.name));
     let limits = spec.containers.into_iter().chain(spec.init_containers).flat_map(|each| each.resources.limits);
     let limits = Some(limits.map(|(resource, count)| (resource, quantity(&count))).collect());
@@ -120,7 +151,9 @@ fn read_pod(Object { metadata, spec, .. }: Object<Spec>) -> (PodSpec, Option<Pla
         PodSpec { namespace: metadata.namespace, host_network: spec.host_network, limits, ..PodSpec::default() };
     metadata.annotations.iter().for_each(|(key, value)| pod.add(location.clone(), key, value));
     let machine = metadata.annotations.get(MACHINE).cloned();
-    let placement = Placement { node: spec.node_name, machine, ..Placement::default() };
+    let set = metadata.owner_references.iter().find(|owner| owner.kind == "StatefulSet");
+    let controller = Controller::of_pod(&metadata.name, set.map(|set| set.name.as_str()));
+    let placement = Placement { node: spec.node_name, machine, controller, ..Placement::default() };
     (pod, metadata.deletion_timestamp.is_none().then_some(placement))
 }
 
@@ -195,7 +228,11 @@ async fn former_network_names(
     }
     for records in addresses::namespaces_if_permitted(session).await?.iter().flatten() {
         let inventory = &records.inventory;
-        for (held, names) in records.leftovers().filter(|(held, _)| inventory.pod(held).is_some()) {
+        for (held, names) in records
+            .leftovers()
+            .flat_map(|(held, names)| held.users().map(move |user| (user, names)))
+            .filter(|(held, _)| inventory.pod(held).is_some())
+        {
             let its_own = inventory.definitions.iter().filter(|each| names.contains(&each.name));
             for definition in its_own.filter(|each| each.network.network_name != held.network_name) {
                 let (_, pods) =

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use braid_cni::{Finding, closest, quote};
 
 use super::document::{self, Node, Syntax, Value};
-use super::macs::{Placement, Replicas};
+use super::placement::{Controller, MACHINE, Placement, Replicas};
 use super::pods::quantity;
 use super::{LintInput, Location, PodSpec, error};
 use crate::error::{Error, Result};
@@ -76,13 +76,35 @@ fn intended_kind(node: &Node, kind: &str) -> Option<&'static str> {
     by_shape.or_else(|| closest(kind, [DEFINITION])).filter(|_| !kind.is_empty())
 }
 
-fn replicas(workload: &Node, kind: &str) -> Replicas {
-    let is_plural = |key| matches!(workload.at(&["spec", key]), Some(Node { value: Value::Number(n), .. }) if *n > 1.0);
-    match kind {
+/// `object` is the pod, or the workload with its template.
+fn placement(object: &Node, kind: &str, pod: &Node) -> Placement {
+    let number = |path: &[&str]| match object.at(path)?.value {
+        Value::Number(number) => Some(u64::from(number as u32)),
+        _ => None,
+    };
+    let count = number(&["spec", "replicas"]).or(number(&["spec", "parallelism"])).unwrap_or(1);
+    let name = object.text_at(&["metadata", "name"]).unwrap_or_default();
+    let controller = match kind {
+        "StatefulSet" => {
+            let first = number(&["spec", "ordinals", "start"]).unwrap_or(0);
+            Controller::StatefulSet { name: name.to_owned(), ordinals: first..first + count }
+        }
+        "Pod" => {
+            let mut owners = object.items_at(&["metadata", "ownerReferences"]).iter();
+            let set = owners.find(|owner| owner.text_at(&["kind"]) == Some("StatefulSet"));
+            Controller::of_pod(name, set.and_then(|set| set.text_at(&["name"])))
+        }
+        "Deployment" | "ReplicaSet" | "DaemonSet" | "Job" | "CronJob" => Controller::Other,
+        _ => Controller::Unknown,
+    };
+    let replicas = match kind {
         "DaemonSet" => Replicas::OnEachNode,
-        _ if ["replicas", "parallelism"].into_iter().any(is_plural) => Replicas::Several,
+        _ if count > 1 => Replicas::Several,
         _ => Replicas::One,
-    }
+    };
+    let node = pod.text_at(&["spec", "nodeName"]).unwrap_or_default().to_owned();
+    let machine = pod.text_at(&["metadata", "annotations", MACHINE]).map(str::to_owned);
+    Placement { replicas, controller, node, machine }
 }
 
 /// `None` if the node has no containers, as in a patch or a virtual machine's template.
@@ -152,7 +174,7 @@ impl File<'_> {
         if kind == DEFINITION {
             self.definition(node, &object, namespace, name);
         } else if kind == "Pod" {
-            self.pod(node, &object, namespace, Replicas::One);
+            self.pod(node, &object, namespace, placement(node, kind, node));
         } else if let Some(intended) = intended_kind(node, kind) {
             self.note(node, "", error(format!("kind {} is unknown; did you mean {intended:?}?", quote(kind))));
         } else if kind.is_empty() && ["apiVersion", "metadata", "spec"].iter().any(|key| node.at(&[key]).is_some()) {
@@ -164,7 +186,7 @@ impl File<'_> {
                     format!("annotation {} has no effect here; move it to the pod template", braid_multus::NETWORKS);
                 self.note(node, &object, Finding::warning(message));
             }
-            self.pod(template, &object, namespace, replicas(node, kind));
+            self.pod(template, &object, namespace, placement(node, kind, template));
         }
     }
 
@@ -199,7 +221,7 @@ impl File<'_> {
         self.input.networks.push((self.config_location(line, object, config), definition));
     }
 
-    fn pod(&mut self, node: &Node, object: &str, namespace: &str, replicas: Replicas) {
+    fn pod(&mut self, node: &Node, object: &str, namespace: &str, placement: Placement) {
         let mut pod = PodSpec { namespace: namespace.to_owned(), limits: limits(node), ..PodSpec::default() };
         pod.host_network = node.at(&["spec", "hostNetwork"]).is_some_and(|flag| flag.value == Value::Flag(true));
         for (key, value) in node.at(&["metadata", "annotations"]).and_then(Node::members).into_iter().flatten() {
@@ -212,8 +234,7 @@ impl File<'_> {
                 _ => {}
             }
         }
-        let node = node.text_at(&["spec", "nodeName"]).unwrap_or_default().to_owned();
-        self.input.pods.push((pod, Some(Placement { replicas, node, machine: None })));
+        self.input.pods.push((pod, Some(placement)));
     }
 
     /// The location of a string of JSON that starts at `line`, or of its syntax error if the file has that line verbatim.

@@ -5,39 +5,22 @@ use std::collections::HashMap;
 use braid_cni::Finding;
 
 use super::Location;
+use super::placement::{Placement, Replicas};
 use super::pods::PodSpec;
 use crate::networks::Definitions;
 
 const REMEDY: &str = "give each pod its own, or remove \"mac\" and set \"stableMac\": true in the network";
-
-/// How many pods a pod or a template stands for.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Replicas {
-    #[default]
-    One,
-    OnEachNode,
-    Several,
-}
-
-/// What tells pods apart, beside their annotations.
-#[derive(Default)]
-pub(super) struct Placement {
-    pub(super) replicas: Replicas,
-    /// Empty if it is not known.
-    pub(super) node: String,
-    /// The virtual machine that it runs. While that migrates, two pods have its MAC.
-    pub(super) machine: Option<String>,
-}
 
 pub(super) fn find<'a>(
     pods: impl Iterator<Item = (&'a PodSpec, &'a Placement)>,
     definitions: &Definitions,
 ) -> Vec<(&'a Location, Finding)> {
     let (mut first_users, mut findings) = (HashMap::new(), Vec::new());
-    for (pod, Placement { replicas, node, machine }) in pods {
+    for (pod, Placement { replicas, node, machine, .. }) in pods {
         let Some((location, selections)) = pod.selections() else { continue };
-        let user = machine.as_ref().map(|name| format!("{}/{name}", pod.namespace)).or(location.object.clone());
         for selection in selections {
+            let shared = machine.as_deref().or(selection.ipam_claim());
+            let user = shared.map(|name| format!("{}/{name}", pod.namespace)).or(location.object.clone());
             let network = selection.qualified_name();
             let definition = definitions.get(&network);
             let Some(mac) = selection.fixed_mac(definition.and_then(|each| each.network.as_ref())) else { continue };

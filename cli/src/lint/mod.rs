@@ -5,6 +5,8 @@ mod collisions;
 mod document;
 mod files;
 mod macs;
+mod ordinals;
+mod placement;
 mod pods;
 
 use std::collections::{HashMap, HashSet};
@@ -15,7 +17,7 @@ use braid_cni::Finding;
 use serde::Serialize;
 
 pub(crate) use self::cluster::{in_cluster, of_pod};
-use self::macs::Placement;
+use self::placement::Placement;
 pub(crate) use self::pods::HOST_NETWORK;
 use self::pods::{Catalog, PodSpec};
 use crate::error::Result;
@@ -66,7 +68,7 @@ pub(crate) fn in_files(paths: &[PathBuf], recursive: bool, namespace: Option<&st
     let mut input = files::read(paths, recursive, namespace.unwrap_or("default"))?;
     input.primaries = input.pods.iter().filter_map(|(pod, _)| pod.own_primary()).collect();
     let definitions = input.networks.iter().map(|(_, each)| (each.qualified_name(), each.clone())).collect();
-    Ok(input.check(&Catalog { definitions, is_complete: &|_| false }, &[]))
+    Ok(input.check(&Catalog { definitions, is_complete: &|_| false, claims: None }, &[]))
 }
 
 impl LintInput {
@@ -94,8 +96,11 @@ impl LintInput {
             findings.into_iter().for_each(|finding| self.note(location, finding));
         }
         let placed = pods.iter().filter_map(|(pod, placement)| Some((pod, placement.as_ref()?)));
-        let of_pods =
-            pods.iter().flat_map(|(pod, _)| pod.check(catalog)).chain(macs::find(placed, &catalog.definitions));
+        let of_pods = pods
+            .iter()
+            .flat_map(|(pod, _)| pod.check(catalog))
+            .chain(macs::find(placed.clone(), &catalog.definitions))
+            .chain(ordinals::find(placed, &catalog.definitions));
         collisions::find(&networks, others).into_iter().chain(of_pods).for_each(|(at, found)| self.note(at, found));
         self.findings.sort_by(|one, other| one.location.cmp(&other.location));
         let mut reported = HashSet::new();

@@ -1,9 +1,10 @@
 //! The annotations of a pod or a pod template.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use braid_cni::{Finding, closest, quote};
 use braid_multus::{DEFAULT_NETWORK, NETWORKS, Selection};
+use braid_netconf::pod_identity::{IdentityKeys, honours_claims};
 
 use super::{Location, error};
 use crate::networks::Definitions;
@@ -27,6 +28,8 @@ pub(super) struct Catalog<'a> {
     pub(super) definitions: Definitions,
     /// Whether a namespace is known to have no others.
     pub(super) is_complete: &'a dyn Fn(&str) -> bool,
+    /// The IPAMClaims of the pods' namespaces, as `namespace/name`. `None` if they are not known.
+    pub(super) claims: Option<HashSet<String>>,
 }
 
 /// The annotation of Multus's that `key` is, or is a misspelling of.
@@ -116,9 +119,21 @@ impl PodSpec {
         findings
     }
 
-    /// What its networks need of the pod, beside its annotation.
+    /// What its networks need of the pod, beside a valid annotation.
     pub(super) fn check_needs(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
-        self.missing_devices(selections, catalog)
+        let mut findings = self.missing_devices(selections, catalog);
+        findings.extend(selections.iter().filter_map(|selection| self.missing_claim(selection, catalog)));
+        findings
+    }
+
+    /// A network that has not opted in ignores the reference, which has a finding of its own.
+    fn missing_claim(&self, selection: &Selection, catalog: &Catalog<'_>) -> Option<Finding> {
+        let claim = format!("{}/{}", self.namespace, selection.ipam_claim()?);
+        let network = catalog.definitions.get(&selection.qualified_name())?.network.as_ref()?;
+        let is_needed = IdentityKeys::of(network).ok()?.allow_persistent_ips && honours_claims(network);
+        (is_needed && !catalog.claims.as_ref()?.contains(&claim)).then(|| {
+            error(format!("IPAMClaim {claim} does not exist; create it, or correct the pod's ipam-claim-reference"))
+        })
     }
 
     /// Only a warning: a webhook may add the request, and some plugins do without the device.

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub(crate) use self::query::Query;
 use self::query::Subject;
-use crate::addresses::{self, NamespaceRecords, namespace_of, scoped};
+use crate::addresses::{self, NamespaceRecords, scoped};
 use crate::error::{Error, Result};
 use crate::networks::{self, Definitions};
 use crate::output::{GOOD, Page, Report, Severity, Span, WARY, age, cell, listed, plain, remark, span};
@@ -33,6 +33,12 @@ struct Holder {
     address: IpAddr,
     /// `namespace/name`.
     pod: String,
+    /// The IPAMClaim that owns the address, as `namespace/name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ipam_claim: Option<String>,
+    /// The host that answered for an address that is set aside.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    foreign_mac: Option<String>,
     node: String,
     interface: String,
     /// The definitions that it may have come from.
@@ -80,10 +86,16 @@ pub(crate) async fn run(session: &Session, Query { subject, network_name }: &Que
         for held in &records.inventory.held {
             let is_wanted = match &network {
                 Some(name) => left_over.contains(&held.key()) || uses_up(records, name, held),
-                None => subject.contains(held.address) && session.target.covers(namespace_of(held)),
+                None => subject.contains(held.address) && addresses::is_covered(session, &records.inventory, held),
             };
             if is_wanted && network_name.as_ref().is_none_or(|name| *name == held.network_name) {
-                holders.push(holder_from_records(records, held, &mut reported));
+                // The pods that share an IPAMClaim's address each get a row. With none, the claim itself does.
+                let is_kept = |pod: &&Held| !records.inventory.verdict(pod).may_go();
+                let pods = Vec::from_iter(held.attachments().iter().filter(is_kept));
+                for user in if pods.is_empty() { vec![held] } else { pods } {
+                    let ipam_claim = held.ipam_claim().map(|claim| claim.to_string());
+                    holders.push(Holder { ipam_claim, ..holder_from_records(records, user, &mut reported) });
+                }
             }
         }
     }
@@ -162,6 +174,8 @@ fn holder_from_records(records: &NamespaceRecords, held: &Held, reported: &mut R
     let mut holder = Holder {
         address: held.address,
         pod: held.holder.podref.clone(),
+        ipam_claim: None,
+        foreign_mac: addresses::foreign_mac(held).map(str::to_owned),
         node: inventory.node(held).unwrap_or_default().to_owned(),
         interface: held.holder.ifname.clone(),
         networks: addresses::networks_of(inventory, held),
@@ -169,7 +183,7 @@ fn holder_from_records(records: &NamespaceRecords, held: &Held, reported: &mut R
         since: held.reservation.as_ref().map(|reservation| reservation.created),
         state: addresses::state(&verdict),
         why: format!("{verdict}{next_step}"),
-        sandbox: if held.is_parked() { String::new() } else { held.holder.id.clone() },
+        sandbox: if held.is_parked() || held.pod_name().is_none() { String::new() } else { held.holder.id.clone() },
         records: entry.into_iter().chain(reservation).collect(),
     };
     if let Some(status) = status {
@@ -187,6 +201,8 @@ fn holder_from_status(pod: &Pod, entry: &NetworkStatus, address: IpAddr, definit
     Holder {
         address,
         pod: pod.qualified_name(),
+        ipam_claim: None,
+        foreign_mac: None,
         node: pod.node().to_owned(),
         interface: entry.interface.clone(),
         networks: vec![entry.name.clone()],
@@ -204,7 +220,7 @@ fn holder_from_status(pod: &Pod, entry: &NetworkStatus, address: IpAddr, definit
 
 impl Holder {
     fn styled(&self, text: &str) -> Span {
-        span(if matches!(self.state, "InUse" | "Sticky" | "Reported") { GOOD } else { WARY }, text)
+        span(if matches!(self.state, "InUse" | "Sticky" | "Persistent" | "Reported") { GOOD } else { WARY }, text)
     }
 
     fn write(&self, page: &mut Page) {
@@ -212,6 +228,7 @@ impl Holder {
         let (sandbox, records) = (wide(self.sandbox.clone()), wide(listed(&self.records, ", ")));
         page.fields([
             ("Address", plain(scoped(self.address, &self.network_name))),
+            ("IPAMClaim", plain(self.ipam_claim.as_deref().unwrap_or_default())),
             ("Pod", plain(&self.pod)),
             ("Node", plain(&self.node)),
             ("Interface", plain(&self.interface)),
@@ -224,6 +241,8 @@ impl Holder {
     }
 
     fn cells(&self) -> Vec<Span> {
+        let claim = self.ipam_claim.as_ref().map(|name| format!("ipamclaim/{name}"));
+        let owner = claim.or(self.foreign_mac.as_ref().map(|mac| format!("host/{mac}")));
         vec![
             plain(self.address),
             cell(&self.pod),
@@ -231,6 +250,7 @@ impl Holder {
             cell(listed(&self.networks, ",")),
             self.styled(self.state),
             cell(self.since.map(age).unwrap_or_default()),
+            cell(owner.unwrap_or_default()),
             cell(&self.interface),
             cell(&self.network_name),
             plain(&self.why),
@@ -244,7 +264,7 @@ impl Report for WhoReport {
             return page.line([plain(format_args!("Nobody holds {}.", self.subject))]);
         }
         if !matches!(self.subject, Subject::Address(_)) {
-            let columns = ["ADDRESS", "POD", "NODE", "NETWORK", "STATE", "AGE"];
+            let columns = ["ADDRESS", "POD", "NODE", "NETWORK", "STATE", "AGE", "OWNER"];
             let wide = ["INTERFACE", "NETWORK-NAME", "HELD-BECAUSE"];
             return page.table(&columns, &wide, self.holders.iter().map(Holder::cells));
         }

@@ -5,6 +5,7 @@ use braid_cni::runtime::{Network, PluginConfig};
 use braid_cni::{Finding, closest, quote};
 use serde_json::Value;
 
+use crate::ipam_claim::ALLOW_KEY;
 use crate::master::{self, SharedLinks};
 use crate::reference::{self, reference_plugin_names};
 use crate::{dhcp, routing, whereabouts};
@@ -39,6 +40,8 @@ pub fn lint_primary_network(network: &Network) -> Vec<Finding> {
         findings.push(Finding::warning("key \"ipam\" is ignored beside \"plugins\"; move it into the first plugin"));
     }
     findings.extend(crate::cluster_routes::lint(network));
+    findings.extend(lint_obstacle_to_claims(network));
+    findings.extend(crate::pod_identity::lint(network));
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };
@@ -87,6 +90,16 @@ pub fn lint_requested_ips(network: &Network, name: &str, ips: &[String]) -> Opti
     Some(Finding::warning(format!(
         "{name} does not reserve requested address {address}, and may give it to another pod; set \
          \"reserve_requested_ips\": true, or list it in \"exclude\""
+    )))
+}
+
+/// Pods that name no IPAMClaim still start.
+fn lint_obstacle_to_claims(network: &Network) -> Option<Finding> {
+    json::get(network.config.as_object()?, ALLOW_KEY).filter(|allowed| **allowed == true)?;
+    let mut configs = whereabouts::Network::all_in(&network.config, &network.name, None).into_iter().flatten();
+    let key = configs.find_map(|config| config.obstacle_to_ipam_claims())?;
+    Some(Finding::warning(format!(
+        "a pod that names an IPAMClaim cannot start with {key}; remove that, or {ALLOW_KEY}"
     )))
 }
 
@@ -149,6 +162,11 @@ mod tests {
             (json!({"type": "macvlan", "vlanId": 5000}), "vlanId 5000 is outside 1 to 4094"),
             (json!({"type": "ipvlan", "vlanId": 4095}), "vlanId 4095 is outside 1 to 4094"),
             (json!({"type": "mcvlan"}), "type \"mcvlan\" is not a known plugin; did you mean \"macvlan\"?"),
+            (
+                json!({"type": "bridge", ALLOW_KEY: true,
+                    "ipam": {"type": "whereabouts", "range": "10.0.0.0/16", "node_slice_size": "/24"}}),
+                "cannot start with ipam.node_slice_size; remove that, or allowPersistentIPs",
+            ),
             (json!({"type": "Bridge"}), "did you mean \"bridge\"?"),
             (json!({"type": "macvlan", "ipma": {}}), "did you mean \"ipam\"?"),
             (json!({"cni_version": "1.0.0", "plugins": [{"type": "sbr"}]}), "did you mean \"cniVersion\"?"),

@@ -52,6 +52,14 @@ impl Addressing {
         Self { subnets, gateways: gateways.into_iter().flatten().collect(), routes: keys.routes }
     }
 
+    /// The first gateway, of the addresses or of a route, that is outside the subnets, and one of those.
+    fn stray_router(&self) -> Option<(IpAddr, IpNet)> {
+        let is_routed =
+            |router: &IpAddr| self.routes.iter().any(|route| route.dst.prefix_len() > 0 && route.dst.contains(router));
+        let of_routes = self.routes.iter().filter_map(|route| route.gw).filter(|router| !is_routed(router));
+        self.gateways.iter().copied().chain(of_routes).find_map(|router| Some((router, self.subnet_without(router)?)))
+    }
+
     /// A subnet of the router's family, if the router is in none of them and the config hardly means that.
     fn subnet_without(&self, router: IpAddr) -> Option<IpNet> {
         let is_link_local = match router {
@@ -80,15 +88,30 @@ pub(crate) fn overlap(one: &IpNet, other: &IpNet) -> bool {
     one.contains(other) || other.contains(one)
 }
 
-/// Finds the first gateway, of the addresses or of a route, that is outside the plugin's subnets.
+/// Finds a gateway that is outside the subnets of the pods that get it.
 pub(crate) fn lint_gateways(plugin: &PluginConfig) -> Option<Finding> {
     let addressing = Addressing::of(plugin);
-    let is_routed = |router: &IpAddr| {
-        addressing.routes.iter().any(|route| route.dst.prefix_len() > 0 && route.dst.contains(router))
-    };
-    let of_routes = addressing.routes.iter().filter_map(|route| route.gw).filter(|router| !is_routed(router));
-    let mut routers = addressing.gateways.iter().copied().chain(of_routes);
-    let (router, subnet) = routers.find_map(|router| Some((router, addressing.subnet_without(router)?)))?;
+    lint_gateways_anywhere(&addressing).or_else(|| lint_gateways_by_node(plugin, &addressing))
+}
+
+/// Whereabouts gives every node the same gateways, whichever of its ranges apply there.
+fn lint_gateways_by_node(plugin: &PluginConfig, addressing: &Addressing) -> Option<Finding> {
+    let ranges = whereabouts::Network::all_in(&plugin.config.clone().into(), "lint", None).pop()?.ok()?.ranges;
+    ranges.iter().filter(|range| !range.node_selector().is_empty()).find_map(|range| {
+        let beside =
+            ranges.iter().filter(|other| other.applies_to(|key| range.node_selector().get(key).map(String::as_str)));
+        let (gateways, routes) = (addressing.gateways.clone(), addressing.routes.clone());
+        let there = Addressing { subnets: beside.map(whereabouts::Range::subnet).collect(), gateways, routes };
+        let (router, subnet) = there.stray_router()?;
+        Some(Finding::warning(format!(
+            "gateway {router} is outside subnet {subnet}, and applies on every node; remove it, or give that range a \
+             network of its own"
+        )))
+    })
+}
+
+fn lint_gateways_anywhere(addressing: &Addressing) -> Option<Finding> {
+    let (router, subnet) = addressing.stray_router()?;
     Some(Finding::warning(format!(
         "gateway {router} is outside subnet {subnet}; correct it, or give the subnet the link's whole prefix length"
     )))
@@ -174,7 +197,11 @@ mod tests {
         let routed = |routes| json!({"type": "whereabouts", "range": "10.0.0.0/24", "routes": routes});
         let through = json!({"dst": "10.9.0.0/16", "gw": "10.0.1.1"});
         let two_ranges = json!([{"range": "fd00::/64"}, {"range": "10.0.1.0/24"}]);
+        let racks = json!([{"range": "10.0.0.0/24", "nodeSelector": {"rack": "a"}},
+            {"range": "10.0.1.0/24", "nodeSelector": {"rack": "b"}}]);
         for (ipam, expected) in [
+            (json!({"type": "whereabouts", "ipRanges": racks, "gateway": "10.0.1.1"}), outside),
+            (json!({"type": "whereabouts", "ipRanges": racks}), None),
             (json!({"type": "whereabouts", "range": "10.0.0.0/24", "gateway": "10.0.1.1"}), outside),
             (json!({"type": "whereabouts", "range": "10.0.0.1-10.0.0.9/23", "gateway": "10.0.1.1"}), None),
             (json!({"type": "whereabouts", "ipRanges": two_ranges, "gateway": "10.0.1.1"}), None),

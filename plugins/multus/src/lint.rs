@@ -27,6 +27,11 @@ pub(crate) fn lint_attached(network: &Network, origin: Origin) -> Vec<Finding> {
 }
 
 impl Selection {
+    /// The IPAMClaim, in the pod's namespace, that it names.
+    pub fn ipam_claim(&self) -> Option<&str> {
+        Some(self.request.ipam_claim.as_str()).filter(|name| !name.is_empty())
+    }
+
     /// The MAC that every pod with this selection gets: the one that it asks for, or else one in the network's config.
     pub fn fixed_mac(&self, network: Option<&Network>) -> Option<Mac> {
         let mut plugins = network.into_iter().flat_map(|network| &network.plugins);
@@ -46,6 +51,7 @@ pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> 
         .filter(|(key, _)| !has_other_route(key) && !declared(key))
         .map(|(key, _)| Finding::warning(format!("{key} is ignored: no plugin of {name} has that capability")))
         .chain(unreserved)
+        .chain(crate::ipam_claim::lint(&selection.request, &name, network))
         .collect()
 }
 
