@@ -14,7 +14,10 @@ pub(super) fn host_local_on_two_nodes(lab: &Lab) {
     assert_eq!(address(&older), address(&newer));
     let [duplicate] = lab.wait_for_findings([("duplicate", "10.60.0.2 of network default/local is in use by pods")]);
     duplicate.advises("Change to whereabouts");
-    lab.apply_remedy(&duplicate, &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60.0.0/10.60.0.100-10.60.0.199/"]);
+    lab.apply_remedy(
+        &duplicate,
+        &["s/host-local/whereabouts/", "s/subnet/range/", "s/10.60.0.0/10.60.0.100-10.60.0.199/"],
+    );
     assert_eq!(address(&newer), "10.60.0.100");
     newer.ping("net1", address(&older));
     lab.wait_until_fixed(&[&duplicate]);
@@ -49,6 +52,8 @@ pub(super) fn while_the_daemons_are_away(lab: &Lab) {
     );
     lab.kubectl(&["delete", "pod", "leaky", "swept"]);
     lab.on_node("node1", &format!("mv {plugin}.real {plugin}"));
+    // A node issues no address that its own records have.
+    lab.on_node("node1", "rm $(grep -lE '\"default/(first|exposed-0)\"' /var/lib/cni/whereabouts/records/*)");
     for taken in ["10.70.0.1", "10.71.0.1"] {
         lab.braid(&format!("release --force {taken}")).exits(0).says("warning: if its holder still runs");
     }
