@@ -8,6 +8,7 @@ mod complete;
 mod doctor;
 mod error;
 mod failure;
+mod interface_faults;
 mod lint;
 mod networks;
 mod options;

@@ -61,8 +61,8 @@ pub(crate) enum Command {
     },
     /// Show how full each Whereabouts range is
     Pools,
-    /// Show who holds an address, and why it is still held
-    Who(Address),
+    /// Show who holds an address, or those of a range or a network, and why
+    Who(crate::who::Query),
     /// Show each network that a pod asked for beside what it got, and its last failure
     Pod {
         /// The pod's name

@@ -9,6 +9,7 @@ use braid_cluster::ApiError;
 use braid_cni::Code;
 use braid_host::file::FileError;
 
+use crate::Range;
 use crate::protocol::{Holder, IpamClaimId};
 use crate::store::ownership::SetAside;
 use crate::store::pools::MAX_ENTRIES;
@@ -23,17 +24,21 @@ pub enum Error {
     File(std::sync::Arc<FileError>),
     #[error("the IPPool resource is not installed; install the Whereabouts CRDs")]
     NoCrds,
-    #[error("range {range} is full: all {capacity} of its addresses are held; widen it, or see `kubectl braid pools`")]
-    Full { range: String, capacity: u128 },
-    #[error("range {range} is full: {holder}")]
-    FullOf { range: String, holder: Occupant },
-    #[error("the requested address is taken: {0}")]
+    #[error(
+        "range {range} is full: all {} of its addresses are held; widen it, or see `kubectl braid who {}`",
+        range.capacity(),
+        range.subnet()
+    )]
+    Full { range: Box<Range> },
+    #[error("range {range} is full: {holder}; widen it, or see `kubectl braid who {}`", range.subnet())]
+    FullOf { range: Box<Range>, holder: Occupant },
+    #[error("the requested address is taken: {0}; `kubectl braid who {address}` says why", address = .0.address)]
     Requested(Occupant),
     #[error(
         "requested address {address} is not in node {node}'s slice {slice}; ask for one that is, or use its own node"
     )]
     OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
-    #[error("the address that by_ordinal gives replica {ordinal} is taken: {holder}")]
+    #[error("the address that by_ordinal gives replica {ordinal} is taken: {holder}; `kubectl braid who {}` says why", holder.address)]
     OrdinalTaken { ordinal: u32, holder: Occupant },
     #[error("ipam.by_ordinal needs a StatefulSet's replica, and pod {0} has no ordinal; use another network for it")]
     NoOrdinal(String),
@@ -51,7 +56,7 @@ pub enum Error {
         "hosts on the link answer for {count} addresses in a row, the last {address} at {mac}; exclude theirs from the range"
     )]
     TooManyInUse { count: usize, address: IpAddr, mac: String },
-    #[error("the pod's sticky address is not free yet: {0}")]
+    #[error("the pod's sticky address is not free yet: {0}; `kubectl braid who {address}` says why", address = .0.address)]
     Predecessor(Occupant),
     #[error("IPAMClaim {name} {fault}")]
     IpamClaim { name: String, fault: IpamClaimFault },
@@ -145,14 +150,10 @@ impl fmt::Display for Occupant {
             );
         }
         match (podref.is_empty(), parked, node.is_empty()) {
-            (true, ..) => write!(f, "{address} is held in another pool; see `kubectl braid who`"),
-            (_, true, _) => write!(f, "{address} is kept for pod {podref}; `kubectl braid release` frees it"),
-            (.., true) => write!(f, "{address} is held by pod {podref}; if it is gone, run `kubectl braid release`"),
-            _ => write!(
-                f,
-                "{address} is held by pod {podref} on node {node}; if that node is dead, delete it, \
-                 taint it out-of-service or run `kubectl braid release`"
-            ),
+            (true, ..) => write!(f, "{address} is held in another pool"),
+            (_, true, _) => write!(f, "{address} is kept for pod {podref}"),
+            (.., true) => write!(f, "{address} is held by pod {podref}"),
+            _ => write!(f, "{address} is held by pod {podref} on node {node}"),
         }
     }
 }

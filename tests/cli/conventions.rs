@@ -11,7 +11,7 @@ use crate::output::Output;
 fn it_follows_kubectls_conventions() {
     let api = ApiServer::start();
     api.create_network("default", "slip", &json!({"type": "macvlan", "mastr": "eth1"}));
-    api.create_network("kube-public", "fine", &json!({"type": "macvlan"}));
+    api.create_network("kube-public", "fine", &json!({"type": "macvlan", "master": "eth1"}));
     api.create_pod("default", "web", "node1", &json!({"k8s.v1.cni.cncf.io/networks": "fine"}));
     let folder = tempfile::tempdir().unwrap();
     namespaces_and_formats(&api);

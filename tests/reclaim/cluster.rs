@@ -131,7 +131,7 @@ fn a_stateful_pod_waits_for_its_cut_off_predecessor_until_the_node_is_declared_d
     cluster.cut_node("node2");
     force_delete(&cluster, &pod);
     let event = pod.wait_for_event("192.168.50.77 is held by pod cut/db-0 on node node2");
-    assert_mentions(&event, &["delete it", "out-of-service", "kubectl braid release"]);
+    assert_mentions(&event, &["kubectl braid who 192.168.50."]);
     assert_mentions(&cluster.reconcile("cut-off"), &["keeping 192.168.50.77", "0 released"]);
     assert_eq!(reservations(&cluster, "cut"), first);
     cluster.on_fabric("busybox ping -c1 -W20 192.168.50.77");

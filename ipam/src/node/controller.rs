@@ -66,6 +66,11 @@ impl Controller {
         Ok(self.status.borrow().clone().unwrap_or_default())
     }
 
+    /// By the status that was last seen.
+    pub(super) fn is_alive(&self) -> bool {
+        self.status.borrow().as_ref().is_some_and(ControllerStatus::is_alive)
+    }
+
     /// The mode in which to go on with an address that was claimed in `claimed`.
     pub(super) async fn mode_of_held(&self, claimed: Mode) -> Result<Mode, Error> {
         let is_mirrored = claimed == Mode::Mirrored && self.status().await?.is_mirroring();

@@ -97,6 +97,11 @@ impl Pod {
         &self.pod_ips
     }
 
+    /// The kind and UID of the object that controls it.
+    pub fn controller(&self) -> Option<(&str, &str)> {
+        self.controller.as_ref().map(|owner| (owner.kind.as_str(), owner.uid.as_str()))
+    }
+
     /// The name and UID of the StatefulSet that controls it.
     pub fn stateful_set(&self) -> Option<(&str, &str)> {
         let owner = self.controller.as_ref()?;

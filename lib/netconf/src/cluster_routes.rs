@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn the_key_counts_at_the_top_level_of_a_plugin_or_a_list_whoever_wrote_the_plugin() {
-        for config in [json!({"type": "sriov", KEY: true}), json!({"plugins": [{"type": "macvlan"}], KEY: true})] {
+        for config in [json!({"type": "sriov", KEY: true}), json!({"plugins": [{"type": "bridge"}], KEY: true})] {
             let network = network(config);
             assert_eq!((is_requested(&network), lint_network(&network)), (Ok(true), vec![]));
         }
@@ -60,7 +60,7 @@ mod tests {
     #[test]
     fn each_mistake_with_the_key_draws_one_finding_that_names_it() {
         for (config, severity, expected) in [
-            (json!({"type": "macvlan", KEY: "yes"}), Severity::Error, KEY),
+            (json!({"type": "bridge", KEY: "yes"}), Severity::Error, KEY),
             (json!({"type": "sriov", "keepClusterRoute": true}), Severity::Warning, "mean \"keepClusterRoutes\"?"),
             (json!({"plugins": [{"type": "sriov", KEY: true}]}), Severity::Warning, "\"plugins[0].keepClusterRoutes\""),
             (json!({"type": "sriov", "ipam": {KEY: true}}), Severity::Warning, "\"ipam.keepClusterRoutes\" is ignored"),

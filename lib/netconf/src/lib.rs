@@ -10,6 +10,7 @@ pub mod cluster_routes;
 pub mod config;
 pub mod dhcp;
 pub mod dummy;
+mod edit;
 pub mod firewall;
 #[cfg(test)]
 mod fuzz;
@@ -26,6 +27,7 @@ pub mod pod_identity;
 pub mod portmap;
 pub mod ptp;
 mod reference;
+mod routing;
 pub mod sbr;
 pub mod static_ipam;
 pub mod tap;
@@ -34,8 +36,10 @@ pub mod vlan;
 pub mod vrf;
 pub mod whereabouts;
 
-pub use lint::{lint_network, lint_plugin, lint_requested_ips, lint_runtime_keys};
+pub use edit::lint_edit;
+pub use lint::{lint_network, lint_plugin, lint_primary_network, lint_requested_ips, lint_runtime_keys};
 pub use reference::{issued_addresses, reference_plugin_names};
+pub use routing::{ipam_type, lint_cluster_ranges, subnets};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

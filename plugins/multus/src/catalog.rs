@@ -12,7 +12,7 @@ use crate::limits;
 use crate::settings::{SHIM, Settings, THIN, is_blank};
 
 /// The annotation that ties a NetworkAttachmentDefinition to a device plugin's resource.
-pub(crate) const RESOURCE_NAME: &str = "k8s.v1.cni.cncf.io/resourceName";
+pub const RESOURCE_NAME: &str = "k8s.v1.cni.cncf.io/resourceName";
 
 /// What matters of a NetworkAttachmentDefinition.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

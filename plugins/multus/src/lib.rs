@@ -47,7 +47,7 @@ use std::process::ExitCode;
 
 use braid_host::program;
 
-pub use catalog::parse_definition;
+pub use catalog::{RESOURCE_NAME, parse_definition};
 pub use engine::repair::INTERFACE_BROKEN;
 pub use lint::{lint_definition, lint_selection};
 pub use node_label::READY_LABEL;

@@ -122,7 +122,7 @@ impl<'a> Planner<'a> {
         let delegate = self.build(found, origin, ifname, request, attached)?;
         self.selected.add_bytes_of(&delegate.attachment.capability_args)?;
         let placed = |found: Finding| Finding { message: format!("network {}: {found}", delegate.name), ..found };
-        let of_config = lint::lint_network(&delegate.network).into_iter().map(placed);
+        let of_config = lint::lint_attached(&delegate.network, delegate.origin).into_iter().map(placed);
         let keeps_cluster_routes = braid_netconf::cluster_routes::is_requested(&delegate.network) == Ok(true);
         let of_ranges = keeps_cluster_routes.then(|| ranges::lint(self.catalog.settings)).flatten();
         for finding in of_config.chain(lint::lint_selection(selection, &delegate.network)).chain(of_ranges) {

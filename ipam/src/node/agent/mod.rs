@@ -74,7 +74,7 @@ async fn run(flags: Options) -> Result<(), Fatal> {
     let server = Server::new(Arc::clone(&node), &mut registry);
     node.sweep.register(registry.sub_registry_with_prefix("braid_whereabouts"));
     let measured = Arc::clone(&node);
-    registry.register_collector(Box::new(PoolUsage(move || measured.pools.usage())));
+    registry.register_collector(Box::new(PoolUsage(move || measured.pools.usage(measured.controller.is_alive()))));
     let listener = socket::bind(&node.records.agent_socket()).await?;
     if !flags.metrics_address.is_empty() {
         tokio::spawn(monitor::serve(monitor::listen(&flags.metrics_address).await?, registry, || Ok(())));

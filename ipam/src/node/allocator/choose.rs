@@ -138,8 +138,8 @@ impl Allocation<'_> {
             }
         }
         Err(match named {
-            Some(holder) => Error::FullOf { range: range.to_string(), holder },
-            None => Error::Full { range: range.to_string(), capacity: range.capacity() },
+            Some(holder) => Error::FullOf { range: range.clone().into(), holder },
+            None => Error::Full { range: range.clone().into() },
         })
     }
 
