@@ -11,6 +11,7 @@ mod connection;
 mod doctor;
 mod error;
 mod failure;
+mod interface_faults;
 mod lint;
 mod networks;
 mod options;
