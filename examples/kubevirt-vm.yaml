@@ -12,7 +12,7 @@ spec:
       "type": "bridge",
       "bridge": "br-vms",
       "allowPersistentIPs": true,
-      "ipam": {"type": "whereabouts", "range": "192.168.60.0/24", "range_start": "192.168.60.10"}
+      "ipam": {"type": "whereabouts", "range": "192.168.63.0/24", "range_start": "192.168.63.10"}
     }
 ---
 apiVersion: kubevirt.io/v1

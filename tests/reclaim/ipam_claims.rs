@@ -476,8 +476,8 @@ fn the_examples_network_gives_a_restarted_vm_its_address_on_a_bridge() {
     for name in ["first", "second"] {
         let pod = vm.pod(name, &node, &config);
         pod.call.add();
-        assert_eq!(pod.sandbox.addresses("net1")[0], "192.168.60.10/24");
+        assert_eq!(pod.sandbox.addresses("net1")[0], "192.168.63.10/24");
         pod.call.del();
-        assert_eq!(scene.reserved(), ["192.168.60.10"]);
+        assert_eq!(scene.reserved(), ["192.168.63.10"]);
     }
 }

@@ -1,7 +1,7 @@
 //! `allowPersistentIPs` and `stableMac`: the keys at a network's top level that tie addresses to a workload and not to a
 //! sandbox. Multus reads them, and hands what follows from them down to each plugin.
 
-use braid_cni::runtime::{Network, PluginConfig};
+use braid_cni::runtime::Network;
 use braid_cni::{Call, Error, Finding, Mac, Result, json};
 use serde::Deserialize;
 use serde_json::Value;
@@ -56,11 +56,7 @@ pub fn reads_claims_from_pod(network: &Network) -> bool {
 
 /// Whether one of the network's plugins is known to give a pod its claim's addresses.
 pub fn honours_claims(network: &Network) -> bool {
-    reads_claims_from_pod(network) || network.plugins.iter().any(|plugin| ipam_type(plugin) == Some("whereabouts"))
-}
-
-pub fn ipam_type(plugin: &PluginConfig) -> Option<&str> {
-    json::get(json::get(&plugin.config, "ipam")?.as_object()?, "type")?.as_str()
+    reads_claims_from_pod(network) || network.plugins.iter().any(|plugin| crate::ipam_type(plugin) == "whereabouts")
 }
 
 /// Finds the keys misspelt, of the wrong type, contradicted, or in a place where nothing reads them.

@@ -2,7 +2,7 @@
 
 use braid_cni::Result;
 use braid_netconf::ipam_claim::ClaimReference;
-use braid_netlink::Netlink;
+use braid_netlink::{Neighbour, Netlink};
 
 use super::Engine;
 use crate::delegate::Delegate;
@@ -35,10 +35,11 @@ fn unsilence_links(pod: &Netlink) -> Result<()> {
     for link in pod.links()? {
         if pod.is_silenced(&link)? {
             // Announcing empties the neighbour table, in which `nodeAccess` has entries.
-            let neighbours = pod.permanent_neighbours(&link)?;
+            let neighbours = pod.neighbours(&link)?;
             pod.unsilence(&link)?;
             pod.notify_neighbours(&link)?;
-            neighbours.iter().try_for_each(|(address, mac)| pod.set_neighbour(&link, *address, mac))?;
+            for Neighbour { address, mac, .. } in neighbours.iter().filter(|neighbour| neighbour.permanent) {
+pod.set_neighbour(&link, *address, mac)?;}
         }
     }
     Ok(())
