@@ -15,7 +15,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
 use prometheus_client::registry::Registry;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
 
 /// The port is open to the node's network, so a client can hold only so much, for so long.
@@ -29,6 +29,13 @@ const BACKLOG: u32 = 1024;
 pub struct ListenError {
     address: String,
     source: io::Error,
+}
+
+impl ListenError {
+    /// For a caller that wants the port for something else.
+    pub fn cause(&self) -> &io::Error {
+        &self.source
+    }
 }
 
 /// Opens `host:port`, or with `:port` or `[::]:port` all of the node's addresses of both families.
@@ -60,6 +67,28 @@ pub async fn serve(
     ready: impl Fn() -> Result<(), String> + Send + Sync + 'static,
 ) {
     let shared = Arc::new((registry, ready));
+    accept(listener, MAX_CONNECTIONS, |stream| {
+        let shared = Arc::clone(&shared);
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &shared.0, &shared.1)))
+        });
+        async move {
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(16 << 10)
+                .serve_connection(TokioIo::new(stream), service);
+            // A client that goes away or dawdles is not our fault.
+            let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
+        }
+    })
+    .await;
+}
+
+/// Serves each connection in a task of its own, for ever, and at most `limit` at once.
+pub async fn accept<F>(listener: TcpListener, limit: usize, serve: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let stream = match listener.accept().await {
@@ -71,24 +100,13 @@ pub async fn serve(
         };
         // The oldest gives way. If the newest had to wait, idle clients could fail the kubelet's probe.
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() >= MAX_CONNECTIONS
+        if connections.len() >= limit
             && let Some(oldest) = connections.pop_front()
         {
             oldest.abort();
             let _ = oldest.await; // its socket is then closed, and the others have had a turn
         }
-        let shared = Arc::clone(&shared);
-        let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &shared.0, &shared.1)))
-        });
-        connections.push_back(tokio::spawn(async move {
-            let connection = http1::Builder::new()
-                .keep_alive(false)
-                .max_buf_size(16 << 10)
-                .serve_connection(TokioIo::new(stream), service);
-            // A client that goes away or dawdles is not our fault.
-            let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
-        }));
+        connections.push_back(tokio::spawn(serve(stream)));
     }
 }
 
@@ -136,7 +154,7 @@ mod tests {
             ("/metrics", 200, r#"braid_test_call_duration_seconds_count{verb="ADD",outcome="failure"} 1"#),
             ("/other", 404, "/metrics"),
         ] {
-            let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
+            let mut stream = TcpStream::connect(address).await.unwrap();
             stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: x\r\n\r\n").as_bytes()).await.unwrap();
             let mut reply = String::new();
             stream.read_to_string(&mut reply).await.unwrap();
