@@ -149,6 +149,7 @@ rke2-whereabouts:
       requests: {cpu: 100m, memory: 50Mi}
       limits: {cpu: 100m, memory: 50Mi}
   # Braid. Tells the nodes where free addresses are, and writes the IPPools for them. Without it, ADDs are slower.
+  # It also serves "services" and "admission" below, and for those it runs, from the image above, without Whereabouts.
   controller:
     enabled: true
     # One leads. Each needs a node of its own.
@@ -169,6 +170,25 @@ whereabouts: {}
 # account and roles. See "Nodes that join later" in docs/install.md.
 holdNewNodes: true
 
+# Braid. EndpointSlices, and so DNS names, for Services that name an extra network. See docs/services.md.
+services:
+  enabled: true
+
+# Braid. Lint's findings as warnings from kubectl apply. Needs Kubernetes 1.30. See docs/admission.md.
+admission:
+  enabled: true
+  # "never", "errors" or "warnings": which findings make the webhook refuse an object. "warnings" includes errors.
+  refuse: never
+  # The longest that a controller which does not answer delays an object. The object is then admitted.
+  timeoutSeconds: 2
+
+# Braid. What Kubernetes' own roles "view", "edit" and "admin" gain.
+tenants:
+  # Reading networks and addresses, which kubectl braid needs.
+  viewNetworks: true
+  # Writing networks, for "edit" and "admin". A network's plugins run as root, so that is as good as root on the nodes.
+  editNetworks: false
+
 # Braid. "text" or "json".
 logFormat: text
 
@@ -178,6 +198,8 @@ ports:
   whereabouts: 9632
   dhcp: 9633
   controller: 9634
+  # The webhook, on the controller's nodes. The API server must be able to reach it.
+  admission: 9635
 
 # Braid. Both objects need the Prometheus Operator's CRDs.
 monitoring:

@@ -7,6 +7,7 @@
 pub mod controller;
 mod duplicates;
 mod inventory;
+pub mod lint;
 mod notes;
 mod pass;
 mod program;

@@ -6,7 +6,7 @@ use braid_testkit::{Cluster, NODES, RELEASE, items, text};
 use serde_json::{Value, json};
 
 use crate::project::{self, values};
-use crate::render::{Rendered, everything, render};
+use crate::render::{CONTROLLER, Rendered, everything, render};
 use crate::workload::{self, Pair};
 
 const PRIMARY: &str = "10-bridge.conflist";
@@ -50,7 +50,8 @@ fn the_cluster_tests_leave_out_no_key_and_no_flag() {
     let keys = |map: &Value| map.as_object().unwrap().keys().cloned().collect::<BTreeSet<_>>();
     assert_eq!(keys(&every_key()), keys(&schema["properties"]["config"]["properties"]["cni_conf"]["properties"]));
 
-    let rendered = [every_value(true), every_value(false), json!({"nodeCleanup": true})].map(|values| render(&values));
+    let all_values = [every_value(true), every_value(false), json!({}), json!({"nodeCleanup": true})];
+    let rendered = all_values.map(|values| render(&values));
     let run: Vec<_> = rendered
         .iter()
         .flat_map(Rendered::containers)
@@ -86,10 +87,10 @@ fn assert_no_call_was_forbidden(cluster: &Cluster) {
 }
 
 /// This also goes from thick back to thin. The primary's file is still renamed, so that key has to stay.
-fn assert_multus_works_with_every_switch_off(cluster: &Cluster) {
+fn assert_multus_works_without_whereabouts_and_dhcp(cluster: &Cluster) {
     cluster.install(&json!({"thickPlugin": {"enabled": false}, "config": {"cni_conf": {"renameConfFile": true}}}));
     let workloads = cluster.kubectl(&["get", "daemonsets,deployments,cronjobs", "-n", "kube-system", "-oname"]);
-    assert_eq!(workloads.trim(), format!("daemonset.apps/{RELEASE}"));
+    assert_eq!(workloads.trim(), format!("daemonset.apps/{RELEASE}\ndeployment.apps/{CONTROLLER}"));
     let ipam = json!({"type": "static", "addresses": [{"address": "192.168.50.9/24"}]});
     let network = json!({"cniVersion": "1.0.0", "type": "macvlan", "master": "eth1", "ipam": ipam});
     cluster.create_network("private", "fixed", &network);
@@ -145,7 +146,7 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
     workload::wait_until_held(&cluster, 0);
     assert_no_call_was_forbidden(&cluster);
     crate::monitoring::assert_alerts_use_served_metrics(&cluster);
-    assert_multus_works_with_every_switch_off(&cluster);
+    assert_multus_works_without_whereabouts_and_dhcp(&cluster);
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn networks_outlive_a_takeover_from_each_crd_layout_a_failed_release_and_a_reins
     let cluster = Cluster::start();
     let names = ["network-attachment-definitions", "ippools", "overlappingrangeipreservations", "nodeslicepools"];
     let all = names.map(crd);
-    let no_pods = json!({"manifests": {"daemonSet": false}});
+    let no_pods = json!({"manifests": {"daemonSet": false}, "whereabouts": {"controller": {"enabled": false}}});
     let install_upstream = |release: &str, crds: &[String]| {
         let file = cluster.scratch().join("values.json");
         std::fs::write(&file, json!({"workloads": false, "crds": crds}).to_string()).unwrap();

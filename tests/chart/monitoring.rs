@@ -34,7 +34,7 @@ const BACKGROUND: [(&str, &str); 6] = [
 ];
 
 /// For each alert: a series, its values each minute when all is well, and its values in trouble.
-const CASES: [(&str, &str, &str, &str); 14] = [
+const CASES: [(&str, &str, &str, &str); 15] = [
     ("BraidDaemonDown", r#"up{braid_component="multus"}"#, "1x80 0x3", "0x90"),
     ("BraidCallsFailing", r#"braid_dhcp_call_duration_seconds_count{outcome="failure"}"#, "0x75 1x15", "0+1x90"),
     ("BraidPodMissingNetworks", "braid_multus_bypassed_pods", "0x90", "1x90"),
@@ -49,6 +49,7 @@ const CASES: [(&str, &str, &str, &str); 14] = [
     ("BraidControllerNoLeader", r#"braid_controller_leader{pod="a"}"#, "1x75 stale _x5 1x10", "1x60 stale"),
     ("BraidControllerNotMirroring", r#"braid_controller_mirroring{pod="a"}"#, "0x10 1x40 0x40", "0x90"),
     ("BraidPoolTooLarge", r#"braid_controller_pool_too_large{pool="a"}"#, "0x90", "1x90"),
+    ("BraidAdmissionNotRegistered", "braid_controller_admission_registered", "1x75 0x15", "0x90"),
 ];
 
 #[test]
@@ -83,11 +84,11 @@ fn each_alert_fires_in_trouble_and_only_then() {
 }
 
 #[test]
-fn a_release_without_the_controller_has_none_of_its_alerts() {
-    for off in [json!({"enabled": false}), json!({"controller": {"enabled": false}})] {
-        let rules = rules_with(&json!({"whereabouts": off}));
-        assert!(alert_names(&rules).contains(&"BraidDaemonDown") && !rules.to_string().contains("braid_controller"));
-    }
+fn a_release_without_the_controller_or_one_of_its_jobs_has_no_alert_about_it() {
+    let rules = rules_with(&json!({"whereabouts": {"controller": {"enabled": false}}}));
+    assert!(alert_names(&rules).contains(&"BraidDaemonDown") && !rules.to_string().contains("braid_controller"));
+    let only_services = rules_with(&json!({"whereabouts": {"enabled": false}, "admission": {"enabled": false}}));
+    assert_eq!(alert_names(&only_services), [alert_names(&rules), vec!["BraidControllerNoLeader"]].concat());
 }
 
 /// Scrapes as the PodMonitor would: at the port named `metrics` of each pod with Braid's label.

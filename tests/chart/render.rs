@@ -91,7 +91,14 @@ fn each_switch_adds_and_removes_its_own_objects() {
         ("whereabouts.enabled", "CronJob", "rke2-multus-rke2-whereabouts-reconciler"),
         ("whereabouts.serviceAccount.create", "ServiceAccount", WHEREABOUTS),
         ("whereabouts.nodeSliceController.enabled", "Deployment", "rke2-multus-rke2-whereabouts-controller"),
-        ("whereabouts.enabled", "Deployment", CONTROLLER),
+        ("services.enabled", "ClusterRoleBinding", "braid-services"),
+        ("admission.enabled", "ClusterRoleBinding", "braid-admission"),
+        ("admission.enabled", "ValidatingWebhookConfiguration", "braid"),
+        ("whereabouts.controller.enabled", "ValidatingWebhookConfiguration", "braid"),
+        ("whereabouts.serviceAccount.create", "ClusterRoleBinding", "braid-services"),
+        ("whereabouts.serviceAccount.create", "ClusterRoleBinding", "braid-admission"),
+        ("tenants.viewNetworks", "ClusterRole", "braid-view"),
+        ("whereabouts.enabled", "RoleBinding", CONTROLLER),
         ("whereabouts.controller.enabled", "Deployment", CONTROLLER),
         ("whereabouts.controller.enabled", "RoleBinding", CONTROLLER),
         ("monitoring.podMonitor", "PodMonitor", "rke2-multus"),
@@ -120,10 +127,10 @@ fn each_workloads_selector_matches_only_its_own_pods() {
 }
 
 #[test]
-fn by_default_multus_is_thick_and_alone() {
+fn by_default_multus_is_thick_and_has_only_the_controller_beside_it() {
     let rendered = render(&json!({}));
     let names: Vec<_> = rendered.containers().map(|container| text(&container["name"])).collect();
-    assert_eq!(names, ["cni-plugins", "install-multus-binary", "kube-multus"]);
+    assert_eq!(names, ["cni-plugins", "install-multus-binary", "kube-multus", "braid-controller"]);
     assert!(render(&json!({"whereabouts": {"enabled": true}})).find("DaemonSet", WHEREABOUTS).is_some());
 }
 
@@ -224,6 +231,7 @@ fn wrong_values_are_refused_by_name() {
         (json!({"config": {"cni_conf": {"binDir": "opt/cni"}}}), "binDir"),
         (json!({"whereabouts": {"storage": "pools"}}), "storage"),
         (json!({"whereabouts": {"controller": {"replicas": "two"}}}), "replicas"),
+        (json!({"admission": {"refuse": true}}), "refuse"),
         (json!({"ports": {"controller": 0}}), "controller"),
         (json!({"rke2-whereabouts": {"reconciler": {"unreachableNodeTimeout": "soon"}}}), "unreachableNodeTimeout"),
         (json!({"tolerations": {"operator": "Exists"}}), "tolerations"),
@@ -350,14 +358,22 @@ fn the_reconciler_is_a_small_job_every_five_minutes_that_keeps_off_dead_nodes() 
 #[test]
 fn the_controller_follows_its_values_and_is_told_only_of_an_explicit_upstream_or_slice_controller() {
     let usual = render(&json!({"whereabouts": {"enabled": true}}));
-    let args = json!(["--metrics-address=:9634", "--log-level=info", "--log-format=text"]);
+    let args = json!([
+        "--metrics-address=:9634",
+        "--log-level=info",
+        "--log-format=text",
+        "--services",
+        "--admission-address=:9635",
+        "--admission-refuse=never"
+    ]);
     assert_eq!(usual.container("braid-controller")["args"], args);
     let storage = json!({"name": "WHEREABOUTS_STORAGE", "value": "auto"});
     assert!(items(&usual.container("rke2-whereabouts")["env"]).any(|variable| *variable == storage));
 
     let controller = json!({"replicas": 2, "logLevel": "debug", "resources": {"limits": {"memory": "1Gi"}}});
     let changed = render(&everything(&json!({
-        "ports": {"controller": 9000}, "logFormat": "json", "whereabouts": {"upstreamNodes": true, "controller": controller},
+        "services": {"enabled": false}, "admission": {"refuse": "errors"},
+        "ports": {"controller": 9000, "admission": 9001}, "logFormat": "json", "whereabouts": {"upstreamNodes": true, "controller": controller},
     })));
     let container = changed.container("braid-controller");
     let args = [
@@ -366,6 +382,8 @@ fn the_controller_follows_its_values_and_is_told_only_of_an_explicit_upstream_or
         "--log-format=json",
         "--upstream-nodes",
         "--node-slices=false",
+        "--admission-address=:9001",
+        "--admission-refuse=errors",
     ];
     assert_eq!(container["args"], json!(args));
     assert_eq!(container["ports"], json!([{"name": "metrics", "containerPort": 9000}]));
@@ -386,6 +404,40 @@ fn the_controller_is_placed_like_the_reconciler_and_writes_only_in_its_own_names
     for rule in items(&rendered.find("ClusterRole", CONTROLLER).unwrap()["rules"]) {
         assert!(items(&rule["verbs"]).all(|verb| ["get", "list", "watch"].contains(&text(verb))), "{rule}");
     }
+}
+
+#[test]
+fn without_whereabouts_the_controller_goes_where_multus_goes_whatever_whereabouts_values_say() {
+    let unused = json!({"namespaceOverride": "pools", "nodeSelector": {"no": "node"}, "serviceAccount": {"create": false},
+        "image": {"repository": "rancher/hardened-whereabouts", "tag": "v0.9.2-build20260819"}});
+    let own = json!({"key": "dedicated", "operator": "Exists"});
+    let rendered =
+        render(&json!({"rke2-whereabouts": unused, "labels": {"nodeSelector": {"a": "b"}}, "tolerations": [own]}));
+    let deployment = rendered.find("Deployment", CONTROLLER).unwrap();
+    let pod = &deployment["spec"]["template"]["spec"];
+    assert_eq!([&deployment["metadata"]["namespace"], &pod["serviceAccountName"]], ["kube-system", CONTROLLER]);
+    assert_eq!(pod["nodeSelector"], json!({"a": "b", "kubernetes.io/os": "linux"}));
+    assert_eq!(pod["tolerations"][0], own);
+    assert_eq!(pod["containers"][0]["image"], format!("localhost/braid/whereabouts:{VERSION}"));
+    assert!(rendered.find("ServiceAccount", CONTROLLER).is_some() && rendered.find("Role", CONTROLLER).is_none());
+
+    let neither = json!({"services": {"enabled": false}, "admission": {"enabled": false}});
+    for values in [neither, json!({"manifests": {"clusterRole": false}}), json!({"nodeCleanup": true})] {
+        let is_its = |object: &Value| object["metadata"]["labels"]["app.kubernetes.io/component"] == "controller";
+        assert!(!render(&values).0.iter().any(is_its), "{values}");
+    }
+}
+
+#[test]
+fn every_webhook_fails_open_soon_and_there_is_none_where_its_conditions_would_be_dropped() {
+    let rendered = render(&json!({"admission": {"refuse": "warnings"}}));
+    let webhooks = &rendered.find("ValidatingWebhookConfiguration", "braid").unwrap()["webhooks"];
+    let policies = items(webhooks).map(|webhook| json!([webhook["failurePolicy"], webhook["timeoutSeconds"]]));
+    assert_eq!(Vec::from_iter(policies), vec![json!(["Ignore", 2]); 5]);
+    let old = try_render(&json!({}), "--kube-version=1.27.9+rke2r1").unwrap();
+    assert!(
+        old.find("ValidatingWebhookConfiguration", "braid").is_none() && old.find("Deployment", CONTROLLER).is_some()
+    );
 }
 
 #[test]

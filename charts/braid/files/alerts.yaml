@@ -90,8 +90,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: No braid-controller is leading, so pods get their addresses more slowly.
+          summary: No braid-controller is leading, so Services on extra networks go stale, and pods get their addresses more slowly.
           description: Check that its pod is scheduled, and read its log.
+  - name: braid-mirror
+    rules:
       - alert: BraidControllerNotMirroring
         expr: max(braid_controller_leader == 1 unless braid_controller_mirroring == 1)
         for: 1h
@@ -106,3 +108,12 @@ groups:
         annotations:
           summary: "Pool {{ $labels.pool }} has more addresses in use than its IPPool can list."
           description: Pods are not affected, but a rollback to upstream's Whereabouts is not possible.
+  - name: braid-admission
+    rules:
+      - alert: BraidAdmissionNotRegistered
+        expr: braid_controller_admission_registered == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The API server cannot use the webhook on {{ $labels.node }}, so mistakes in networks pass without a warning."
+          description: The controller's log has the cause.

@@ -7,12 +7,17 @@ app.kubernetes.io/component: {{ index . 1 }}
 app.kubernetes.io/version: {{ (index . 0).Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* NAME:TAG. Not empty if it is one of upstream's. */}}
+{{- define "braid.isUpstreamImage" -}}
+{{- if regexMatch "(^|/)hardened-[^/]*$|k8snetworkplumbingwg/|-build[0-9]{8}" . }}true{{ end }}
+{{- end }}
+
 {{/* (list ROOT PATH_OF_THE_VALUE IMAGE) */}}
 {{- define "braid.image" -}}
 {{- $root := index . 0 }}
 {{- $image := index . 2 }}
 {{- $name := printf "%s:%s" $image.repository (toString ($image.tag | default $root.Chart.AppVersion)) }}
-{{- if regexMatch "(^|/)hardened-[^/]*$|k8snetworkplumbingwg/|-build[0-9]{8}" $name }}
+{{- if include "braid.isUpstreamImage" $name }}
 {{- fail (printf "%s names upstream's image %s, which cannot run this chart's commands: remove that value" (index . 1) $name) }}
 {{- end }}
 {{- with $root.Values.imageRegistry | default $root.Values.global.systemDefaultRegistry }}

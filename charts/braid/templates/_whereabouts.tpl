@@ -17,12 +17,6 @@ derives from them: name, fullname, namespace and account.
 {{- toJson $w }}
 {{- end }}
 
-{{/* ROOT. Not empty if the release has braid-controller. */}}
-{{- define "whereabouts.runsController" -}}
-{{- $w := include "whereabouts.values" . | fromJson }}
-{{- if and $w.enabled $w.controller.enabled (not .Values.nodeCleanup) }}true{{ end }}
-{{- end }}
-
 {{/* (list ROOT NAME). Upstream's, because a selector cannot change in an upgrade. */}}
 {{- define "whereabouts.selector" -}}
 app: {{ index . 1 | quote }}
@@ -91,6 +85,7 @@ which is when they are needed most, so the wildcard ones give way to the taints 
   "node-role.kubernetes.io/control-plane"
   "node-role.kubernetes.io/etcd"
   "node.cilium.io/agent-not-ready"
+  "node.cloudprovider.kubernetes.io/uninitialized"
   "node.kubernetes.io/network-unavailable"
   "node.kubernetes.io/not-ready"
 }}

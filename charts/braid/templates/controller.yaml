@@ -1,5 +1,5 @@
-{{- $w := include "whereabouts.values" . | fromJson }}
-{{- if include "whereabouts.runsController" . }}
+{{- $w := include "controller.values" . | fromJson }}
+{{- if $w.runs }}
 {{- $labels := include "braid.labels" (list . "controller") }}
 apiVersion: apps/v1
 kind: Deployment
@@ -11,9 +11,7 @@ metadata:
 spec:
   replicas: {{ int $w.controller.replicas }}
   selector:
-    matchLabels:
-      app.kubernetes.io/instance: {{ .Release.Name | quote }}
-      app.kubernetes.io/component: controller
+    matchLabels: {{- include "controller.selector" . | nindent 6 }}
   {{- /*
   A new pod cannot start where an old one has the port, so with no node to spare the old ones must go first.
   Recreate would do that too, but would wait for ever for a pod on a dead node.
@@ -31,7 +29,7 @@ spec:
       {{- end }}
     spec:
       {{- include "whereabouts.controllerPlacement" $w | nindent 6 }}
-      serviceAccountName: {{ include "whereabouts.account" (list $w "-braid-controller") | quote }}
+      serviceAccountName: {{ $w.account | quote }}
       priorityClassName: system-cluster-critical
       {{- /* It takes up to 30 seconds to bring the IPPools up to date before it exits. */}}
       terminationGracePeriodSeconds: 40
@@ -49,6 +47,17 @@ spec:
             {{- end }}
             {{- if $w.nodeSliceController.enabled }}
             - --node-slices=false
+            {{- end }}
+            {{- if not $w.enabled }}
+            - --whereabouts=false
+            {{- end }}
+            {{- if $w.services }}
+            - --services
+            {{- end }}
+            {{- /* Its port is not declared, which would keep the pod off a node where another has that port. */}}
+            {{- if $w.admission }}
+            - --admission-address=:{{ int .Values.ports.admission }}
+            - --admission-refuse={{ .Values.admission.refuse | default "never" }}
             {{- end }}
           env: {{- include "whereabouts.env" (list . $w) | nindent 12 }}
           securityContext: {{- include "braid.unprivilegedContext" . | nindent 12 }}

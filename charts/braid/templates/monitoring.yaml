@@ -1,4 +1,5 @@
 {{- $labels := merge (include "braid.labels" (list . "monitoring") | fromYaml) (.Values.monitoring.labels | default dict) }}
+{{- $c := include "controller.values" . | fromJson }}
 {{- if .Values.monitoring.podMonitor }}
 {{- $w := include "whereabouts.values" . | fromJson }}
 apiVersion: monitoring.coreos.com/v1
@@ -30,8 +31,8 @@ metadata:
 spec:
   groups:
     {{- range (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
-    {{- /* Without the controller, the alert that it has no leader would never end. */}}
-    {{- if or (ne .name "braid-controller") (include "whereabouts.runsController" $) }}
+    {{- /* An alert that the controller does not do what it was never asked to would never end. */}}
+    {{- if dig .name true (dict "braid-controller" $c.runs "braid-mirror" $c.mirrors "braid-admission" $c.admission) }}
     {{- list . | toYaml | nindent 4 }}
     {{- end }}
     {{- end }}

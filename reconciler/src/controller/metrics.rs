@@ -8,6 +8,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
@@ -20,17 +21,39 @@ pub(super) struct Counters {
     pub(super) hint_writes: Counter,
     pub(super) pool_writes: Counter,
     pub(super) failures: Counter,
+    pub(super) services: ServiceGauges,
+    pub(super) endpoint_slice_writes: Counter,
+    pub(super) admission_registered: Gauge,
+    pub(super) admission_reviews: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+#[derive(Default)]
+pub(super) struct ServiceGauges {
+    pub(super) count: Gauge,
+    pub(super) with_warnings: Gauge,
+    pub(super) endpoints: Gauge,
 }
 
 pub(super) fn registry(controller: &Arc<Controller>) -> Registry {
     let mut registry = braid_service::metrics::registry("braid-controller");
-    let Counters { leader, mirroring, hint_writes, pool_writes, failures } = &controller.metrics;
+    let Counters { leader, mirroring, hint_writes, pool_writes, failures, services, .. } = &controller.metrics;
     let own = registry.sub_registry_with_prefix("braid_controller");
     own.register("leader", "Whether this replica leads", leader.clone());
     own.register("mirroring", "Whether it promises nodes to mirror the IPPools", mirroring.clone());
     own.register("hint_writes", "Hints that it has published", hint_writes.clone());
     own.register("pool_writes", "Writes to an IPPool", pool_writes.clone());
     own.register("failures", "Times that one of its loops began to fail", failures.clone());
+    own.register("services", "Services that name an extra network", services.count.clone());
+    own.register("services_with_warnings", "Those that have a Warning event in force", services.with_warnings.clone());
+    own.register("service_endpoints", "Endpoints in their EndpointSlices", services.endpoints.clone());
+    let Counters { endpoint_slice_writes, admission_registered, admission_reviews, .. } = &controller.metrics;
+    own.register("endpoint_slice_writes", "Writes to an EndpointSlice", endpoint_slice_writes.clone());
+    let help = "Whether the API server has this replica's certificate";
+    own.register("admission_registered", help, admission_registered.clone());
+    for outcome in ["clean", "warned", "refused"] {
+        drop(admission_reviews.get_or_create(&[("outcome", outcome)]));
+    }
+    own.register("admission_reviews", "Objects that the webhook has checked", admission_reviews.clone());
     registry.register_collector(Box::new(Pools(Arc::clone(controller))));
     let controller = Arc::clone(controller);
     registry.register_collector(Box::new(PoolUsage(move || usage(&controller))));

@@ -1,4 +1,4 @@
-//! `braid-controller`: the one watcher of reservations.
+//! `braid-controller`: the one watcher of reservations, and the home of Services and admission.
 //!
 //! It observes, and decides nothing about who has an address. Nodes are quicker for what it publishes, and just as safe
 //! without it.
@@ -10,14 +10,20 @@
 //! | [`hints`] | Publishes where each pool's free addresses are |
 //! | [`mirror`] | Copies reservations to the IPPools |
 //! | [`slices`](crate::slices) | Runs while any network has `node_slice_size` |
+//! | [`services`] | Writes the EndpointSlices of Services on extra networks |
+//! | [`admission`] | Serves the webhook. It and the watch of [`networks`] run on every replica |
 
+mod admission;
 mod election;
 mod hints;
 mod metrics;
 mod mirror;
+mod networks;
 mod reservations;
+mod services;
 mod state;
 mod upstream;
+mod view;
 mod watches;
 
 use std::path::PathBuf;
@@ -32,6 +38,7 @@ use clap::Parser;
 use tokio::sync::Notify;
 
 use self::election::Election;
+use self::networks::Networks;
 use self::state::State;
 
 /// How long nodes get to see that the promise is withdrawn, and to finish the calls that counted on it.
@@ -39,7 +46,8 @@ const LAST_CALLS: Duration = Duration::from_secs(1);
 /// Inside the 30 seconds that the kubelet allows by default.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Publishes where free addresses lie, and mirrors reservations to the IPPools. WHEREABOUTS_NAMESPACE says where they are.
+/// Publishes where free addresses lie, mirrors reservations to the IPPools, and serves Services and admission.
+/// WHEREABOUTS_NAMESPACE is the namespace of the pools, its Lease and its webhook's Service.
 #[derive(Parser)]
 #[command(name = "braid-controller")]
 struct Options {
@@ -55,6 +63,14 @@ struct Options {
     /// Assign node slices. Turn it off where node-slice-controller runs
     #[arg(long, value_name = "BOOL", default_value = "true", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
     node_slices: bool,
+    /// Publish hints, mirror the IPPools and assign slices. Turn it off where Whereabouts is not installed
+    #[arg(long, value_name = "BOOL", default_value = "true", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
+    whereabouts: bool,
+    /// Write EndpointSlices for the Services that name an extra network
+    #[arg(long)]
+    services: bool,
+    #[command(flatten)]
+    admission: admission::Flags,
     #[command(flatten)]
     log: log::Flags,
 }
@@ -68,6 +84,7 @@ struct Controller {
     mirror_due: Notify,
     /// The promise may have to be made or withdrawn.
     status_changed: Notify,
+    networks: Networks,
     metrics: metrics::Counters,
 }
 
@@ -80,21 +97,35 @@ pub fn main() -> Result<(), Fatal> {
 }
 
 async fn run(options: Options, namespace: String) -> Result<(), Fatal> {
-    let mut terminated = std::pin::pin!(braid_service::termination()?);
-    let store = Store::new(braid_cluster::connect(Credentials::from_flag(options.kubeconfig)).await?, &namespace);
-    let (state, hints_due, mirror_due, status_changed, metrics) = Default::default();
+    let terminated = braid_service::termination()?;
+    let store =
+        Store::new(braid_cluster::connect(Credentials::from_flag(options.kubeconfig.clone())).await?, &namespace);
+    let (state, hints_due, mirror_due, status_changed, networks, metrics) = Default::default();
     let upstream_nodes = options.upstream_nodes;
     let controller =
-        Arc::new(Controller { store, upstream_nodes, state, hints_due, mirror_due, status_changed, metrics });
+        Arc::new(Controller { store, upstream_nodes, state, hints_due, mirror_due, status_changed, networks, metrics });
     if !options.metrics_address.is_empty() {
         let listener = monitor::listen(&options.metrics_address).await?;
         tokio::spawn(monitor::serve(listener, metrics::registry(&controller), || Ok(())));
     }
-    let election = Election::new(&controller);
+    let on_every_replica = async {
+        let networks = controller.networks.watch(controller.store.api.client.clone());
+        tokio::join!(networks, admission::run(&controller, &options.admission, &namespace))
+    };
+    tokio::select! {
+        () = lead_when_elected(&controller, &options, terminated) => {}
+        _ = on_every_replica => {}
+    }
+    Ok(())
+}
+
+/// Ends once it has handed over after `terminated`.
+async fn lead_when_elected(controller: &Controller, options: &Options, terminated: impl Future<Output = ()>) {
+    let (election, mut terminated) = (Election::new(controller), std::pin::pin!(terminated));
     loop {
         tokio::select! {
             () = election.win() => {}
-            () = &mut terminated => return Ok(()),
+            () = &mut terminated => return,
         }
         let slices = async {
             if options.node_slices {
@@ -104,13 +135,15 @@ async fn run(options: Options, namespace: String) -> Result<(), Fatal> {
         let term = async {
             tokio::select! {
                 () = election.keep() => return false,
-                _ = async { tokio::join!(controller.keep_mirror(), slices) } => {}
+                _ = async { tokio::join!(controller.keep_mirror(), slices) }, if options.whereabouts => {}
                 () = &mut terminated => {}
             }
             let stop = async {
-                election.withdraw_promise().await;
-                tokio::time::sleep(LAST_CALLS).await;
-                controller.flush_mirror().await;
+                if options.whereabouts {
+                    election.withdraw_promise().await;
+                    tokio::time::sleep(LAST_CALLS).await;
+                    controller.flush_mirror().await;
+                }
                 election.resign().await;
             };
             if tokio::time::timeout(FLUSH_TIMEOUT, stop).await.is_err() {
@@ -120,8 +153,9 @@ async fn run(options: Options, namespace: String) -> Result<(), Fatal> {
         };
         tokio::select! {
             biased;
-            is_terminated = term => if is_terminated { return Ok(()) },
-            _ = async { tokio::join!(controller.watch(), controller.keep_hints()) } => {}
+            is_terminated = term => if is_terminated { return },
+            _ = async { tokio::join!(controller.watch(), controller.keep_hints()) }, if options.whereabouts => {}
+            () = services::run(controller), if options.services => {}
         }
         *controller.state() = State::default();
     }

@@ -22,11 +22,12 @@ const ETCD_DATA: &str = "/run/etcd";
 const WRITES_PER_TRANSACTION: usize = 128;
 
 /// The user `client` stands for the program under test, and `controller` for braid-controller beside it. Each of their
-/// requests is logged.
+/// requests is logged, as are those of the service accounts in the namespace `braid`.
 const TOKENS: &str = "admin-token,admin,admin,system:masters\nclient-token,client,client,system:masters\n\
                       controller-token,controller,controller,system:masters\n";
 const AUDIT_POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [ResponseStarted, ResponseComplete]\n\
-                            rules: [{level: Metadata, users: [client, controller]}]\n";
+                            rules: [{level: Metadata, users: [client, controller]}, \
+                            {level: Metadata, userGroups: ['system:serviceaccounts:braid']}]\n";
 
 /// The servers. Use [`Host::sibling`] of [`ApiServer::host`] for nodes that reach them.
 pub struct ApiServer {
@@ -179,7 +180,8 @@ impl ApiServer {
         events
     }
 
-    fn requests_of(&self, user: &str) -> Vec<String> {
+    /// Every request made so far by a user whose requests are logged, as `verb resource`.
+    pub fn requests_of(&self, user: &str) -> Vec<String> {
         let log = std::fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
         let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         let events = events.filter(|event| event["user"]["username"] == user);
