@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds Braid, installs it on a local two-node cluster, and shows pods talking over an extra network.
+# Builds Braid, installs it on a local two-node cluster, and shows pods talking over an extra network, by name.
 # KEEP=1 leaves the cluster up. EXECUTABLES names a folder of executables that are already built.
 # CONTAINERD=1.7 runs that containerd in place of 2.x. CGROUP2_GUEST=session runs the cluster in a guest with cgroup v2.
 set -euo pipefail
@@ -65,6 +65,7 @@ show_pool() {
 
 step "Starting a two-node cluster"
 lab up
+lab start-dns
 kubectl get nodes -o custom-columns=NODE:.metadata.name,KUBELET:.status.nodeInfo.kubeletVersion,RUNTIME:.status.nodeInfo.containerRuntimeVersion
 
 step "Building the images and loading them on both nodes"
@@ -74,7 +75,7 @@ step "helm install"
 lab helm install braid "$ROOT/charts/braid" --namespace kube-system --set whereabouts.enabled=true --wait --timeout 5m >/dev/null
 kubectl get pods -n kube-system -o wide
 
-step "Creating a macvlan network with Whereabouts, and a pod on each node"
+step "Creating a macvlan network with Whereabouts, a Service on it, and a pod on each node"
 kubectl apply -f "$ROOT/scripts/demo.yaml"
 kubectl wait --for=condition=Ready --timeout=3m pod/left pod/right
 for pod in left right; do
@@ -87,6 +88,19 @@ show_pool
 step "Pinging across the nodes over net1"
 kubectl exec left -- ping -c 2 -w 20 -I net1 "$(address_of right)"
 kubectl exec right -- ping -c 2 -w 20 -I net1 "$(address_of left)"
+
+step "Reaching a pod by its name on the extra network"
+kubectl get endpointslices -l kubernetes.io/service-name=storage
+deadline=$((SECONDS + 60))
+until kubectl exec left -- nslookup -type=a right.storage.default.svc.cluster.local &>/dev/null; do
+    ((SECONDS < deadline)) || die "right.storage has no address in DNS"
+    sleep 1
+done
+kubectl exec left -- ping -c 2 -w 20 right.storage
+
+step "Applying a network with a typo (a dry run)"
+sed '/^---/,$d; s/name: storage/name: typo/; s/"range_start"/"range_strat"/' "$ROOT/scripts/demo.yaml" |
+    kubectl apply --dry-run=server -f - 2>&1
 
 step "Deleting the pods"
 kubectl delete --timeout=3m pod/left pod/right

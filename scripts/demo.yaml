@@ -12,9 +12,20 @@ spec:
     }
 ---
 apiVersion: v1
+kind: Service
+metadata:
+  name: storage
+  annotations:
+    k8s.v1.cni.cncf.io/service-network: storage
+    services.braid/selector: app=demo
+spec:
+  clusterIP: None
+---
+apiVersion: v1
 kind: Pod
 metadata:
   name: left
+  labels: {app: demo}
   annotations:
     k8s.v1.cni.cncf.io/networks: storage
 spec:
@@ -26,6 +37,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: right
+  labels: {app: demo}
   annotations:
     k8s.v1.cni.cncf.io/networks: storage
 spec:

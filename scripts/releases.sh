@@ -20,7 +20,7 @@ download_checked() { # URL CHECKSUM_URL FILE
 }
 
 install_release() ( # RELEASE TOOL
-    local tool=$2 arch url sums members=() into=$CACHE/bin
+    local tool=$2 arch url sums members=() depth=1 into=$CACHE/bin
     arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
     case $1 in
     kubernetes)
@@ -47,6 +47,10 @@ install_release() ( # RELEASE TOOL
         url=https://github.com/containernetworking/plugins/releases/download/v1.3.0/cni-plugins-linux-$arch-v1.3.0.tgz
         sums=$url.sha256 members=('./*') into=$CACHE/cni
         ;;
+    coredns)
+        url=https://github.com/coredns/coredns/releases/download/v1.12.1/coredns_1.12.1_linux_$arch.tgz
+        sums=$url.sha256 members=(coredns) depth=0
+        ;;
     promtool)
         url=https://github.com/prometheus/prometheus/releases/download/v2.53.4/prometheus-2.53.4.linux-$arch.tar.gz
         sums=${url%/*}/sha256sums.txt members=('*/promtool')
@@ -57,7 +61,7 @@ install_release() ( # RELEASE TOOL
     say "downloading $url"
     download_checked "$url" "$sums" "$work/download" && mkdir "$work/files" || exit 1
     if ((${#members[@]})); then
-        tar -C "$work/files" -xzf "$work/download" --no-same-owner --strip-components 1 --wildcards "${members[@]}" || exit 1
+        tar -C "$work/files" -xzf "$work/download" --no-same-owner --strip-components "$depth" --wildcards "${members[@]}" || exit 1
     else
         install "$work/download" "$work/files/$tool" || exit 1
     fi

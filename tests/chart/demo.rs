@@ -3,7 +3,7 @@
 use crate::project::try_shell;
 
 #[test]
-fn the_demo_pings_across_the_nodes_empties_the_pool_and_leaves_nothing() {
+fn the_demo_pings_across_the_nodes_by_address_and_by_name_empties_the_pool_and_leaves_nothing() {
     let temporary = tempfile::tempdir().unwrap();
     let (dir, executables) = (temporary.path().display(), braid_testkit::built());
     let output = try_shell(&format!("TMPDIR={dir} make demo KEEP=0 EXECUTABLES={}", executables.display()), "")
@@ -15,6 +15,8 @@ fn the_demo_pings_across_the_nodes_empties_the_pool_and_leaves_nothing() {
         assert!(output.contains(&format!("net1  {address}/24")), "{output}");
         assert!(output.contains(&format!("bytes from {address}:")), "{output}");
     }
+    assert!(output.contains("PING right.storage (192.168.50.1"), "{output}");
+    assert!(output.contains(r#"Warning: network default/typo: key "ipam.range_strat" is ignored"#), "{output}");
     assert!(output.contains("192.168.50.0/24: 0 held"), "{output}");
     // The lab's folder goes last, once its processes and cgroups have.
     assert_eq!(std::fs::read_dir(temporary.path()).unwrap().count(), 0);

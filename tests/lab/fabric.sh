@@ -40,8 +40,9 @@ start_etcd() {
 run_apiserver() { # on the fabric
     local pki=$STATE/pki
     record_pid apiserver /run/hostproc
+    # The fabric has no kube-proxy, so a webhook is called at its endpoints and not at its cluster IP.
     exec kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$API_IP" \
-        --service-cluster-ip-range 10.43.0.0/16 --allow-privileged \
+        --service-cluster-ip-range 10.43.0.0/16 --allow-privileged --enable-aggregator-routing \
         --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction \
         --client-ca-file "$pki/ca.crt" --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" \
         --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \

@@ -18,9 +18,10 @@
 #   lab.sh stop-etcd | start-etcd
 #   lab.sh snapshot-etcd FILE | restore-etcd FILE    a restore also restarts the control plane and the kubelets
 #   lab.sh restart-kubelet NODE
+#   lab.sh start-dns                       CoreDNS, for cluster.local
 #
 # The fabric has its own network, mount and PID namespaces and no uplink. It runs the control
-# plane and is the parent of the nodes. There is no cluster DNS.
+# plane and is the parent of the nodes. There is no cluster DNS until it is started.
 #   br-cluster     10.10.0.1/24      nodeN's eth0 is 10.10.0.1N; pods 10.42.N.0/24; services 10.43.0.0/16
 #   br-secondary   192.168.50.1/24   nodeN's eth1 has no address
 set -euo pipefail
@@ -45,6 +46,8 @@ API_IP=10.10.0.1
 . "$ROOT/tests/lab/images.sh"
 # shellcheck source=tests/lab/fabric.sh
 . "$ROOT/tests/lab/fabric.sh"
+# shellcheck source=tests/lab/dns.sh
+. "$ROOT/tests/lab/dns.sh"
 # shellcheck source=tests/lab/shapes.sh
 . "$ROOT/tests/lab/shapes.sh"
 # shellcheck source=tests/lab/node.sh
@@ -133,11 +136,13 @@ stop-etcd) stop etcd ;;
 snapshot-etcd) on_fabric "$ROOT/tests/lab/etcd-snapshot.sh" save "$1" ;;
 restore-etcd) restore_etcd "$1" ;;
 restart-kubelet) restart_kubelet "$1" ;;
+start-dns) start_dns ;;
 _fabric-init) fabric_init ;;
 _etcd) run_etcd ;;
 _apiserver) run_apiserver ;;
 _controller-manager) run_controller_manager ;;
 _scheduler) run_scheduler ;;
+_dns) run_dns ;;
 _node-wire) node_wire "$1" ;;
 _node-enter) node_enter "$1" ;;
 _node-init) node_init "$1" ;;

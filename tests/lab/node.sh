@@ -14,7 +14,7 @@ make_node_disk() { # NODE; the node's / is this directory plus the host's /usr, 
     echo root:x:0:0::/root:/bin/sh >"$root/etc/passwd"
     echo root:x:0: >"$root/etc/group"
     echo "127.0.0.1 localhost $node" >"$root/etc/hosts"
-    echo "nameserver $API_IP" >"$root/etc/resolv.conf" # nothing listens there
+    echo "nameserver $API_IP" >"$root/etc/resolv.conf" # nothing listens there before start-dns
     openssl rand -hex 16 >"$root/etc/machine-id"
     cp "$(go_plugins)"/{bridge,host-local,loopback,portmap} "$root/opt/cni/bin/"
     cp "$STATE/pki/ca.crt" "$root/etc/kubernetes/"
@@ -42,7 +42,8 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 authentication: {x509: {clientCAFile: /etc/kubernetes/ca.crt}}
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-clusterDNS: [10.43.0.10] # no DNS is deployed; this only silences a warning event
+clusterDNS: [10.43.0.10] # nothing answers there before start-dns
+clusterDomain: cluster.local
 cgroupDriver: cgroupfs
 failCgroupV1: false
 failSwapOn: false
