@@ -1,5 +1,6 @@
 #!/bin/bash
-# From dist/bin, writes the images with their SBOMs, the chart, and what RKE2 and k3s need without a registry.
+# From dist/bin, writes the images with their SBOMs, the chart, what RKE2 and k3s need without a registry, and the
+# CRDs, the examples and the manual.
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
@@ -37,7 +38,16 @@ write_helm_chart() { # DISTRIBUTION
     } >"$DIST/$1/braid.yaml"
 }
 
-rm -rf "${DIST:?}"/{images,rke2,k3s,braid-*}
+# The chart is also there unpacked, because the manual links to its files.
+copy_sources() {
+    mkdir "$DIST/charts" "$DIST/crds"
+    cp -r README.md LICENSE docs examples "$DIST/"
+    cp -r charts/braid "$DIST/charts/"
+    cp charts/braid/files/crds/* "$DIST/crds/"
+}
+
+[[ $(realpath -m "$DIST") != "$(realpath "$ROOT")" ]] || die "DIST is the checkout itself; choose another folder"
+rm -rf "${DIST:?}"/{images,rke2,k3s,braid-*,charts,crds,docs,examples}
 mkdir -p "$DIST/images"
 write_sbom multus braid-multus
 write_sbom whereabouts braid-whereabouts
@@ -47,6 +57,7 @@ merge_images "$DIST/braid-images.tar" "$DIST"/images/*.tar
 reproducible_tar charts braid | gzip -n >"$chart"
 write_helm_chart rke2
 write_helm_chart k3s
+copy_sources
 cd "$DIST"
-sha256sum bin/kubectl-braid images/* braid-* {rke2,k3s}/braid.yaml >SHA256SUMS
-say "the images, the chart and the HelmChart manifests are in $DIST"
+sha256sum bin/kubectl-braid images/* braid-* {rke2,k3s}/braid.yaml crds/* >SHA256SUMS
+say "the images, the chart, the manifests and the manual are in $DIST"

@@ -56,7 +56,28 @@ fn two_builds_give_the_same_bytes() {
         shell(&format!("cd {}; sha256sum --quiet --check SHA256SUMS; cat SHA256SUMS", dist.path().display()))
     });
     assert_eq!(sums[0], sums[1]);
-    assert_eq!(sums[0].lines().count(), 11, "{}", sums[0]);
+    assert_eq!(
+        sums[0].lines().count(),
+        11 + project::path("charts/braid/files/crds").read_dir().unwrap().count(),
+        "{}",
+        sums[0]
+    );
+}
+
+#[test]
+fn the_release_has_the_crds_and_every_page_example_and_chart_file_that_its_manual_links_to() {
+    let dist = small_dist("");
+    let links = shell(&format!("cd {}; grep -oE '\\]\\([^)#:]+[)#]' README.md docs/*.md", dist.path().display()));
+    assert!(links.lines().count() > 50, "{links}");
+    for (page, link) in links.lines().filter_map(|line| line.trim_end_matches([')', '#']).split_once(":](")) {
+        // Those are for whoever works on the source.
+        let is_source = ["../scripts/", "../tests/"].iter().any(|folder| link.starts_with(folder));
+        assert!(is_source || dist.path().join(page).with_file_name(link).exists(), "{page} links to {link}");
+    }
+    let crds = shell(&format!("cat {}/crds/*", dist.path().display()));
+    assert!(crds.contains("name: network-attachment-definitions.k8s.cni.cncf.io"));
+    let readme = shell(&format!("helm show readme {}/braid-{VERSION}.tgz", dist.path().display()));
+    assert!(readme.contains(&format!("helm install braid braid-{VERSION}.tgz")), "{readme}");
 }
 
 #[test]
