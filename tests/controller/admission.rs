@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use braid_testkit::{braid, items, text, try_run, wait_for, wait_until};
+use braid_testkit::{ApiServer, braid, items, text, try_run, wait_for, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -60,6 +60,14 @@ fn apply_prints_what_lint_finds_in_networks_pods_and_workloads() {
     site.wait_for_webhook();
     let mut on_host = pod("on-host", "storage");
     on_host["spec"]["hostNetwork"] = true.into();
+    let mut with_device = definition("vf", &json!({"type": "sriov"}));
+    with_device["metadata"]["annotations"] = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
+    assert_eq!(site.warnings(APPLY, &with_device), [""; 0]);
+    let on_services = definition("on-services", &network(&["10.43.0.0/25"]));
+    wait_until("the cluster's ranges to be read", || !site.warnings(DRY_RUN, &on_services).is_empty());
+    let mut by_ordinal = network(&["10.11.3.0/24"]);
+    by_ordinal["ipam"]["by_ordinal"] = true.into();
+    site.warnings(APPLY, &definition("replicas", &by_ordinal));
     let objects = [
         typo(),
         definition("broken", &network(&["10.11.1.0/33"])),
@@ -68,6 +76,9 @@ fn apply_prints_what_lint_finds_in_networks_pods_and_workloads() {
         pod("greedy", r#"[{"name": "storage", "interface": "eth0", "bandwidth": {"ingressRate": 1}}]"#),
         pod("unreadable", "[{"),
         on_host,
+        on_services,
+        pod("no-replica", "replicas"),
+        pod("no-device", "vf"),
     ];
     let each = objects.map(|object| site.warnings(APPLY, &object));
     assert!(each.iter().all(|warnings| !warnings.is_empty()), "{each:#?}");
@@ -98,6 +109,15 @@ fn apply_prints_what_lint_finds_in_networks_pods_and_workloads() {
         let expected = r#"warned/web: error: network warned/storaeg does not exist; did you mean "storage"?"#;
         assert_eq!(site.warnings(DRY_RUN, &object), [format!("{} {expected}", kind.to_lowercase())]);
     }
+
+    let mut template = pod("", r#"[{"name": "storage", "mac": "02:00:00:00:00:01"}]"#);
+    template["metadata"]["labels"] = json!({"app": "web"});
+    let twins = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "twins"},
+        "spec": {"replicas": 2, "selector": {"matchLabels": {"app": "web"}}, "template": template}});
+    assert!(site.warnings(DRY_RUN, &twins).concat().contains("each of its pods has MAC 02:00:00:00:00:01"));
+    let mut moved = network(&["10.11.0.0/25"]);
+    moved["master"] = "eth2".into();
+    assert!(site.warnings(DRY_RUN, &definition("within", &moved)).concat().contains("master"), "an edit is checked");
 
     let together = [definition("new", &network(&["10.11.2.0/24"])), pod("prompt", "new")];
     assert_eq!(site.warnings(APPLY, &json!({"apiVersion": "v1", "kind": "List", "items": together})), [""; 0]);
@@ -222,13 +242,15 @@ fn a_port_that_is_taken_stops_only_admission() {
 
 #[test]
 fn the_controllers_account_can_change_no_webhooks_rules_or_address() {
-    let site = Site::new("narrowed");
-    let patch = format!(
-        "patch validatingwebhookconfiguration braid --dry-run=server --as system:serviceaccount:{OWN}:{ACCOUNT}"
-    );
+    let _site = Site::new("narrowed");
+    let token = API.kubectl(&["create", "token", "--namespace", OWN, ACCOUNT]);
+    // kubectl would read the object first, which the account may not.
     let change = |field: &str, value: Value| {
+        let mut curl = API.host().command("curl");
+        curl.args(["-s", "--fail-with-body", "-XPATCH", "-HContent-Type: application/json-patch+json", "-d@-"]);
+        curl.args(["--oauth2-bearer", token.trim(), "--cacert"]).arg(API.ca_file());
         let operation = json!([{"op": "add", "path": format!("/webhooks/1/{field}"), "value": value}]);
-        site.kubectl(&format!("{patch} --type=json -p '{operation}'"), &Value::Null)
+        try_run(curl.arg(format!("{}{CONFIGURATION}?dryRun=All", ApiServer::URL)), &operation.to_string())
     };
     for (field, value) in [
         ("rules/0/resources", json!(["configmaps"])),

@@ -134,8 +134,8 @@ fn a_stateful_sets_pods_are_found_by_name_in_both_families_and_the_slices_go_wit
     expect_dns("a", "db-1.portless.dns.svc.cluster.local", &["10.1.0.11"]);
     expect_dns("a", "db-0.db.dns.svc.cluster.local", &["10.42.0.9"]);
     site.annotate("services", "portless", json!({NETWORK: null, SELECTOR: null}));
-    expect_dns("ptr", "10.1.0.10", &[&first]);
-    expect_dns("ptr", "fd00:1::11", &[&second]);
+    expect_dns("ptr", "10.0.1.10.in-addr.arpa", &[&first]);
+    expect_dns("ptr", "1.1.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.0.1.0.0.0.0.0.d.f.ip6.arpa", &[&second]);
     site.set_ready("db-0", false);
     expect_dns("a", name, &["10.1.0.11"]);
     expect_dns("a", &first, &[]);
@@ -266,8 +266,8 @@ fn pods_are_watched_only_for_a_service_one_change_is_one_write_and_a_restart_wri
     wait_until("the watch of Services", || count("watch services") > 0);
     let mut resources: Vec<_> =
         requests()[before..].iter().map(|it| it.split(' ').nth(1).unwrap().to_owned()).collect();
-    resources.retain(|resource| resource == "pods" || resource == "nodes" || resource.ends_with("pools"));
-    assert_eq!(resources, [""; 0]);
+    resources.retain(|resource| resource == "pods" || resource.ends_with("pools"));
+    assert_eq!((resources, count("watch nodes")), (vec![], 0));
 
     site.publish("db", json!({}));
     controller.wait_for_metric("service_endpoints", 1001);

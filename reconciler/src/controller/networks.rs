@@ -25,11 +25,23 @@ pub(super) struct Networks {
     pub(super) changed: Notify,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct StoredNetwork {
     pub(super) config: String,
+    resource: Option<String>,
     /// The first and the last address of each of its ranges.
     bounds: Vec<(IpAddr, IpAddr)>,
+}
+
+impl StoredNetwork {
+    pub(super) fn new(object: NetworkAttachmentDefinition) -> Self {
+        let definition = Definition::from_object(object);
+        Self { bounds: collisions::bounds(&definition), config: definition.config, resource: definition.resource }
+    }
+
+    pub(super) fn parse(&self, (namespace, name): Key) -> Definition {
+        Definition { resource: self.resource.clone(), ..Definition::new(namespace, name, self.config.clone()) }
+    }
 }
 
 impl Networks {
@@ -44,11 +56,8 @@ impl Networks {
                 Change::Reset => listing = Some(BTreeMap::new()),
                 Change::Listed => *stored = listing.take(),
                 Change::Applied(object) => {
-                    let (namespace, name) = key_of(&object.metadata);
-                    let definition = Definition::new(namespace.clone(), name.clone(), object.spec.config);
-                    let network = StoredNetwork { bounds: collisions::bounds(&definition), config: definition.config };
                     if let Some(all) = listing.as_mut().or(stored.as_mut()) {
-                        all.insert((namespace, name), Arc::new(network));
+                        all.insert(key_of(&object.metadata), Arc::new(StoredNetwork::new(object)));
                     }
                 }
                 Change::Deleted(object) => _ = stored.as_mut().map(|all| all.remove(&key_of(&object.metadata))),

@@ -109,7 +109,9 @@ impl NetworkRange<'_> {
 
     /// What comes of an overlap, if it is not a way to share addresses or to keep them apart on purpose.
     fn consequence(&self, other: &Self) -> Option<&'static str> {
-        let same_segment = self.segment.is_some() && self.segment == other.segment;
+        // One link's name on two sets of nodes, such as two racks, need not be one link.
+        let same_segment =
+            self.segment.is_some() && self.segment == other.segment && self.ipam.shares_nodes_with(&other.ipam);
         let (
             Ipam::Whereabouts { range, network_name, storage },
             Ipam::Whereabouts { range: their_range, network_name: their_name, storage: their_storage },
@@ -122,6 +124,10 @@ impl NetworkRange<'_> {
             return (same_segment && !one_store)
                 .then_some("so two pods on one link can get the same address; separate them");
         };
+        let is_by_ordinal = |each: &&Self| each.definition.whereabouts.iter().any(|network| network.by_ordinal);
+        if network_name == their_name && [self, other].iter().any(is_by_ordinal) {
+            return Some("so another pod can take the address that by_ordinal gives a replica; separate them");
+        }
         if network_name != their_name {
             return same_segment.then_some(
                 "so two pods on one link can get the same address; separate them, or give both one network_name",
@@ -147,6 +153,16 @@ impl Ipam {
             Self::Local(run) if run.start() == run.end() => format!("address {}", run.start()),
             Self::Local(run) => format!("range {}-{}", run.start(), run.end()),
         }
+    }
+
+    /// False if their selectors want different values of one label.
+    fn shares_nodes_with(&self, other: &Self) -> bool {
+        let (Self::Whereabouts { range: ours, .. }, Self::Whereabouts { range: theirs, .. }) = (self, other) else {
+            return true;
+        };
+        ours.node_selector()
+            .iter()
+            .all(|(key, value)| theirs.node_selector().get(key).is_none_or(|other| other == value))
     }
 
     fn bounds(&self) -> (IpAddr, IpAddr) {
@@ -191,11 +207,16 @@ mod tests {
     #[test]
     fn only_overlaps_that_do_harm_are_findings() {
         let (twice, compete) = (Some("can get the same address"), Some("uses up the other's"));
-        let first = on("eth1", json!({"range": "10.0.0.0/24", "exclude": ["10.0.0.192/26"]}));
+        let in_rack =
+            |rack| json!([{"range": "10.0.0.0/24", "exclude": ["10.0.0.192/26"], "nodeSelector": {"rack": rack}}]);
+        let first = on("eth1", json!({"ipRanges": in_rack("a")}));
         for (second, expected) in [
             (first.clone(), None),
             (on("eth1", json!({"range": "10.0.1.0/24"})), None),
             (on("eth1", json!({"range": "fd00::/64"})), None),
+            (on("eth1", json!({"range": "10.0.0.0/24", "by_ordinal": true})), Some("by_ordinal gives a replica")),
+            (on("eth1", json!({"ipRanges": in_rack("a"), "network_name": "blue"})), twice),
+            (on("eth1", json!({"ipRanges": in_rack("b"), "network_name": "blue"})), None),
             (on("eth1", json!({"range": "10.0.0.192/26"})), None),
             (on("eth1", json!({"range": "10.0.0.128/25"})), compete),
             (on("eth1.7", json!({"range": "10.0.0.0/24"})), compete),

@@ -4,14 +4,19 @@
 
 pub(crate) mod collisions;
 mod definition;
+mod macs;
+pub mod ordinals;
+pub mod placement;
 pub mod pods;
 
+use std::collections::{HashMap, HashSet};
 use std::fmt::{self, Display};
 
 use braid_cni::Finding;
 use serde::Serialize;
 
 pub use self::definition::{Definition, Definitions};
+use self::placement::Placement;
 use self::pods::{Catalog, PodSpec};
 
 /// Where a finding is.
@@ -28,19 +33,37 @@ pub struct Location {
     pub object: Option<String>,
 }
 
-/// Every finding on `networks` and `pods`. `others` are networks that are not to be checked themselves.
+/// Every finding on `networks` and `pods`. `others` are networks that are not to be checked themselves, and `primaries`
+/// names those that some pod has as its primary.
 pub fn check<'a>(
     networks: &'a [(Location, Definition)],
     others: &'a [(Location, Definition)],
-    pods: &'a [PodSpec],
+    primaries: &HashSet<String>,
+    pods: &'a [(PodSpec, Option<Placement>)],
     catalog: &Catalog<'_>,
 ) -> Vec<(&'a Location, Finding)> {
-    let with_config = networks.iter().filter(|(_, each)| !each.config.trim().is_empty());
-    let of_configs = with_config.flat_map(|(location, each)| {
-        braid_multus::lint_definition(&each.name, &each.config).into_iter().map(move |finding| (location, finding))
-    });
-    let of_pods = pods.iter().flat_map(|pod| pod.check(catalog));
-    of_configs.chain(collisions::find(networks, others)).chain(of_pods).collect()
+    let (mut earlier_versions, mut all) = (HashMap::new(), Vec::new());
+    for (location, definition) in networks.iter().filter(|(_, each)| !each.config.trim().is_empty()) {
+        // A file as it lies on a node is most often the primary's.
+        let is_primary = definition.namespace.is_empty() || primaries.contains(&definition.qualified_name());
+        let mut findings = match &definition.network {
+            Some(network) if is_primary => braid_netconf::lint_primary_network(network),
+            _ => braid_multus::lint_definition(&definition.name, &definition.config),
+        };
+        if let Some(new) = definition.network.as_ref().filter(|_| !definition.namespace.is_empty())
+            && let Some(old) = earlier_versions.insert(definition.qualified_name(), new)
+        {
+            findings.extend(braid_netconf::lint_edit(old, new));
+        }
+        all.extend(findings.into_iter().map(|finding| (location, finding)));
+    }
+    let placed = pods.iter().filter_map(|(pod, placement)| Some((pod, placement.as_ref()?)));
+    let of_pods = pods
+        .iter()
+        .flat_map(|(pod, _)| pod.check(catalog))
+        .chain(macs::find(placed.clone(), &catalog.definitions))
+        .chain(ordinals::find(placed, &catalog.definitions));
+    all.into_iter().chain(collisions::find(networks, others)).chain(of_pods).collect()
 }
 
 /// A finding of something that makes ADD fail.

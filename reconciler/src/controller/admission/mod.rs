@@ -4,6 +4,7 @@
 //! the findings.
 
 mod certificate;
+mod cluster_ranges;
 mod registration;
 mod review;
 
@@ -35,13 +36,14 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// A review holds the new object and the old one, each of at most 3 MiB.
 const MAX_BODY_BYTES: usize = 7 << 20;
-/// For reading a network, within the shortest timeout that a webhook can have.
+/// For what a review reads from the API server, within the shortest timeout that a webhook can have.
 const READ_TIMEOUT: Duration = Duration::from_millis(700);
 /// A config of a megabyte takes a while, so lint runs beside the controller's one thread.
 const LINT_THREADS: usize = 2;
 const LISTEN_RETRY: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
+#[group(id = "admission")]
 pub(super) struct Flags {
     /// Where to serve the admission webhook; empty for nowhere
     #[arg(long, value_name = "[HOST]:PORT", default_value = "")]
@@ -66,6 +68,7 @@ struct Webhook {
     controller: Arc<Controller>,
     refuse: Refuse,
     pager: Pager,
+    cluster_ranges: cluster_ranges::Cache,
     lint_threads: Arc<Semaphore>,
     credentials: Mutex<Credentials>,
 }
@@ -101,6 +104,7 @@ pub(super) async fn run(controller: &Arc<Controller>, flags: &Flags, namespace: 
         controller: Arc::clone(controller),
         refuse: flags.admission_refuse,
         pager: Pager::new(controller.store.api.client.clone(), READ_TIMEOUT),
+        cluster_ranges: cluster_ranges::Cache::default(),
         lint_threads: Arc::new(Semaphore::new(LINT_THREADS)),
         credentials: Mutex::default(),
     });
@@ -144,9 +148,14 @@ impl Webhook {
         let body = body.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?.to_bytes();
         let Review { request } = serde_json::from_slice(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
         let named = request.named_networks(&self.controller.networks, &self.pager).await;
+        let cluster = if request.is_network() {
+            self.cluster_ranges.get(&self.controller.store.api.client, READ_TIMEOUT).await
+        } else {
+            Arc::default()
+        };
         let thread = Arc::clone(&self.lint_threads).acquire_owned().await;
         let lint = tokio::task::spawn_blocking(move || {
-            let (_thread, findings) = (thread, request.findings(&self.controller.networks, named));
+            let (_thread, findings) = (thread, request.findings(&self.controller.networks, named, &cluster));
             let is_clean = findings.is_empty();
             let answer = request.answer(findings, self.refuse);
             let is_allowed = answer["response"]["allowed"] == true;

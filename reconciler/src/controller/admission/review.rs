@@ -1,15 +1,19 @@
 //! From an AdmissionReview to its answer. The rules are [`lint`]'s.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use braid_cluster::{NetworkAttachmentDefinition, Pager};
 use braid_cni::{Finding, Severity};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Refuse;
-use crate::controller::networks::Networks;
-use crate::lint::pods::{Catalog, PodSpec};
+use super::cluster_ranges::ClusterRanges;
+use crate::controller::networks::{Networks, StoredNetwork};
+use crate::lint::placement::{Controller, Placement, Replicas};
+use crate::lint::pods::{Catalog, PodSpec, quantity};
 use crate::lint::{self, Definition, Location};
 
 /// The API server passes on 4 KiB of warnings.
@@ -21,12 +25,14 @@ pub(super) struct Review {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(super) struct Request {
     pub(super) uid: String,
     kind: Kind,
     #[serde(default)]
     namespace: String,
     object: Object,
+    old_object: Option<Object>,
 }
 
 #[derive(Deserialize)]
@@ -43,8 +49,9 @@ struct Object {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Metadata {
+    owner_references: Vec<OwnerReference>,
     name: String,
     annotations: BTreeMap<String, String>,
 }
@@ -54,15 +61,38 @@ struct Metadata {
 struct Spec {
     config: String,
     host_network: bool,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+    #[serde(alias = "parallelism")]
+    replicas: u32,
+    ordinals: Ordinals,
     #[serde(alias = "jobTemplate")]
     template: Option<Box<Object>>,
 }
 
-/// The configs of the networks that a pod names in its own namespace, by name. `None` for one that does not exist.
-pub(super) type NamedNetworks = BTreeMap<String, Option<String>>;
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ordinals {
+    start: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    resources: Resources,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    limits: BTreeMap<String, String>,
+}
+
+/// The networks that a pod names in its own namespace, by name. `None` for one that does not exist.
+pub(super) type NamedNetworks = BTreeMap<String, Option<Arc<StoredNetwork>>>;
 
 impl Request {
-    fn is_network(&self) -> bool {
+    pub(super) fn is_network(&self) -> bool {
         self.kind.kind == "NetworkAttachmentDefinition"
     }
 
@@ -72,12 +102,13 @@ impl Request {
         format!("{kind} {}/{}", self.namespace, self.object.metadata.name)
     }
 
+    /// The object, and then each template within it.
+    fn nested(&self) -> impl Iterator<Item = &Object> {
+        std::iter::successors(Some(&self.object), |object| object.spec.template.as_deref())
+    }
+
     fn pod(&self) -> &Object {
-        let mut object = &self.object;
-        while let Some(template) = &object.spec.template {
-            object = template;
-        }
-        object
+        self.nested().last().unwrap_or(&self.object)
     }
 
     /// Networks of other namespaces are never read, so no finding can tell a pod's author about them.
@@ -91,52 +122,92 @@ impl Request {
         let names: BTreeSet<_> = own.map(|selection| selection.name).collect();
         let reads = names.into_iter().map(|name| async move {
             if let Some(network) = networks.get(&(self.namespace.clone(), name.clone())) {
-                return (name, Some(network.config.clone()));
+                return (name, Some(network));
             }
             type Stored = NetworkAttachmentDefinition;
             let read =
                 tokio::time::timeout(super::READ_TIMEOUT, pager.get::<Stored, Stored>(Some(&self.namespace), &name));
             // Without an answer it passes for a network whose config is on the nodes, which draws no finding.
-            let config = match read.await {
-                Ok(Ok(stored)) => stored.map(|stored| stored.spec.config),
-                _ => Some(String::new()),
+            let network = match read.await {
+                Ok(Ok(stored)) => stored.map(|stored| Arc::new(StoredNetwork::new(stored))),
+                _ => Some(Arc::default()),
             };
-            (name, config)
+            (name, network)
         });
         futures::future::join_all(reads).await.into_iter().collect()
     }
 
-    pub(super) fn findings(&self, networks: &Networks, named: NamedNetworks) -> Vec<Finding> {
-        let (namespace, location) = (&self.namespace, Location::named(self.subject()));
-        let (mut checked, mut others, mut pods, mut configs) = (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
-        if self.is_network() {
-            let Object { metadata, spec } = &self.object;
-            let definition = Definition::new(namespace.clone(), metadata.name.clone(), spec.config.clone());
-            for ((namespace, name), stored) in networks.overlapping(&definition) {
-                let other = Definition::new(namespace, name, stored.config.clone());
-                others.push((Location::named(format!("network {}", other.qualified_name())), other));
-            }
-            checked.push((location, definition));
-        } else {
-            let Object { metadata, spec } = self.pod();
-            let mut pod =
-                PodSpec { namespace: namespace.clone(), host_network: spec.host_network, ..PodSpec::default() };
-            metadata.annotations.iter().for_each(|(key, value)| pod.add(location.clone(), key, value));
-            pods.push(pod);
-            // The others' names are enough to suggest one for a misspelling.
-            if named.values().any(Option::is_none) {
-                configs.extend(networks.names_in(namespace).into_iter().map(|name| (name, Some(String::new()))));
-            }
-            configs.extend(named);
+    pub(super) fn findings(&self, networks: &Networks, named: NamedNetworks, cluster: &ClusterRanges) -> Vec<Finding> {
+        let mut findings =
+            if self.is_network() { self.check_network(networks, cluster) } else { self.check_pod(networks, named) };
+        let mut reported = HashSet::new();
+        findings.retain(|finding| reported.insert(finding.message.clone()));
+        findings
+    }
+
+    fn check_network(&self, networks: &Networks, cluster: &ClusterRanges) -> Vec<Finding> {
+        let parse = |Object { metadata, spec }: &Object| {
+            Definition::new(self.namespace.clone(), metadata.name.clone(), spec.config.clone())
+        };
+        let locate =
+            |definition: Definition| (Location::named(format!("network {}", definition.qualified_name())), definition);
+        let checked = [locate(parse(&self.object))];
+        let others = networks.overlapping(&checked[0].1).into_iter().map(|(key, stored)| locate(stored.parse(key)));
+        let (others, catalog) =
+            (Vec::from_iter(others), Catalog { definitions: [].into(), is_complete: &|_| false, claims: None });
+        let found = lint::check(&checked, &others, &HashSet::new(), &[], &catalog);
+        let mut findings: Vec<_> = found.into_iter().map(|(_, finding)| finding).collect();
+        if let Some(new) = &checked[0].1.network {
+            let old = self.old_object.as_ref().and_then(|old| parse(old).network);
+            findings.extend(old.iter().flat_map(|old| braid_netconf::lint_edit(old, new)));
+            findings.extend(braid_netconf::lint_cluster_ranges(new, &cluster.pods, &cluster.services));
         }
-        let definitions = configs.into_iter().filter_map(|(name, config)| {
-            let definition = Definition::new(namespace.clone(), name, config?);
-            Some((definition.qualified_name(), definition))
-        });
-        let catalog = Catalog { definitions: definitions.collect(), is_complete: &|other| other == namespace };
-        let mut reported = BTreeSet::new();
-        let findings = lint::check(&checked, &others, &pods, &catalog).into_iter().map(|(_, finding)| finding);
-        findings.filter(|finding| reported.insert(finding.message.clone())).collect()
+        findings
+    }
+
+    fn check_pod(&self, networks: &Networks, mut named: NamedNetworks) -> Vec<Finding> {
+        let (namespace, Object { metadata, spec }) = (&self.namespace, self.pod());
+        let limits = spec.containers.iter().chain(&spec.init_containers).flat_map(|each| &each.resources.limits);
+        let limits = Some(limits.map(|(resource, count)| (resource.clone(), quantity(count))).collect());
+        let mut pod =
+            PodSpec { namespace: namespace.clone(), host_network: spec.host_network, limits, ..PodSpec::default() };
+        metadata.annotations.iter().for_each(|(key, value)| pod.add(Location::named(self.subject()), key, value));
+        // The other networks' names are enough to suggest one for a misspelling.
+        if named.values().any(Option::is_none) {
+            networks
+                .names_in(namespace)
+                .into_iter()
+                .for_each(|name| _ = named.entry(name).or_insert(Some(Arc::default())));
+        }
+        let definitions = named.into_iter().filter_map(|(name, stored)| Some(stored?.parse((namespace.clone(), name))));
+        let definitions = definitions.map(|definition| (definition.qualified_name(), definition)).collect();
+        let catalog = Catalog { definitions, is_complete: &|other| other == namespace, claims: None };
+        let pods = [(pod, Some(self.placement()))];
+        lint::check(&[], &[], &HashSet::new(), &pods, &catalog).into_iter().map(|(_, finding)| finding).collect()
+    }
+
+    fn placement(&self) -> Placement {
+        let Object { metadata, spec } = &self.object;
+        let replicas = match self.kind.kind.as_str() {
+            "DaemonSet" => Replicas::OnEachNode,
+            _ if self.nested().any(|object| object.spec.replicas > 1) => Replicas::Several,
+            _ => Replicas::One,
+        };
+        let controller = match self.kind.kind.as_str() {
+            "StatefulSet" => {
+                let first = u64::from(spec.ordinals.start);
+                Controller::StatefulSet {
+                    name: metadata.name.clone(),
+                    ordinals: first..first + u64::from(spec.replicas),
+                }
+            }
+            "Pod" => {
+                let set = metadata.owner_references.iter().find(|owner| owner.kind == "StatefulSet");
+                Controller::of_pod(&metadata.name, set.map(|set| set.name.as_str()))
+            }
+            _ => Controller::Other,
+        };
+        Placement { replicas, controller, ..Placement::default() }
     }
 
     /// The AdmissionReview to reply with.
