@@ -25,7 +25,7 @@ fn findings(input: &[u8]) -> Vec<String> {
 
 #[test]
 fn the_examples_have_no_finding() {
-    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 9 networks and 9 pods.\n");
+    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 10 networks and 10 pods.\n");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod multus;
 mod plugins;
 mod reclaim;
 mod report;
+mod services;
 mod whereabouts;
 
 use std::path::{Path, PathBuf};
@@ -19,7 +20,7 @@ use crate::report::{Figure, Row, Target};
 type Section = fn(&Bench);
 
 /// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
-const SECTIONS: [(&str, Section, &str); 11] = [
+const SECTIONS: [(&str, Section, &str); 12] = [
     ("plugins", plugins::run, "bridge macvlan portmap static"),
     ("whereabouts/single", whereabouts::single::run, "whereabouts"),
     ("whereabouts/bursts", whereabouts::bursts::run, "whereabouts"),
@@ -35,6 +36,7 @@ const SECTIONS: [(&str, Section, &str); 11] = [
     ),
     ("dhcp", dhcp::run, "dhcp"),
     ("reclaim", reclaim::run, "whereabouts"),
+    ("services", services::run, "whereabouts"),
 ];
 
 /// Measures Braid, and prints a Markdown table. It needs root and an otherwise idle machine.

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 9] = [
+const EXAMPLES: [&str; 10] = [
     "default-route",
     "dhcp",
     "dual-stack",
@@ -13,6 +13,7 @@ const EXAMPLES: [&str; 9] = [
     "macvlan-vlan",
     "macvlan-whereabouts",
     "node-access",
+    "service",
     "sticky-statefulset",
     "vlan",
 ];
@@ -62,6 +63,10 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 
     keeps_its_cluster_routes(lab);
+
+    braid_testkit::try_run(&mut lab.lab(&["start-dns"]), "").unwrap();
+    let fetch = "timeout 5 wget -qO- http://cache-1.cache-storage:8080";
+    assert_eq!(lab.wait("the pod's name", || pod("cache-0").try_exec(fetch).ok()), "cache-1\n");
 
     // A pod may come back to its address by luck, but then the reservation is a new one.
     let kept = address(&pod("db-1"));
@@ -119,7 +124,7 @@ fn node_access_outlasts_the_daemon_and_goes_with_the_pod(lab: &Lab) {
 }
 
 pub(super) fn are_explained(lab: &Lab) {
-    lab.braid("lint -A").exits(0).says("No findings in 9 networks");
+    lab.braid("lint -A").exits(0).says("No findings in 10 networks");
     let pools = lab.braid("pools").exits(0);
     eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 
