@@ -8,6 +8,7 @@ pub mod controller;
 mod duplicates;
 mod inventory;
 mod ipam_claims;
+pub mod lint;
 mod notes;
 mod pass;
 mod program;

@@ -25,7 +25,11 @@ fn findings(input: &[u8]) -> Vec<String> {
 
 #[test]
 fn the_examples_have_no_finding() {
-    assert_eq!(lint(&["-f", "examples"], b"").exits(0).out, "No findings in 12 networks and 12 pods.\n");
+    let count = braid_testkit::project().join("examples").read_dir().unwrap().count();
+    assert_eq!(
+        lint(&["-f", "examples"], b"").exits(0).out,
+        format!("No findings in {count} networks and {count} pods.\n")
+    );
 }
 
 #[test]

@@ -1,28 +1,23 @@
 //! `lint`: what is wrong with networks and with pods' annotations, before any pod finds out.
 
 mod cluster;
-mod collisions;
 mod document;
 mod files;
-mod macs;
-mod ordinals;
-mod placement;
-mod pods;
 
-use std::collections::{HashMap, HashSet};
-use std::fmt::Display;
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use braid_cni::Finding;
+use braid_reconciler::lint::placement::{self, Placement};
+pub(crate) use braid_reconciler::lint::pods::HOST_NETWORK;
+use braid_reconciler::lint::pods::{self, Catalog, PodSpec};
+use braid_reconciler::lint::{self, Location, error, ordinals};
 use serde::Serialize;
 
 pub(crate) use self::cluster::{in_cluster, of_pod};
-use self::placement::Placement;
-pub(crate) use self::pods::HOST_NETWORK;
-use self::pods::{Catalog, PodSpec};
 use crate::error::Result;
 use crate::networks::Definition;
-use crate::output::{BOLD, Page, Report, Severity, counted, listed, plain, span};
+use crate::output::{BOLD, Page, Report, Severity, counted, plain, span};
 
 #[derive(Serialize)]
 pub(crate) struct LintReport {
@@ -38,19 +33,6 @@ struct LocatedFinding {
     #[serde(flatten)]
     location: Location,
     message: String,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Location {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    file: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    line: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    column: Option<usize>,
-    /// Such as `network default/lan` or `deployment shop/web`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    object: Option<String>,
 }
 
 /// What there is to check, and what has been found so far.
@@ -80,45 +62,12 @@ impl LintInput {
     /// `others` are networks that are not to be checked themselves.
     fn check(mut self, catalog: &Catalog<'_>, others: &[(Location, Definition)]) -> LintReport {
         let (networks, pods) = (std::mem::take(&mut self.networks), std::mem::take(&mut self.pods));
-        let mut earlier_versions = HashMap::new();
-        for (location, definition) in networks.iter().filter(|(_, each)| !each.config.trim().is_empty()) {
-            // A file as it lies on a node is most often the primary's.
-            let is_primary = definition.namespace.is_empty() || self.primaries.contains(&definition.qualified_name());
-            let mut findings = match &definition.network {
-                Some(network) if is_primary => braid_netconf::lint_primary_network(network),
-                _ => braid_multus::lint_definition(&definition.name, &definition.config),
-            };
-            if let Some(new) = definition.network.as_ref().filter(|_| !definition.namespace.is_empty())
-                && let Some(old) = earlier_versions.insert(definition.qualified_name(), new)
-            {
-                findings.extend(braid_netconf::lint_edit(old, new));
-            }
-            findings.into_iter().for_each(|finding| self.note(location, finding));
-        }
-        let placed = pods.iter().filter_map(|(pod, placement)| Some((pod, placement.as_ref()?)));
-        let of_pods = pods
-            .iter()
-            .flat_map(|(pod, _)| pod.check(catalog))
-            .chain(macs::find(placed.clone(), &catalog.definitions))
-            .chain(ordinals::find(placed, &catalog.definitions));
-        collisions::find(&networks, others).into_iter().chain(of_pods).for_each(|(at, found)| self.note(at, found));
+        let findings = lint::check(&networks, others, &self.primaries, &pods, catalog);
+        findings.into_iter().for_each(|(at, found)| self.note(at, found));
         self.findings.sort_by(|one, other| one.location.cmp(&other.location));
         let mut reported = HashSet::new();
         self.findings.retain(|finding| reported.insert((finding.location.to_string(), finding.message.clone())));
         LintReport { networks: networks.len(), pods: pods.len(), findings: self.findings }
-    }
-}
-
-fn error(message: impl Display) -> Finding {
-    braid_cni::Error::config(message).into()
-}
-
-impl Display for Location {
-    /// `file:line:column` first, which editors can jump to.
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let numbers = [self.line, self.column].into_iter().flatten().map(|number| number.to_string());
-        let position = self.file.as_ref().map(|file| listed([file.clone()].into_iter().chain(numbers), ":"));
-        f.write_str(&listed(position.iter().chain(&self.object), ": "))
     }
 }
 

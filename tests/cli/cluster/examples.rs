@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 11] = [
+const EXAMPLES: [&str; 13] = [
     "default-route",
     "dhcp",
     "dual-stack",
@@ -14,6 +14,8 @@ const EXAMPLES: [&str; 11] = [
     "macvlan-whereabouts",
     "node-access",
     "persistent-ips",
+    "racks",
+    "service",
     "stable-mac",
     "sticky-statefulset",
     "vlan",
@@ -68,6 +70,11 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
 
     assert_eq!(pod("licence-0").wait_running().exec("cat /sys/class/net/net1/address"), "52:6f:72:e6:61:54\n");
     assert!(address(&pod("guest-monitor")).starts_with("192.168.62."));
+    assert_eq!(address(&pod("racked")), if cfg!(target_arch = "x86_64") { "192.168.71.1" } else { "192.168.72.1" });
+
+    braid_testkit::try_run(&mut lab.lab(&["start-dns"]), "").unwrap();
+    let fetch = "timeout 5 wget -qO- http://cache-1.cache-storage:8080";
+    assert_eq!(lab.wait("the pod's name", || pod("cache-0").try_exec(fetch).ok()), "cache-1\n");
 
     // A pod may come back to its address by luck, but then the reservation is a new one.
     let kept = address(&pod("db-1"));

@@ -39,7 +39,8 @@ fn unsilence_links(pod: &Netlink) -> Result<()> {
             pod.unsilence(&link)?;
             pod.notify_neighbours(&link)?;
             for Neighbour { address, mac, .. } in neighbours.iter().filter(|neighbour| neighbour.permanent) {
-pod.set_neighbour(&link, *address, mac)?;}
+                pod.set_neighbour(&link, *address, mac)?;
+            }
         }
     }
     Ok(())

@@ -6,8 +6,8 @@ mod cluster_routes;
 mod del;
 mod external;
 mod hot_plug;
-pub(crate) mod node_access;
 mod live_migration;
+pub(crate) mod node_access;
 pub(crate) mod repair;
 pub(crate) mod sweep;
 

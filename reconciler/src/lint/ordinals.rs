@@ -7,10 +7,9 @@ use braid_cni::Finding;
 
 use super::placement::{Controller, Placement};
 use super::pods::PodSpec;
-use super::{Location, error};
-use crate::networks::Definitions;
+use super::{Definitions, Location, error};
 
-pub(super) fn find<'a>(
+pub fn find<'a>(
     pods: impl Iterator<Item = (&'a PodSpec, &'a Placement)>,
     definitions: &Definitions,
 ) -> Vec<(&'a Location, Finding)> {

@@ -3,21 +3,21 @@
 use std::ops::Range;
 
 /// KubeVirt's annotation with the name of a pod's virtual machine.
-pub(super) const MACHINE: &str = "kubevirt.io/domain";
+pub const MACHINE: &str = "kubevirt.io/domain";
 
 #[derive(Default)]
-pub(super) struct Placement {
-    pub(super) replicas: Replicas,
-    pub(super) controller: Controller,
+pub struct Placement {
+    pub replicas: Replicas,
+    pub controller: Controller,
     /// Empty if it is not known.
-    pub(super) node: String,
+    pub node: String,
     /// The virtual machine that it runs. While that migrates, two pods have its MAC.
-    pub(super) machine: Option<String>,
+    pub machine: Option<String>,
 }
 
 /// How many pods a pod or a template stands for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Replicas {
+pub enum Replicas {
     #[default]
     One,
     OnEachNode,
@@ -25,7 +25,7 @@ pub(super) enum Replicas {
 }
 
 #[derive(Default)]
-pub(super) enum Controller {
+pub enum Controller {
     StatefulSet {
         name: String,
         ordinals: Range<u64>,
@@ -39,7 +39,7 @@ pub(super) enum Controller {
 
 impl Controller {
     /// That of the pod `name`, which `stateful_set` owns if any does.
-    pub(super) fn of_pod(name: &str, stateful_set: Option<&str>) -> Self {
+    pub fn of_pod(name: &str, stateful_set: Option<&str>) -> Self {
         let ordinal = name.rsplit_once('-').and_then(|(_, number)| number.parse::<u32>().ok()).map(u64::from);
         match stateful_set.zip(ordinal) {
             Some((set, ordinal)) => Self::StatefulSet { name: set.to_owned(), ordinals: ordinal..ordinal + 1 },

@@ -9,8 +9,7 @@ use braid_netconf::whereabouts::Range;
 use braid_netconf::whereabouts::Storage;
 use serde_json::Value;
 
-use super::Location;
-use crate::networks::Definition;
+use super::{Definition, Location};
 
 /// Addresses that one network gives out.
 struct NetworkRange<'a> {
@@ -42,10 +41,10 @@ pub(super) fn find<'a>(
     networks: &'a [(Location, Definition)],
     others: &'a [(Location, Definition)],
 ) -> Vec<(&'a Location, Finding)> {
-    let mut earlier: Vec<_> = others.iter().flat_map(ranges_of).collect();
+    let mut earlier: Vec<_> = others.iter().flat_map(|(location, other)| ranges_of(location, other)).collect();
     let mut findings = Vec::new();
-    for network in networks {
-        let own = ranges_of(network);
+    for (location, definition) in networks {
+        let own = ranges_of(location, definition);
         for ours in &own {
             // The first collision is enough to act on, and a hundred copies of a network would have thousands.
             findings.extend(earlier.iter().find_map(|other| ours.collision(other)).map(|found| (ours.location, found)));
@@ -55,7 +54,12 @@ pub(super) fn find<'a>(
     findings
 }
 
-fn ranges_of((location, definition): &(Location, Definition)) -> Vec<NetworkRange<'_>> {
+/// The first and the last address of each of a network's ranges. Networks collide only where these overlap.
+pub(crate) fn bounds(definition: &Definition) -> Vec<(IpAddr, IpAddr)> {
+    ranges_of(&Location::default(), definition).iter().map(|range| range.ipam.bounds()).collect()
+}
+
+fn ranges_of<'a>(location: &'a Location, definition: &'a Definition) -> Vec<NetworkRange<'a>> {
     let mut all = Vec::new();
     for plugin in definition.plugins() {
         let config = Value::from(plugin.config.clone());

@@ -6,34 +6,33 @@ use braid_cni::{Finding, closest, quote};
 use braid_multus::{DEFAULT_NETWORK, NETWORKS, Selection};
 use braid_netconf::pod_identity::{IdentityKeys, honours_claims};
 
-use super::{Location, error};
-use crate::networks::Definitions;
+use super::{Definitions, Location, error};
 
-pub(crate) const HOST_NETWORK: &str = "a pod with hostNetwork gets no extra networks; remove one or the other";
+pub const HOST_NETWORK: &str = "a pod with hostNetwork gets no extra networks; remove one or the other";
 /// Where Multus looks for a pod's own default network, unless the nodes' config says otherwise.
 const MULTUS_NAMESPACE: &str = "kube-system";
 
 #[derive(Default)]
-pub(super) struct PodSpec {
-    pub(super) namespace: String,
-    pub(super) host_network: bool,
+pub struct PodSpec {
+    pub namespace: String,
+    pub host_network: bool,
     /// Each container's `resources.limits`. `None` if they are not known.
-    pub(super) limits: Option<Vec<(String, u64)>>,
+    pub limits: Option<Vec<(String, u64)>>,
     /// Those that are Multus's, or were meant to be.
-    pub(super) annotations: Vec<(Location, String, String)>,
+    pub annotations: Vec<(Location, String, String)>,
 }
 
 /// The networks that pods can name.
-pub(super) struct Catalog<'a> {
-    pub(super) definitions: Definitions,
+pub struct Catalog<'a> {
+    pub definitions: Definitions,
     /// Whether a namespace is known to have no others.
-    pub(super) is_complete: &'a dyn Fn(&str) -> bool,
+    pub is_complete: &'a dyn Fn(&str) -> bool,
     /// The IPAMClaims of the pods' namespaces, as `namespace/name`. `None` if they are not known.
-    pub(super) claims: Option<HashSet<String>>,
+    pub claims: Option<HashSet<String>>,
 }
 
 /// The annotation of Multus's that `key` is, or is a misspelling of.
-pub(super) fn intended_key(key: &str) -> Option<&'static str> {
+pub fn intended_key(key: &str) -> Option<&'static str> {
     closest(key, [NETWORKS, DEFAULT_NETWORK]).or_else(|| {
         // The domain has five parts, which people shuffle and drop.
         key.strip_suffix("/networks").filter(|domain| domain.contains("cni.cncf")).map(|_| NETWORKS)
@@ -41,12 +40,12 @@ pub(super) fn intended_key(key: &str) -> Option<&'static str> {
 }
 
 /// A count of devices. One with a suffix, such as `1k`, is more than a pod can ask for.
-pub(super) fn quantity(text: &str) -> u64 {
+pub fn quantity(text: &str) -> u64 {
     text.parse().unwrap_or(u64::MAX)
 }
 
 impl PodSpec {
-    pub(super) fn add(&mut self, location: Location, key: &str, value: &str) {
+    pub fn add(&mut self, location: Location, key: &str, value: &str) {
         if intended_key(key).is_some() {
             self.annotations.push((location, key.to_owned(), value.to_owned()));
         }
@@ -57,13 +56,13 @@ impl PodSpec {
     }
 
     /// The extra networks that it asks for, if it names them in a valid annotation.
-    pub(super) fn selections(&self) -> Option<(&Location, Vec<Selection>)> {
+    pub fn selections(&self) -> Option<(&Location, Vec<Selection>)> {
         let (location, text) = self.annotation(NETWORKS)?;
         Some((location, braid_multus::parse_networks(text, &self.namespace, &mut Vec::new()).ok()?))
     }
 
     /// The network that it takes in place of the node's primary, as `namespace/name`.
-    pub(super) fn own_primary(&self) -> Option<String> {
+    pub fn own_primary(&self) -> Option<String> {
         let (_, text) = self.annotation(DEFAULT_NETWORK)?;
         Some(braid_multus::parse_default_network(text, MULTUS_NAMESPACE, &mut Vec::new()).ok()?.qualified_name())
     }
@@ -120,7 +119,7 @@ impl PodSpec {
     }
 
     /// What its networks need of the pod, beside a valid annotation.
-    pub(super) fn check_needs(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
+    pub fn check_needs(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
         let mut findings = self.missing_devices(selections, catalog);
         findings.extend(selections.iter().filter_map(|selection| self.missing_claim(selection, catalog)));
         findings

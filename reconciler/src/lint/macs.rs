@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use braid_cni::Finding;
 
-use super::Location;
 use super::placement::{Placement, Replicas};
 use super::pods::PodSpec;
-use crate::networks::Definitions;
+use super::{Definitions, Location};
 
 const REMEDY: &str = "give each pod its own, or remove \"mac\" and set \"stableMac\": true in the network";
 
