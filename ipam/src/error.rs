@@ -9,7 +9,9 @@ use braid_cluster::ApiError;
 use braid_cni::Code;
 use braid_host::file::FileError;
 
-use crate::protocol::Holder;
+use crate::Range;
+use crate::protocol::{Holder, IpamClaimId};
+use crate::store::ownership::SetAside;
 use crate::store::pools::MAX_ENTRIES;
 
 /// A failure of the store or the allocator.
@@ -22,18 +24,42 @@ pub enum Error {
     File(std::sync::Arc<FileError>),
     #[error("the IPPool resource is not installed; install the Whereabouts CRDs")]
     NoCrds,
-    #[error("range {range} is full: all {capacity} of its addresses are held; widen it, or see `kubectl braid pools`")]
-    Full { range: String, capacity: u128 },
-    #[error("range {range} is full: {holder}")]
-    FullOf { range: String, holder: Occupant },
-    #[error("the requested address is taken: {0}")]
+    #[error(
+        "range {range} is full: all {} of its addresses are held; widen it, or see `kubectl braid who {}`",
+        range.capacity(),
+        range.subnet()
+    )]
+    Full { range: Box<Range> },
+    #[error("range {range} is full: {holder}; widen it, or see `kubectl braid who {}`", range.subnet())]
+    FullOf { range: Box<Range>, holder: Occupant },
+    #[error("the requested address is taken: {0}; `kubectl braid who {address}` says why", address = .0.address)]
     Requested(Occupant),
     #[error(
         "requested address {address} is not in node {node}'s slice {slice}; ask for one that is, or use its own node"
     )]
     OutsideSlice { address: IpAddr, node: String, slice: ipnet::IpNet },
-    #[error("the pod's sticky address is not free yet: {0}")]
+    #[error("the address that by_ordinal gives replica {ordinal} is taken: {holder}; `kubectl braid who {}` says why", holder.address)]
+    OrdinalTaken { ordinal: u32, holder: Occupant },
+    #[error("ipam.by_ordinal needs a StatefulSet's replica, and pod {0} has no ordinal; use another network for it")]
+    NoOrdinal(String),
+    #[error(
+        "ipam.by_ordinal has no address for ordinal {ordinal}: range {range} has {capacity}, counted from 0; widen it"
+    )]
+    OrdinalPastEnd { ordinal: u32, range: String, capacity: u128 },
+    #[error("no nodeSelector in ipam.ipRanges matches node {node}; give it the labels of one, such as {example}")]
+    NoRangeForNode { node: String, example: String },
+    #[error("requested address {address} is in a range whose nodeSelector {selector} does not match node {node}")]
+    RequestedOnOtherNodes { address: IpAddr, selector: String, node: String },
+    #[error("the pod must have {address}, but host {mac} answers for it on the link; give that host another address")]
+    InUseOnLink { address: IpAddr, mac: String },
+    #[error(
+        "hosts on the link answer for {count} addresses in a row, the last {address} at {mac}; exclude theirs from the range"
+    )]
+    TooManyInUse { count: usize, address: IpAddr, mac: String },
+    #[error("the pod's sticky address is not free yet: {0}; `kubectl braid who {address}` says why", address = .0.address)]
     Predecessor(Occupant),
+    #[error("IPAMClaim {name} {fault}")]
+    IpamClaim { name: String, fault: IpamClaimFault },
     #[error(
         "IPPool {0} is as large as the API server can store; run braid-controller, or set \"storage\": \"per-address\""
     )]
@@ -58,33 +84,76 @@ pub enum Error {
     Record(PathBuf),
 }
 
+/// Why a pod cannot have the addresses of the IPAMClaim that it names. It reads on from that name.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum IpamClaimFault {
+    #[error("does not exist yet; the pod starts once it does")]
+    Missing,
+    #[error(
+        "cannot exist: its CRD is not installed; set the chart's whereabouts.ipamClaimCRD, or install it with KubeVirt's ipam-extensions"
+    )]
+    NoCrd,
+    #[error("was deleted and made again while this sandbox was starting; the next sandbox uses the new one")]
+    Replaced,
+    #[error("kept changing while its status was written; the next attempt starts afresh")]
+    Changed,
+    #[error("is for network {its:?}, and this one is {ours:?}; correct its spec.network, or name another claim")]
+    OtherNetwork { its: String, ours: String },
+    #[error("is already used by this pod's interface {0}; each interface needs a claim of its own")]
+    SecondInterface(String),
+    #[error("asks in status.ips for an address that is taken: {0}. To get another address, empty status.ips")]
+    Taken(Box<Occupant>),
+    #[error(
+        "has a running pod with {0}, which is in no subnet that the network has on this node; stop that pod first, or use a node that has the subnet"
+    )]
+    LeftBehind(IpAddr),
+    #[error(
+        "has no addresses, so the migrating guest's own would be freed under it; restart the VM to give it persistent ones"
+    )]
+    NothingToMigrate,
+}
+
 /// Who has an address, for a message.
 #[derive(Debug, Clone)]
 pub struct Occupant {
     address: IpAddr,
-    pub(crate) podref: String,
-    node: String,
+    pub(crate) podref: Box<str>,
+    node: Box<str>,
     parked: bool,
+    ipam_claim: Option<Box<IpamClaimId>>,
+    pub(crate) set_aside: Option<Box<SetAside>>,
 }
 
 impl Occupant {
     pub(crate) fn new(address: IpAddr, holder: Holder, node: String) -> Self {
-        Self { address, parked: holder.is_parked(), podref: holder.podref, node }
+        Self {
+            address,
+            parked: holder.is_parked(),
+            ipam_claim: holder.ipam_claim().map(Box::new),
+            podref: holder.podref.into(),
+            set_aside: None,
+            node: node.into(),
+        }
     }
 }
 
 impl fmt::Display for Occupant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, podref, node, parked } = self;
-        match (podref.is_empty(), parked, node.is_empty()) {
-            (true, ..) => write!(f, "{address} is held in another pool; see `kubectl braid who`"),
-            (_, true, _) => write!(f, "{address} is kept for pod {podref}; `kubectl braid release` frees it"),
-            (.., true) => write!(f, "{address} is held by pod {podref}; if it is gone, run `kubectl braid release`"),
-            _ => write!(
+        let Self { address, podref, node, parked, ipam_claim, set_aside } = self;
+        if let Some(id) = ipam_claim {
+            return write!(f, "{address} is held by IPAMClaim {id}, until that and its pods are gone");
+        }
+        if let Some(SetAside { mac, until }) = set_aside.as_deref() {
+            return write!(
                 f,
-                "{address} is held by pod {podref} on node {node}; if that node is dead, delete it, \
-                 taint it out-of-service or run `kubectl braid release`"
-            ),
+                "{address} is set aside until {until:.0}, because host {mac} answered for it on the link"
+            );
+        }
+        match (podref.is_empty(), parked, node.is_empty()) {
+            (true, ..) => write!(f, "{address} is held in another pool"),
+            (_, true, _) => write!(f, "{address} is kept for pod {podref}"),
+            (.., true) => write!(f, "{address} is held by pod {podref}"),
+            _ => write!(f, "{address} is held by pod {podref} on node {node}"),
         }
     }
 }
@@ -92,7 +161,15 @@ impl fmt::Display for Occupant {
 impl Error {
     /// Whether the ADD would succeed if somebody released an address.
     pub(crate) fn is_for_want_of_an_address(&self) -> bool {
-        matches!(self, Self::Full { .. } | Self::FullOf { .. } | Self::Requested(_) | Self::Predecessor(_))
+        matches!(
+            self,
+            Self::Full { .. }
+                | Self::FullOf { .. }
+                | Self::Requested(_)
+                | Self::Predecessor(_)
+                | Self::OrdinalTaken { .. }
+                | Self::IpamClaim { fault: IpamClaimFault::Taken(_), .. }
+        )
     }
 
     /// Whether the same call may succeed with nobody's help.
@@ -101,7 +178,10 @@ impl Error {
             Self::Api(error) => error.is_transient(),
             Self::File(error) => error.kind() == ErrorKind::TimedOut,
             Self::Predecessor(_) | Self::NoSlice { .. } | Self::Contended(_) | Self::Abandoned => true,
-            Self::TimedOut { .. } => true,
+            Self::TimedOut { .. } | Self::TooManyInUse { .. } => true,
+            Self::IpamClaim { fault, .. } => {
+                matches!(fault, IpamClaimFault::Missing | IpamClaimFault::Replaced | IpamClaimFault::Changed)
+            }
             _ => false,
         }
     }

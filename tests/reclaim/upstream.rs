@@ -227,3 +227,19 @@ fn a_duplicate_from_upstreams_time_is_reported_on_both_pods_and_no_interface_is_
     assert_mentions(&scene.events()[1], &["theirs DuplicateAddress: 10.0.0.1", "/ours"]);
     assert_eq!((ours.interface(), scene.objects()), ((true, vec!["10.0.0.1/24".to_owned()]), before));
 }
+
+#[test]
+fn a_sandbox_whose_record_was_lost_is_adopted_as_an_attachment_of_its_ipam_claim() {
+    let scene = Scene::new();
+    let (node, vm) = (scene.node("a"), crate::vm::Vm::new(&scene, "db"));
+    let pod = upstreams_pod(&scene, &node, "launcher", "10.0.0.1/24", &plain());
+    pod.call.clone().with("ipamClaim", json!({"name": vm.name})).add();
+    node.host.sh(&format!("rm -r {STATE}"));
+    let agent = node.agent();
+    agent.wait_for_log("adopted 10.0.0.1");
+    pod.call.del();
+    assert_eq!(
+        (scene.reserved(), scene.attached("10.0.0.1"), scene.events()),
+        (vec!["10.0.0.1".to_owned()], vec![], vec![])
+    );
+}

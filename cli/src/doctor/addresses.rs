@@ -4,25 +4,22 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use braid_cluster::{NodeState, OUT_OF_SERVICE};
-use braid_reconciler::{Duplicate, Held, Verdict};
+use braid_reconciler::{Duplicate, Held, Inventory, Verdict};
 
 use super::view::View;
 use super::{Check, Fault};
-use crate::addresses::{self, NamespaceRecords, may_be_live, namespace_of, scoped};
+use crate::addresses::{self, NamespaceRecords, may_be_live, scoped};
 use crate::networks::{Definition, Definitions};
 use crate::output::{Severity, age, counted, listed};
 use crate::pods::Pod;
 
-/// Plugins that put the pods of all nodes on one link. A bridge may be each node's own.
-const CROSS_NODE_PLUGINS: [&str; 5] = ["macvlan", "ipvlan", "vlan", "sriov", "host-device"];
-/// How many addresses a message spells out.
-const MAX_LISTED_ADDRESSES: usize = 5;
 /// Starting a pod again cures nothing while it asks for the address.
 const RESERVE_REMEDY: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
                        or list the address in \"exclude\", before you delete a pod:";
 
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut duplicates: Vec<_> = view.namespaces.iter().flat_map(|records| records.inventory.duplicates()).collect();
+    duplicates.retain(|duplicate| !is_one_workload(view, duplicate));
     let mut duplicated = HashSet::new();
     duplicates.retain(|duplicate| duplicated.insert((duplicate.network_name.clone(), duplicate.address)));
     let mut faults: Vec<_> = duplicates.iter().filter_map(|duplicate| issued_twice(view, duplicate)).collect();
@@ -30,15 +27,19 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     faults.extend(unrecorded(view, &duplicated));
 
     let mut by_unreachable_node = BTreeMap::<_, Vec<_>>::new();
-    for (records, held) in addresses::all(&view.namespaces).filter(|(_, held)| view.covers(namespace_of(held))) {
-        let node = records.inventory.node(held).and_then(|name| view.nodes.get_key_value(name));
-        let unreachable_since = node
-            .filter(|(_, node)| node.state() != NodeState::OutOfService)
-            .and_then(|(n, node)| Some((n, node.unreachable_since()?)));
-        match (records.inventory.verdict(held), unreachable_since) {
-            (verdict, Some(unreachable_since)) if may_be_live(&verdict) => {
-                by_unreachable_node.entry(unreachable_since).or_default().push(held.address)
-            }
+    for (NamespaceRecords { inventory, .. }, held) in addresses::all(&view.namespaces) {
+        if !addresses::is_covered(view.session, inventory, held) {
+            continue;
+        }
+        let unreachable_since = held.users().filter(|user| may_be_live(&inventory.verdict(user))).find_map(|user| {
+            let (name, node) = view.nodes.get_key_value(inventory.node(user)?)?;
+            Some((name, node.unreachable_since().filter(|_| node.state() != NodeState::OutOfService)?))
+        });
+        match (inventory.verdict(held), unreachable_since) {
+            (_, Some(since)) => by_unreachable_node.entry(since).or_default().push(held.address),
+            (Verdict::SetAside { mac, .. }, _) => faults.extend(foreign_host(view, inventory, held, &mac)),
+            // Whatever became of its pods, the address is for the next one.
+            _ if inventory.is_listed(held) => {}
             (verdict, _) => faults.extend(leak(view, held, &verdict)),
         }
     }
@@ -46,6 +47,13 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
         by_unreachable_node.into_iter().map(|((node, since), held)| unreachable(view, node, &age(since), &held)),
     );
     faults
+}
+
+/// The pods of an IPAMClaim share its address even while its record is missing.
+fn is_one_workload(view: &View<'_>, Duplicate { users, .. }: &Duplicate) -> bool {
+    let workload = |uid: &str| view.pods.iter().find(|pod| pod.uid() == uid).map(Pod::workload);
+    let mut workloads = users.iter().map(|user| workload(&user.pod.uid));
+    workloads.next().flatten().is_some_and(|first| workloads.all(|other| other == Some(first)))
 }
 
 fn issued_twice(view: &View<'_>, Duplicate { address, network_name, users }: &Duplicate) -> Option<Fault> {
@@ -92,7 +100,7 @@ fn is_recorded_under_former_name(
 ) -> bool {
     view.namespaces.iter().any(|NamespaceRecords { inventory, .. }| {
         let other_names = view.scopes.iter().filter(|name| *name != current);
-        other_names.flat_map(|name| inventory.holders(name, address)).any(|held| {
+        other_names.flat_map(|name| inventory.holders(name, address)).flat_map(Held::users).any(|held| {
             // Upstream's older records name no interface.
             let is_its_interface = held.holder.ifname.is_empty() || held.holder.ifname == interface;
             held.holder.podref == podref && is_its_interface && inventory.pod(held).is_some()
@@ -127,24 +135,22 @@ fn reported<'a>(view: &'a View<'_>) -> impl Iterator<Item = (&'a Pod, &'a Defini
 fn reported_twice(view: &View<'_>) -> Vec<Fault> {
     let mut users = BTreeMap::<_, Vec<&Pod>>::new();
     for (pod, definition, address) in reported(view).filter(|(_, each, _)| !each.uses_ipam("whereabouts")) {
-        let crosses_nodes =
-            definition.plugins().iter().any(|plugin| CROSS_NODE_PLUGINS.contains(&plugin.kind.as_str()));
+        let crosses_nodes = definition.crosses_nodes();
         users
             .entry((definition.qualified_name(), address, (!crosses_nodes).then_some(pod.node())))
             .or_default()
             .push(pod);
     }
     let fault = |((network, address, _), mut pods): ((String, IpAddr, _), Vec<&Pod>)| {
-        pods.sort_by_key(|pod| (pod.created(), pod.qualified_name()));
-        pods.dedup_by_key(|pod| pod.qualified_name());
+        crate::pods::keep_one_of_each_workload(&mut pods);
         if pods.len() < 2 || !pods.iter().any(|pod| view.covers(pod.namespace())) {
             return None;
         }
         let mut commands: Vec<_> = pods[1..].iter().map(|pod| view.delete_pod(pod.namespace(), pod.name())).collect();
         let remedy = if view.definitions.get(&network)?.uses_ipam("host-local") {
             commands.insert(0, view.edit_network(&network));
-            "host-local gives out the same range on every node. Change to whereabouts, with a range that no pod uses \
-             yet, and start the newer pods again:"
+            "host-local gives out the same range on every node. Change to whereabouts, with a part of the subnet that no \
+             pod uses yet, and start the newer pods again:"
         } else {
             "Correct what gave it out twice, be it the pods' \"ips\" or a DHCP server, and start the newer pods again:"
         };
@@ -167,7 +173,8 @@ fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fa
         let network =
             definition.whereabouts.iter().find(|each| each.ranges.iter().any(|range| range.issues(address)))?;
         let (name, scope) = (pod.qualified_name(), &network.network_name);
-        let mut holders = view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address));
+        let mut holders =
+            view.namespaces.iter().flat_map(|records| records.inventory.holders(scope, address)).flat_map(Held::users);
         let is_known = holders.any(|held| held.holder.podref == name) || duplicated.contains(&(scope.clone(), address));
         let mut interfaces = pod.interfaces().iter().filter(|entry| entry.name == definition.qualified_name());
         if is_known
@@ -193,7 +200,7 @@ fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fa
 
 fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     let remedy = match verdict {
-        Verdict::InUse | Verdict::Terminating | Verdict::Parked => return None,
+        Verdict::InUse | Verdict::Terminating | Verdict::Parked | Verdict::SetAsideOver => return None,
         Verdict::AwaitingNode { node } | Verdict::NodeUnreachable { node, .. } => format!(
             "Braid's Whereabouts daemon on {node} frees it once the sandbox is gone. If `crictl pods` there shows no \
              such pod, you can free it now:"
@@ -217,16 +224,36 @@ fn leak(view: &View<'_>, held: &Held, verdict: &Verdict) -> Option<Fault> {
     Some(Fault {
         check: Check::Leak,
         severity: Severity::Warning,
-        message: format!("{subject} is still held for pod {}: {verdict}", held.holder.podref),
+        message: format!("{subject} is still held for {}: {verdict}", addresses::owner_of(held)),
         subject,
         remedy,
         commands: vec![view.session.kubectl(&words)],
     })
 }
 
+/// `None` once no network gives the address out.
+fn foreign_host(view: &View<'_>, inventory: &Inventory, held: &Held, mac: &str) -> Option<Fault> {
+    let issuing = inventory
+        .definitions
+        .iter()
+        .filter(|each| each.network.network_name == held.network_name && addresses::issues(each, held.address));
+    let commands: Vec<_> = issuing.map(|each| view.edit_network(&each.name)).collect();
+    let subject = scoped(held.address, &held.network_name);
+    (!commands.is_empty()).then(|| Fault {
+        check: Check::ForeignHost,
+        severity: Severity::Warning,
+        message: format!("host {mac} answers for {subject} on the link, so it is set aside for a while"),
+        subject,
+        remedy:
+            "Give that host another address, or add this one to \"exclude\". With by_ordinal, that renumbers the later \
+                 replicas:"
+                .to_owned(),
+        commands,
+    })
+}
+
 fn unreachable(view: &View<'_>, node: &str, duration: &str, held: &[IpAddr]) -> Fault {
-    let named = listed(held.iter().take(MAX_LISTED_ADDRESSES), ", ")
-        + if held.len() > MAX_LISTED_ADDRESSES { ", ..." } else { "" };
+    let named = addresses::first_few(held.iter());
     let count = counted(held.len(), "address");
     Fault {
         check: Check::UnreachableNode,

@@ -18,7 +18,7 @@ const FIRST_LISTING: Duration = Duration::from_secs(2);
 const HINT_POLL: Duration = Duration::from_millis(500);
 
 /// The mode in which to claim an address. Without a hint that says otherwise, `auto` writes both objects.
-pub(super) fn mode(storage: Storage, status: &ControllerStatus, hint: Option<&Hint>) -> Mode {
+pub fn mode(storage: Storage, status: &ControllerStatus, hint: Option<&Hint>) -> Mode {
     match storage {
         // A pool that is too large cannot be written by a node either.
         Storage::Auto if hint.is_some_and(|hint| hint.mirrored && (hint.too_large || status.is_mirroring())) => {
@@ -64,6 +64,11 @@ impl Controller {
             self.status.send_replace(Some(status_of(self.read(CONTROLLER_LEASE).await?.as_ref())));
         }
         Ok(self.status.borrow().clone().unwrap_or_default())
+    }
+
+    /// By the status that was last seen.
+    pub(super) fn is_alive(&self) -> bool {
+        self.status.borrow().as_ref().is_some_and(ControllerStatus::is_alive)
     }
 
     /// The mode in which to go on with an address that was claimed in `claimed`.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use crate::names::PoolId;
-use crate::protocol::{Holder, Mode, Version};
-use crate::store::ownership::Ownership;
+use crate::protocol::{Holder, IpamClaimId, Mode, Version};
+use crate::store::ownership::{Ownership, SetAside};
 use crate::store::sticky::StatefulSet;
 
 /// A pool entry, a reservation, or both if they agree. Records that name different holders make a `Held` each.
@@ -48,6 +48,10 @@ pub struct Owner {
     pub mode: Mode,
     /// Present if the address is sticky.
     pub stateful_set: Option<Box<StatefulSet>>,
+    /// If the holder is an IPAMClaim, the interfaces that share the address. Each is judged like any other holder.
+    pub attachments: Box<[Held]>,
+    /// Present if a foreign host answered for the address.
+    pub set_aside: Option<Box<SetAside>>,
 }
 
 /// The record that a holder should have and lacks.
@@ -80,6 +84,21 @@ impl Held {
     /// Whether it is a sticky address that waits for its next pod.
     pub fn is_parked(&self) -> bool {
         self.holder.is_parked()
+    }
+
+    /// The IPAMClaim that is the holder. Its records name no pod and no node.
+    pub fn ipam_claim(&self) -> Option<IpamClaimId> {
+        self.holder.ipam_claim()
+    }
+
+    /// The interfaces that share an IPAMClaim's address: none while its VM is stopped, and two while it migrates.
+    pub fn attachments(&self) -> &[Held] {
+        self.owner().map_or(&[], |owner| &owner.attachments)
+    }
+
+    /// Whoever uses the address: an IPAMClaim's attachments, or else the holder itself.
+    pub fn users(&self) -> impl Iterator<Item = &Held> {
+        self.attachments().iter().chain((!self.holder.is_ipam_claim()).then_some(self))
     }
 
     /// The pod's namespace and name.

@@ -7,6 +7,7 @@ use braid_cluster::{NodeState, Phase};
 use jiff::Timestamp;
 
 use super::{Evidence, Held, Reachability, node_of};
+use crate::store::ownership::SetAside;
 
 /// How long a record that names no node must be without its pod. Upstream's ADD can take two minutes.
 const GRACE: Duration = Duration::from_secs(180);
@@ -26,6 +27,10 @@ pub enum Verdict {
     MaybeOnUnreachableNode { node: String },
     /// Kept: a sticky address waits for the StatefulSet's next pod.
     Parked,
+    /// Kept: no pod has the address, and its IPAMClaim lists it for the next.
+    Persistent,
+    /// Kept: a foreign host answered a probe for the address.
+    SetAside { mac: String, until: Timestamp },
     /// Kept: the record names no pod.
     Anonymous,
     /// Kept for now: the record names no node and has no pod. `since` is when a pass first saw that, if one has.
@@ -38,6 +43,10 @@ pub enum Verdict {
     Abandoned,
     /// May go: the StatefulSet for which it was parked is gone, or has shrunk.
     Unwanted,
+    /// May go: no pod has the address, and its IPAMClaim is gone or no longer lists it.
+    Unclaimed,
+    /// May go: it was set aside, and that time is over.
+    SetAsideOver,
 }
 
 /// How a node was declared dead.
@@ -52,7 +61,22 @@ pub enum Death {
 impl Verdict {
     /// Whether the reconciler releases the address.
     pub fn may_go(&self) -> bool {
-        matches!(self, Self::Finished | Self::NodeDead { .. } | Self::Abandoned | Self::Unwanted)
+        matches!(
+            self,
+            Self::Finished
+                | Self::NodeDead { .. }
+                | Self::Abandoned
+                | Self::Unwanted
+                | Self::Unclaimed
+                | Self::SetAsideOver
+        )
+    }
+
+    /// For an IPAMClaim's address, from the verdicts on its attachments. One that is kept keeps the address.
+    pub fn of_ipam_claim(attachments: impl IntoIterator<Item = Self>, is_listed: bool) -> Self {
+        let kept = attachments.into_iter().filter(|verdict| !verdict.may_go());
+        let liveliest = kept.max_by_key(|verdict| (*verdict == Self::InUse, *verdict == Self::Terminating));
+        liveliest.unwrap_or(if is_listed { Self::Persistent } else { Self::Unclaimed })
     }
 
     /// `node_timeout` is how long a node must have been unreachable to count as dead.
@@ -73,6 +97,9 @@ impl Verdict {
         let timed_out = |since| node_timeout.is_some_and(|timeout| has_lasted(since, timeout));
         if held.is_parked() && held.owner().is_some() {
             return if evidence.wanted { Self::Parked } else { Self::Unwanted };
+        }
+        if let Some(SetAside { mac, until }) = held.owner().and_then(|owner| owner.set_aside.as_deref()).cloned() {
+            return if now < until { Self::SetAside { mac, until } } else { Self::SetAsideOver };
         }
         if held.pod_name().is_none() {
             return Self::Anonymous;
@@ -122,6 +149,12 @@ impl fmt::Display for Verdict {
                 write!(f, "its pod is gone, but may still run on any unreachable node, such as {node}")
             }
             Self::Parked => write!(f, "it is sticky, and waits for its StatefulSet's next pod"),
+            Self::Persistent => write!(f, "its IPAMClaim keeps it for the next pod"),
+            Self::Unclaimed => write!(f, "no pod has it, and its IPAMClaim is gone or no longer lists it"),
+            Self::SetAside { mac, until } => {
+                write!(f, "host {mac} answered for it on the link, so it is set aside until {until:.0}")
+            }
+            Self::SetAsideOver => write!(f, "it was set aside for a foreign host, and that time is over"),
             Self::Anonymous => write!(f, "its record names no pod"),
             Self::Absent { .. } => write!(f, "no pod has it, and the reconciler waits {minutes} minutes to be sure"),
             Self::Finished => write!(f, "its pod has finished"),
@@ -172,7 +205,14 @@ mod tests {
     }
 
     fn ours(uid: &str) -> Held {
-        let owner = Some(Owner { pod_uid: uid.into(), node: "a".into(), mode: Mode::Pool, stateful_set: None });
+        let owner = Some(Owner {
+            pod_uid: uid.into(),
+            node: "a".into(),
+            mode: Mode::Pool,
+            stateful_set: None,
+            attachments: Box::default(),
+            set_aside: None,
+        });
         let version = Version { uid: "r".into(), resource_version: "1".into() };
         Held { reservation: Some(Reserved { version, created: NOW, owner }), ..upstreams() }
     }
@@ -294,6 +334,30 @@ mod tests {
         ] {
             let pod = Pod { report, ..pod("u", phase, false) };
             assert_eq!(judge(&held, Some(&pod), Some(NodeState::Reporting)), expected, "{pod:?}");
+        }
+    }
+
+    #[test]
+    fn an_ipam_claims_address_goes_only_when_it_is_unlisted_and_every_attachment_may_go() {
+        use Verdict::*;
+        let awaiting = AwaitingNode { node: "a".into() };
+        for (attachments, is_listed, expected) in [
+            (vec![InUse, awaiting.clone(), Finished], false, InUse),
+            (vec![Finished, awaiting.clone()], false, awaiting),
+            (vec![Finished], true, Persistent),
+            (vec![Finished], false, Unclaimed),
+        ] {
+            assert_eq!(Verdict::of_ipam_claim(attachments, is_listed), expected);
+        }
+    }
+
+    #[test]
+    fn an_address_is_set_aside_until_its_time_whatever_becomes_of_its_node() {
+        for (until, may_go) in [(ago(-1), false), (ago(0), true)] {
+            let mut held = Held { holder: Holder::default(), ..ours("") };
+            let owner = held.reservation.as_mut().unwrap().owner.as_mut().unwrap();
+            owner.set_aside = Some(Box::new(SetAside { mac: "02:00:00:00:00:01".into(), until }));
+            assert_eq!([None, Some(NodeState::Reporting)].map(|node| judge(&held, None, node).may_go()), [may_go; 2]);
         }
     }
 

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::NetworkStatus;
 use crate::view::{Condition, core_resource};
@@ -96,6 +97,11 @@ impl Pod {
         &self.pod_ips
     }
 
+    /// The kind and UID of the object that controls it.
+    pub fn controller(&self) -> Option<(&str, &str)> {
+        self.controller.as_ref().map(|owner| (owner.kind.as_str(), owner.uid.as_str()))
+    }
+
     /// The name and UID of the StatefulSet that controls it.
     pub fn stateful_set(&self) -> Option<(&str, &str)> {
         let owner = self.controller.as_ref()?;
@@ -115,6 +121,16 @@ impl Pod {
     /// The annotation `kubernetes.io/config.source`, in which the kubelet says where a pod comes from.
     pub fn source_annotation(&self) -> Option<&str> {
         self.annotations.source.as_deref()
+    }
+
+    /// Whether KubeVirt made it as the target of a live migration, which may be long over.
+    pub fn is_from_migration(&self) -> bool {
+        self.annotations.migration.is_some()
+    }
+
+    /// Whether it is a live migration's target whose guest has not started yet.
+    pub fn is_migration_target(&self) -> bool {
+        self.is_from_migration() && self.annotations.migration_ready.is_none()
     }
 
     /// The text of [`NETWORK_STATUS`](crate::NETWORK_STATUS).
@@ -178,6 +194,10 @@ struct Annotations {
     source: Option<String>,
     #[serde(rename = "kubernetes.io/config.mirror")]
     mirror: Option<String>,
+    #[serde(rename = "kubevirt.io/migrationJobName")]
+    migration: Option<IgnoredAny>,
+    #[serde(rename = "kubevirt.io/migration-target-ready-timestamp")]
+    migration_ready: Option<IgnoredAny>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]

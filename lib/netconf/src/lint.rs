@@ -5,9 +5,10 @@ use braid_cni::runtime::{Network, PluginConfig};
 use braid_cni::{Finding, closest, quote};
 use serde_json::Value;
 
-use crate::master::SharedLinks;
+use crate::ipam_claim::ALLOW_KEY;
+use crate::master::{self, SharedLinks};
 use crate::reference::{self, reference_plugin_names};
-use crate::{dhcp, whereabouts};
+use crate::{dhcp, routing, whereabouts};
 
 const WHEREABOUTS: &str = "whereabouts";
 const DHCP: &str = "dhcp";
@@ -24,18 +25,27 @@ const HOST_LOCAL_KEYS: [(&str, &str); 5] = [
     ("resolvConf", "did you mean \"dns\"?"),
 ];
 
-/// Checks a list's own keys, and each of its plugins.
+/// Checks a network that pods get beside their primary one.
 pub fn lint_network(network: &Network) -> Vec<Finding> {
+    let mut findings = lint_primary_network(network);
+    findings.extend(routing::lint_default_route(network));
+    findings
+}
+
+/// Checks a list's own keys, and each of its plugins. A primary network is meant to have the default route.
+pub fn lint_primary_network(network: &Network) -> Vec<Finding> {
     let list = network.config.as_object().filter(|_| network.is_list);
     let mut findings = list.map(lint_runtime_keys).unwrap_or_default();
     if list.is_some_and(|list| json::get(list, "ipam").is_some()) {
         findings.push(Finding::warning("key \"ipam\" is ignored beside \"plugins\"; move it into the first plugin"));
     }
     findings.extend(crate::cluster_routes::lint(network));
+    findings.extend(lint_obstacle_to_claims(network));
+    findings.extend(crate::pod_identity::lint(network));
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };
-        findings.extend(lint_plugin(plugin).into_iter().map(placed));
+        findings.extend(lint_plugin(plugin).into_iter().chain(master::lint_unset(plugin, index > 0)).map(placed));
     }
     findings
 }
@@ -68,6 +78,7 @@ pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
         DHCP => findings.extend(dhcp::lint(&config)),
         _ => {}
     }
+    findings.extend(routing::lint_gateways(plugin));
     findings
 }
 
@@ -79,6 +90,16 @@ pub fn lint_requested_ips(network: &Network, name: &str, ips: &[String]) -> Opti
     Some(Finding::warning(format!(
         "{name} does not reserve requested address {address}, and may give it to another pod; set \
          \"reserve_requested_ips\": true, or list it in \"exclude\""
+    )))
+}
+
+/// Pods that name no IPAMClaim still start.
+fn lint_obstacle_to_claims(network: &Network) -> Option<Finding> {
+    json::get(network.config.as_object()?, ALLOW_KEY).filter(|allowed| **allowed == true)?;
+    let mut configs = whereabouts::Network::all_in(&network.config, &network.name, None).into_iter().flatten();
+    let key = configs.find_map(|config| config.obstacle_to_ipam_claims())?;
+    Some(Finding::warning(format!(
+        "a pod that names an IPAMClaim cannot start with {key}; remove that, or {ALLOW_KEY}"
     )))
 }
 
@@ -118,6 +139,8 @@ mod tests {
     fn messages(config: &Value) -> Vec<String> {
         let mut config = config.clone();
         config["name"] = "n".into();
+        let first = if config["plugins"].is_array() { &mut config["plugins"][0] } else { &mut config };
+        first.as_object_mut().unwrap().entry("master").or_insert("eth1".into());
         lint_network(&Network::new(config).unwrap()).into_iter().map(|finding| finding.message).collect()
     }
 
@@ -125,11 +148,13 @@ mod tests {
     fn each_mistake_draws_one_finding() {
         let with_ipam = |ipam| json!({"type": "macvlan", "ipam": ipam});
         for (config, expected) in [
-            (json!({"type": "macvlan", "mastr": "eth1"}), "key \"mastr\" is ignored; did you mean \"master\"?"),
+            (json!({"type": "macvlan", "master": null, "mastr": "eth1"}), "did you mean \"master\"?"),
+            (json!({"type": "macvlan", "master": null}), "name the link, or its subnet"),
+            (json!({"type": "ipvlan", "master": ""}), "name the link, or its subnet"),
             (json!({"type": "ipvlan", "node_access": true}), "did you mean \"nodeAccess\"?"),
             (json!({"type": "macvlan", "nodeAccess": true}), "set ipam.type, or remove nodeAccess"),
             (
-                json!({"type": "macvlan", "nodeAccess": true, "mode": "vepa", "ipam": {"type": "dhcp"}}),
+                json!({"type": "macvlan", "nodeAccess": true, "mode": "vepa", "ipam": {"type": "static"}}),
                 "nodeAccess needs mode \"bridge\", not \"vepa\"; change either key",
             ),
             (json!({"type": "ipvlan", "nodeAccess": true, "linkInContainer": true}), "either it or linkInContainer"),
@@ -137,6 +162,11 @@ mod tests {
             (json!({"type": "macvlan", "vlanId": 5000}), "vlanId 5000 is outside 1 to 4094"),
             (json!({"type": "ipvlan", "vlanId": 4095}), "vlanId 4095 is outside 1 to 4094"),
             (json!({"type": "mcvlan"}), "type \"mcvlan\" is not a known plugin; did you mean \"macvlan\"?"),
+            (
+                json!({"type": "bridge", ALLOW_KEY: true,
+                    "ipam": {"type": "whereabouts", "range": "10.0.0.0/16", "node_slice_size": "/24"}}),
+                "cannot start with ipam.node_slice_size; remove that, or allowPersistentIPs",
+            ),
             (json!({"type": "Bridge"}), "did you mean \"bridge\"?"),
             (json!({"type": "macvlan", "ipma": {}}), "did you mean \"ipam\"?"),
             (json!({"cni_version": "1.0.0", "plugins": [{"type": "sbr"}]}), "did you mean \"cniVersion\"?"),
@@ -144,7 +174,7 @@ mod tests {
             (json!({"plugins": [{"type": "sriov"}, {"type": "tunning"}]}), "did you mean \"tuning\"? (plugins[1])"),
             (with_ipam(json!({"type": "wherabouts"})), "did you mean \"whereabouts\"?"),
             (with_ipam(json!({"range": "10.0.0.0/24"})), "so the interface gets no address"),
-            (with_ipam(json!({"type": "dhcp", "sendHostnam": true})), "did you mean \"sendHostname\"?"),
+            (with_ipam(json!({"type": "dhcp", "priority": 9, "sendHostnam": true})), "did you mean \"sendHostname\"?"),
             (
                 with_ipam(json!({"type": "whereabouts", "range": "10.0.0.0/24", "rangeStart": "10.0.0.9"})),
                 "is host-local's, and whereabouts ignores it; did you mean \"range_start\"?",
@@ -153,6 +183,11 @@ mod tests {
             let found = messages(&config);
             assert!(matches!(&found[..], [only] if only.ends_with(expected)), "{config}: {found:?}");
         }
+    }
+
+    #[test]
+    fn an_ipvlan_may_take_its_master_from_the_plugin_before_it() {
+        assert_eq!(messages(&json!({"plugins": [{"type": "eni"}, {"type": "ipvlan"}]})), [""; 0]);
     }
 
     #[test]

@@ -20,6 +20,7 @@ mod fallback;
 mod fuzz;
 mod gateway;
 mod install;
+mod ipam_claim;
 mod kubelet;
 mod limits;
 mod lint;
@@ -36,6 +37,7 @@ mod search_paths;
 mod selection;
 mod settings;
 mod shim;
+mod stable_mac;
 mod status;
 mod store;
 mod thin_sweep;
@@ -45,7 +47,7 @@ use std::process::ExitCode;
 
 use braid_host::program;
 
-pub use catalog::parse_definition;
+pub use catalog::{RESOURCE_NAME, parse_definition};
 pub use engine::repair::INTERFACE_BROKEN;
 pub use lint::{lint_definition, lint_selection};
 pub use node_label::READY_LABEL;
@@ -61,6 +63,7 @@ pub fn run(name: &str) -> ExitCode {
         "multus-daemon" => daemon::main(),
         "thin_entrypoint" => entrypoint::main(),
         "install_multus" => install::main(),
+        braid_network_probe::NAME => braid_network_probe::run(),
         "node-cleanup" => braid_node_cleanup::run(),
         "passthru" => braid_cni::run(name, &plugin::PASSTHRU),
         thin_sweep::NAME => thin_sweep::main(),

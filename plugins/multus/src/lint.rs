@@ -1,13 +1,12 @@
 //! What is wrong or suspect in a NetworkAttachmentDefinition, or in what a pod asks of one. A pod's event at ADD and
 //! `kubectl braid lint` both come from here. The rules about each plugin's config are in `braid_netconf`.
 
-use braid_cni::Finding;
 use braid_cni::runtime::Network;
-pub(crate) use braid_netconf::lint_network;
-use braid_netconf::{lint_requested_ips, lint_runtime_keys};
+use braid_cni::{Finding, Mac, json};
+use braid_netconf::{lint_network, lint_primary_network, lint_requested_ips, lint_runtime_keys};
 
 use crate::catalog::parse_definition;
-use crate::delegate::requested_capabilities;
+use crate::delegate::{Origin, requested_capabilities};
 use crate::selection::Selection;
 
 /// Checks the `spec.config` of the NetworkAttachmentDefinition `name`. Plugins that are not Braid's draw no findings.
@@ -22,6 +21,25 @@ pub fn lint_definition(name: &str, config: &str) -> Vec<Finding> {
     }
 }
 
+/// Checks a network that a pod gets, as its primary or beside that.
+pub(crate) fn lint_attached(network: &Network, origin: Origin) -> Vec<Finding> {
+    if origin == Origin::Primary { lint_primary_network(network) } else { lint_network(network) }
+}
+
+impl Selection {
+    /// The IPAMClaim, in the pod's namespace, that it names.
+    pub fn ipam_claim(&self) -> Option<&str> {
+        Some(self.request.ipam_claim.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// The MAC that every pod with this selection gets: the one that it asks for, or else one in the network's config.
+    pub fn fixed_mac(&self, network: Option<&Network>) -> Option<Mac> {
+        let mut plugins = network.into_iter().flat_map(|network| &network.plugins);
+        let configured = || plugins.find_map(|plugin| json::get(&plugin.config, "mac")?.as_str()?.parse().ok());
+        self.request.mac.parse().ok().or_else(configured)
+    }
+}
+
 /// What a pod asks for in `selection` that `network` will not give it, or not keep from other pods.
 pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> {
     // These two also travel in CNI_ARGS.
@@ -33,6 +51,7 @@ pub fn lint_selection(selection: &Selection, network: &Network) -> Vec<Finding> 
         .filter(|(key, _)| !has_other_route(key) && !declared(key))
         .map(|(key, _)| Finding::warning(format!("{key} is ignored: no plugin of {name} has that capability")))
         .chain(unreserved)
+        .chain(crate::ipam_claim::lint(&selection.request, &name, network))
         .collect()
 }
 

@@ -4,8 +4,10 @@
 pub(crate) mod beside;
 pub(crate) mod bursts;
 pub(crate) mod full_range;
+pub(crate) mod ipam_claims;
 pub(crate) mod large;
 pub(crate) mod load;
+pub(crate) mod probes;
 pub(crate) mod single;
 mod site;
 mod traffic;

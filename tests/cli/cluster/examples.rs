@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Lab, address};
 
-const EXAMPLES: [&str; 10] = [
+const EXAMPLES: [&str; 14] = [
     "default-route",
     "dhcp",
     "dhcp-ipv6",
@@ -14,6 +14,10 @@ const EXAMPLES: [&str; 10] = [
     "macvlan-vlan",
     "macvlan-whereabouts",
     "node-access",
+    "persistent-ips",
+    "racks",
+    "service",
+    "stable-mac",
     "sticky-statefulset",
     "vlan",
 ];
@@ -23,7 +27,8 @@ const ROUTER: &str = "192.168.50.1";
 /// Leaves the examples running, and gives the DHCP server that one of them needs.
 pub(super) fn run(lab: &Lab) -> FabricProcess {
     let folder = project().join("examples");
-    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len(), "each example is to be run here");
+    // The cluster has no KubeVirt, so the reclaim suite runs that example's network.
+    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len() + 1, "each example is to be run here");
     lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
     let server = lab.spawn_on_fabric(&[
         tool("dnsmasq").to_str().unwrap(),
@@ -70,6 +75,14 @@ pub(super) fn run(lab: &Lab) -> FabricProcess {
     [ROUTER, "fd00:50::1"].iter().for_each(|router| pod("dual-stack-client").ping("net1", router));
 
     keeps_its_cluster_routes(lab);
+
+    assert_eq!(pod("licence-0").wait_running().exec("cat /sys/class/net/net1/address"), "52:6f:72:e6:61:54\n");
+    assert!(address(&pod("guest-monitor")).starts_with("192.168.62."));
+    assert_eq!(address(&pod("racked")), if cfg!(target_arch = "x86_64") { "192.168.71.1" } else { "192.168.72.1" });
+
+    braid_testkit::try_run(&mut lab.lab(&["start-dns"]), "").unwrap();
+    let fetch = "timeout 5 wget -qO- http://cache-1.cache-storage:8080";
+    assert_eq!(lab.wait("the pod's name", || pod("cache-0").try_exec(fetch).ok()), "cache-1\n");
 
     // A pod may come back to its address by luck, but then the reservation is a new one.
     let kept = address(&pod("db-1"));
@@ -127,7 +140,7 @@ fn node_access_outlasts_the_daemon_and_goes_with_the_pod(lab: &Lab) {
 }
 
 pub(super) fn are_explained(lab: &Lab) {
-    lab.braid("lint -A").exits(0).says("No findings in 9 networks");
+    lab.braid("lint -A").exits(0).says(&format!("No findings in {} networks", EXAMPLES.len()));
     let pools = lab.braid("pools").exits(0);
     eprint!("{}", pools.says("192.168.50.0/24 (.10 to .49) default/storage 2 38 [#...................] 5%").out);
 

@@ -74,7 +74,7 @@ async fn run(flags: Options) -> Result<(), Fatal> {
     let server = Server::new(Arc::clone(&node), &mut registry);
     node.sweep.register(registry.sub_registry_with_prefix("braid_whereabouts"));
     let measured = Arc::clone(&node);
-    registry.register_collector(Box::new(PoolUsage(move || measured.pools.usage())));
+    registry.register_collector(Box::new(PoolUsage(move || measured.pools.usage(measured.controller.is_alive()))));
     let listener = socket::bind(&node.records.agent_socket()).await?;
     if !flags.metrics_address.is_empty() {
         tokio::spawn(monitor::serve(monitor::listen(&flags.metrics_address).await?, registry, || Ok(())));
@@ -87,8 +87,14 @@ async fn run(flags: Options) -> Result<(), Fatal> {
         server.accept_for_ever(listener).await;
         Ok::<(), Fatal>(())
     };
-    let background =
-        async { tokio::join!(node.sweep_for_ever(), node.store.watch_pools_on_demand(), keep_fresh(upkeep)) };
+    let background = async {
+        tokio::join!(
+            node.sweep_for_ever(),
+            node.report_late_answers(),
+            node.store.watch_pools_on_demand(),
+            keep_fresh(upkeep)
+        )
+    };
     tokio::select! {
         failed = serve => failed?,
         _ = background => {}

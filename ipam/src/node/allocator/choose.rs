@@ -24,6 +24,8 @@ pub(super) enum Candidate {
     Sticky(Box<Ownership>),
     /// A record with no UID has it for a pod of this name, and this sandbox. It passes on, as it does upstream.
     OfNamesake(String),
+    /// The pod's IPAMClaim has it, or asks for it.
+    OfIpamClaim(Box<Claim>),
 }
 
 impl Allocation<'_> {
@@ -35,7 +37,7 @@ impl Allocation<'_> {
         if let Some(address) = self.claim_earlier_address(targets, &search).await? {
             return Ok(address);
         }
-        if let Some(address) = self.wanted() {
+        if let Some(address) = target.wanted {
             return self.claim_requested(address, &search).await;
         }
         while let Some(address) = search.next(&self.chosen).await? {
@@ -51,16 +53,15 @@ impl Allocation<'_> {
         }
     }
 
-    fn wanted(&self) -> Option<IpAddr> {
-        self.wanted.get(self.chosen.len()).copied().flatten()
-    }
-
     async fn claim_earlier_address(
         &mut self,
         targets: &[Target],
         search: &Search<'_>,
     ) -> Result<Option<IpAddr>, Error> {
-        let (node, record, Target { pool, range }) = (self.node, &self.record, search.target);
+        if self.ipam_claim.is_some() {
+            return self.claim_address_of_ipam_claim(targets, search).await;
+        }
+        let (node, record, Target { pool, range, .. }) = (self.node, &self.record, search.target);
         let held_by = |record: &Record| {
             Vec::from_iter(
                 record.holdings.iter().filter(|holding| holding.pool == *pool).map(|holding| holding.address),
@@ -86,7 +87,7 @@ impl Allocation<'_> {
             // An address stays with its pod even if it is now out of bounds, unless it is a sibling range's.
             let is_siblings = || targets.iter().any(|other| other.pool == *pool && other.range.issues(address));
             let may_keep = !self.chosen.contains(&address)
-                && self.wanted().is_none_or(|wanted| wanted == address)
+                && search.target.wanted.is_none_or(|wanted| wanted == address)
                 && (range.issues(address) || (pool.subnet.contains(&address) && !is_siblings()));
             if may_keep && self.claim(search, address, candidate).await? {
                 return Ok(Some(address));
@@ -111,15 +112,19 @@ impl Allocation<'_> {
         if !search.is_left_behind(address) && self.claim(search, address, Candidate::Known).await? {
             return Ok(address);
         }
-        Err(Error::Requested(self.occupant(search, address).await?))
+        let holder = self.occupant(search, address).await?;
+        Err(match search.target.ordinal {
+            Some(ordinal) => Error::OrdinalTaken { ordinal, holder },
+            None => Error::Requested(holder),
+        })
     }
 
     /// The range is full. The holders of a small one are looked up, for the error.
     async fn inherit_or_name_a_holder(&mut self, search: &Search<'_>) -> Result<IpAddr, Error> {
-        let (Target { pool, range }, mut named) = (search.target, None);
+        let (Target { pool, range, .. }, mut named) = (search.target, None);
         for address in range.free(&[], if range.capacity() <= SMALL_RANGE { usize::MAX } else { 0 }) {
             let occupant = self.occupant(search, address).await?;
-            let is_namesake = occupant.podref == self.record.holder.podref;
+            let is_namesake = *occupant.podref == self.record.holder.podref;
             // Upstream's DEL, if it is killed, leaves a reservation with no entry, which would block the pod for ever.
             if is_namesake
                 && !self.chosen.contains(&address)
@@ -133,18 +138,24 @@ impl Allocation<'_> {
             }
         }
         Err(match named {
-            Some(holder) => Error::FullOf { range: range.to_string(), holder },
-            None => Error::Full { range: range.to_string(), capacity: range.capacity() },
+            Some(holder) => Error::FullOf { range: range.clone().into(), holder },
+            None => Error::Full { range: range.clone().into() },
         })
     }
 
     /// Says whether the address is now the record's. If it is not, nothing of ours is left on it.
-    async fn claim(&mut self, search: &Search<'_>, address: IpAddr, candidate: Candidate) -> Result<bool, Error> {
+    pub(super) async fn claim(
+        &mut self,
+        search: &Search<'_>,
+        address: IpAddr,
+        candidate: Candidate,
+    ) -> Result<bool, Error> {
         let (node, pool) = (self.node, &search.target.pool);
         let mut earlier_sandbox = None;
         let claim = match candidate {
             Candidate::Free => Claim::of_free_address(),
             Candidate::Known => Claim::inheriting(None),
+            Candidate::OfIpamClaim(claim) => *claim,
             Candidate::OfEarlierSandbox(listed) => {
                 let lock = node.records.lock(&listed.holder.id, LOCK_TIMEOUT).await?;
                 let Some(earlier) = node.records.find(&listed.holder, &listed.network.name)? else { return Ok(false) };
@@ -165,7 +176,9 @@ impl Allocation<'_> {
             Claimed::Held(receipt) => Some(receipt),
             Claimed::Taken => None,
             Claimed::Contested => {
-                node.store.release(&owner.in_mode(mode.unmirrored()), address, None, Disposal::Free).await?;
+                // The contest may be with another pod of the same IPAMClaim, whose status then keeps the address.
+                let disposal = if owner.attached_to.is_some() { Disposal::Park } else { Disposal::Free };
+                node.store.release(&owner.in_mode(mode.unmirrored()), address, None, disposal).await?;
                 None
             }
         };
@@ -182,16 +195,19 @@ impl Allocation<'_> {
         Ok(true)
     }
 
-    async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
+    pub(super) async fn occupant(&self, search: &Search<'_>, address: IpAddr) -> Result<Occupant, Error> {
         let (store, pool) = (&self.node.store, &search.target.pool);
         let reservation = match search.mode {
             Mode::PoolOnly => None,
             _ => store.reservation(&pool.network_name, address).await?,
         };
-        let (holder, node) = match reservation {
-            Some(found) => (holder_in(found.spec), Ownership::of(&found.metadata).map(|owner| owner.node)),
+        let (holder, owner) = match reservation {
+            Some(found) => (holder_in(found.spec), Ownership::of(&found.metadata)),
             None => (store.entries(pool).await?.remove(&address).map(|entry| entry.holder).unwrap_or_default(), None),
         };
-        Ok(Occupant::new(address, holder, node.unwrap_or_default()))
+        let (node, set_aside) = owner.map(|owner| (owner.node, owner.set_aside)).unwrap_or_default();
+        let mut occupant = Occupant::new(address, holder, node);
+        occupant.set_aside = set_aside.map(Box::new);
+        Ok(occupant)
     }
 }

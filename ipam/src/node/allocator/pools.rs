@@ -81,6 +81,11 @@ impl Pools {
         lock(&self.by_id).get(pool).inspect(|state| lock(&state.known).space.note_release(address, freed));
     }
 
+    /// Has the next choices in the pool spread over its free addresses.
+    pub(super) fn spread_choices(&self, pool: &PoolId) {
+        lock(&self.by_id).get(pool).inspect(|state| lock(&state.known).space.note_contention());
+    }
+
     /// The storage that the last ADD on the pool asked for.
     pub(in crate::node) fn last_storage(&self, pool: &PoolId) -> Option<Storage> {
         lock(&self.by_id).get(pool).map(|state| lock(&state.known).last_add.1)
@@ -96,23 +101,26 @@ impl Pools {
         lock(&self.slices).retain(|_, (_, read)| read.elapsed() < SLICE_LIFETIME);
     }
 
-    /// The name, size and use of each pool.
-    pub(in crate::node) fn usage(&self) -> Vec<(String, u128, u128)> {
+    /// The name, size and use of each pool that the controller does not report. A node knows only the range of its last ADD.
+    pub(in crate::node) fn usage(&self, controller_is_alive: bool) -> Vec<(String, u128, u128)> {
         let usage = |(pool, state): (&PoolId, &Arc<PoolState>)| {
             let mut known = lock(&state.known);
             known.take_in(pool, state.subscription.get().cloned().and_then(|mut hints| hints.latest()));
+            if controller_is_alive && known.hint.is_some() && known.last_add.1 != Storage::PoolOnly {
+                return None;
+            }
             let (range, partial) = (&known.last_add.0, known.hint.as_ref().filter(|hint| !hint.complete));
             let used = known.space.used(range).min(partial.map_or(u128::MAX, |hint| hint.held.into()));
-            (pool.name(), range.capacity(), used)
+            Some((pool.name(), range.capacity(), used))
         };
-        lock(&self.by_id).iter().map(usage).collect()
+        lock(&self.by_id).iter().filter_map(usage).collect()
     }
 }
 
 impl Node {
     pub(super) fn pool_state(
         &self,
-        Target { pool, range }: &Target,
+        Target { pool, range, .. }: &Target,
         storage: Storage,
     ) -> Result<Arc<PoolState>, Error> {
         let (mut by_id, last_add) = (lock(&self.pools.by_id), (range.clone(), storage, Instant::now()));
@@ -142,18 +150,7 @@ impl Node {
         self.records.lock(&format!("pool {}", pool.name()), POOL_LOCK_TIMEOUT).await.ok()
     }
 
-    pub(super) async fn targets(&self, network: &Network) -> Result<Vec<Target>, Error> {
-        let mut targets = Vec::new();
-        for (mut pool, mut range) in network.pools(&self.name).into_iter().zip(network.ranges.iter().cloned()) {
-            if network.slice_length.is_some() {
-                (pool.subnet, range) = self.slice(network, &range).await?;
-            }
-            targets.push(Target { pool, range });
-        }
-        Ok(targets)
-    }
-
-    async fn slice(&self, network: &Network, range: &Range) -> Result<(IpNet, Range), Error> {
+    pub(super) async fn slice(&self, network: &Network, range: &Range) -> Result<(IpNet, Range), Error> {
         let (name, api) = (network.slice_pool_name(), &self.store.api);
         let narrow = |slice: IpNet| Some((slice, range.within(slice).filter(|_| range.subnet().contains(&slice))?));
         let remembered = lock(&self.pools.slices).get(name).copied();

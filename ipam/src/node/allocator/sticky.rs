@@ -22,7 +22,7 @@ impl Allocation<'_> {
     /// Fails while an earlier pod of this name has not released its addresses.
     pub(super) async fn find_sticky_addresses(&mut self) -> Result<(), Error> {
         let (store, record) = (&self.node.store, &mut self.record);
-        if record.network.sticky {
+        if record.network.sticky && record.ipam_claim.is_none() {
             record.stateful_set = store.stateful_set_of(&record.holder.podref).await?;
         }
         if record.stateful_set.is_none() {
@@ -43,6 +43,10 @@ impl Allocation<'_> {
             self.sticky.push(StickyAddress { address, owner, renumber });
         }
         Ok(())
+    }
+
+    pub(super) fn is_sticky(&self, address: IpAddr) -> bool {
+        self.sticky.iter().any(|kept| kept.address == address)
     }
 
     pub(super) fn sticky_candidates(&self, range: &Range) -> impl Iterator<Item = (IpAddr, Candidate)> {

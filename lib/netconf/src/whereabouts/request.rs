@@ -48,6 +48,9 @@ impl Request {
             ips.push(IpConfig { interface: None, address, gateway: fixed.gateway });
         }
         let mut wanted = vec![None; network.ranges.len()];
+        if network.by_ordinal && !requested(config, args)?.is_empty() {
+            return Err(Error::config("the pod's \"ips\" and ipam.by_ordinal each choose its address; remove one"));
+        }
         if keys.reserve_requested_ips == Some(true) {
             wanted = place_in_ranges(network, &requested(config, args)?)?;
         } else {
@@ -98,7 +101,7 @@ fn bad_argument(error: Error, key: &str) -> Error {
 }
 
 /// Multus passes the same list in two ways, so repeats count once. A prefix length is dropped: the range's applies.
-fn requested(config: &Value, args: &Args) -> Result<Vec<IpAddr>> {
+pub(super) fn requested(config: &Value, args: &Args) -> Result<Vec<IpAddr>> {
     let passed: Passed = json::decode(config)?;
     let listed = passed.runtime_config.ips.iter().chain(&passed.args.cni.ips).map(String::as_str);
     let mut addresses = Vec::new();

@@ -1,43 +1,70 @@
 //! The annotations of a pod or a pod template.
 
+use std::collections::{BTreeMap, HashSet};
+
 use braid_cni::{Finding, closest, quote};
 use braid_multus::{DEFAULT_NETWORK, NETWORKS, Selection};
+use braid_netconf::pod_identity::{IdentityKeys, honours_claims};
 
-use super::{Location, error};
-use crate::networks::Definitions;
+use super::{Definitions, Location, error};
 
-pub(crate) const HOST_NETWORK: &str = "a pod with hostNetwork gets no extra networks; remove one or the other";
+pub const HOST_NETWORK: &str = "a pod with hostNetwork gets no extra networks; remove one or the other";
 /// Where Multus looks for a pod's own default network, unless the nodes' config says otherwise.
 const MULTUS_NAMESPACE: &str = "kube-system";
 
 #[derive(Default)]
-pub(super) struct PodSpec {
-    pub(super) namespace: String,
-    pub(super) host_network: bool,
+pub struct PodSpec {
+    pub namespace: String,
+    pub host_network: bool,
+    /// Each container's `resources.limits`. `None` if they are not known.
+    pub limits: Option<Vec<(String, u64)>>,
     /// Those that are Multus's, or were meant to be.
-    pub(super) annotations: Vec<(Location, String, String)>,
+    pub annotations: Vec<(Location, String, String)>,
 }
 
 /// The networks that pods can name.
-pub(super) struct Catalog<'a> {
-    pub(super) definitions: Definitions,
+pub struct Catalog<'a> {
+    pub definitions: Definitions,
     /// Whether a namespace is known to have no others.
-    pub(super) is_complete: &'a dyn Fn(&str) -> bool,
+    pub is_complete: &'a dyn Fn(&str) -> bool,
+    /// The IPAMClaims of the pods' namespaces, as `namespace/name`. `None` if they are not known.
+    pub claims: Option<HashSet<String>>,
 }
 
 /// The annotation of Multus's that `key` is, or is a misspelling of.
-pub(super) fn intended_key(key: &str) -> Option<&'static str> {
+pub fn intended_key(key: &str) -> Option<&'static str> {
     closest(key, [NETWORKS, DEFAULT_NETWORK]).or_else(|| {
         // The domain has five parts, which people shuffle and drop.
         key.strip_suffix("/networks").filter(|domain| domain.contains("cni.cncf")).map(|_| NETWORKS)
     })
 }
 
+/// A count of devices. One with a suffix, such as `1k`, is more than a pod can ask for.
+pub fn quantity(text: &str) -> u64 {
+    text.parse().unwrap_or(u64::MAX)
+}
+
 impl PodSpec {
-    pub(super) fn add(&mut self, location: Location, key: &str, value: &str) {
+    pub fn add(&mut self, location: Location, key: &str, value: &str) {
         if intended_key(key).is_some() {
             self.annotations.push((location, key.to_owned(), value.to_owned()));
         }
+    }
+
+    fn annotation(&self, name: &str) -> Option<(&Location, &str)> {
+        self.annotations.iter().find(|(_, key, _)| key == name).map(|(location, _, value)| (location, value.as_str()))
+    }
+
+    /// The extra networks that it asks for, if it names them in a valid annotation.
+    pub fn selections(&self) -> Option<(&Location, Vec<Selection>)> {
+        let (location, text) = self.annotation(NETWORKS)?;
+        Some((location, braid_multus::parse_networks(text, &self.namespace, &mut Vec::new()).ok()?))
+    }
+
+    /// The network that it takes in place of the node's primary, as `namespace/name`.
+    pub fn own_primary(&self) -> Option<String> {
+        let (_, text) = self.annotation(DEFAULT_NETWORK)?;
+        Some(braid_multus::parse_default_network(text, MULTUS_NAMESPACE, &mut Vec::new()).ok()?.qualified_name())
     }
 
     pub(super) fn check(&self, catalog: &Catalog<'_>) -> Vec<(&Location, Finding)> {
@@ -87,7 +114,46 @@ impl PodSpec {
                 None => findings.extend(catalog.undefined(selection)),
             }
         }
+        findings.extend(self.check_needs(selections, catalog));
         findings
+    }
+
+    /// What its networks need of the pod, beside a valid annotation.
+    pub fn check_needs(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
+        let mut findings = self.missing_devices(selections, catalog);
+        findings.extend(selections.iter().filter_map(|selection| self.missing_claim(selection, catalog)));
+        findings
+    }
+
+    /// A network that has not opted in ignores the reference, which has a finding of its own.
+    fn missing_claim(&self, selection: &Selection, catalog: &Catalog<'_>) -> Option<Finding> {
+        let claim = format!("{}/{}", self.namespace, selection.ipam_claim()?);
+        let network = catalog.definitions.get(&selection.qualified_name())?.network.as_ref()?;
+        let is_needed = IdentityKeys::of(network).ok()?.allow_persistent_ips && honours_claims(network);
+        (is_needed && !catalog.claims.as_ref()?.contains(&claim)).then(|| {
+            error(format!("IPAMClaim {claim} does not exist; create it, or correct the pod's ipam-claim-reference"))
+        })
+    }
+
+    /// Only a warning: a webhook may add the request, and some plugins do without the device.
+    fn missing_devices(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
+        let mut needed = BTreeMap::<&String, (String, u64)>::new();
+        for name in selections.iter().map(Selection::qualified_name) {
+            if let Some(resource) = catalog.definitions.get(&name).and_then(|each| each.resource.as_ref()) {
+                needed.entry(resource).or_insert((name, 0)).1 += 1;
+            }
+        }
+        let missing = |(resource, (network, count)): (&String, (String, u64))| {
+            let limits = self.limits.as_ref()?.iter().filter(|(name, _)| name == resource);
+            let (requested, resource) = (limits.fold(0, |sum, (_, n)| n.saturating_add(sum)), quote(resource));
+            (requested < count).then(|| {
+                Finding::warning(format!(
+                    "network {network} needs a device of resource {resource}, and the pod requests {requested} of the \
+                     {count} that its networks need; set {resource}: {count} in a container's resources.limits"
+                ))
+            })
+        };
+        needed.into_iter().filter_map(missing).collect()
     }
 }
 
