@@ -40,3 +40,10 @@ impl Serialize for ClaimReference {
         .serialize(serializer)
     }
 }
+
+/// The names of the port and the bridge that KubeVirt's bridge binding makes of the interface `ifname`. A dummy link
+/// then has that name and the addresses.
+pub fn bridge_binding_links(ifname: &str) -> (String, String) {
+    let stem = ifname.strip_prefix("pod").unwrap_or(ifname);
+    (format!("{stem}-nic"), format!("k6t-{stem}"))
+}

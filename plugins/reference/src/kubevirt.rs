@@ -7,7 +7,7 @@
 
 use braid_cni::ipam::Ipam;
 use braid_cni::{Call, Error, Result, quote};
-use braid_netconf::ipam_claim::ClaimReference;
+use braid_netconf::ipam_claim::{ClaimReference, bridge_binding_links};
 use braid_netlink::Link;
 
 use crate::pod::Pod;
@@ -37,8 +37,8 @@ pub(crate) fn verify_silence(pod: &Pod, link: &Link) -> Result<()> {
 /// The attachment's link, if the bridge binding has renamed it and made it a port. A dummy link then has the name
 /// `CNI_IFNAME` and the addresses, and there are no routes.
 pub(crate) fn bridged_link(pod: &Pod) -> Result<Option<Link>> {
-    let stem = pod.call.ifname.strip_prefix("pod").unwrap_or(&pod.call.ifname);
-    let Some(link) = pod.netlink.find_link(&format!("{stem}-nic"))? else { return Ok(None) };
-    let bridge = pod.netlink.find_link(&format!("k6t-{stem}"))?;
+    let (port, bridge) = bridge_binding_links(&pod.call.ifname);
+    let Some(link) = pod.netlink.find_link(&port)? else { return Ok(None) };
+    let bridge = pod.netlink.find_link(&bridge)?;
     Ok(bridge.filter(|bridge| link.controller == Some(bridge.index)).map(|_| link))
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use braid_host::root::HostRoot;
 use braid_host::sandbox::SandboxIdentity;
+use braid_netconf::ipam_claim::bridge_binding_links;
 use braid_netlink::{Address, Error, Namespace, Netlink, Result};
 
 fn find(host: &HostRoot, sandbox: &SandboxIdentity, address: IpAddr) -> Result<(Netlink, Vec<Address>)> {
@@ -29,6 +30,11 @@ pub(super) fn take_down(host: &HostRoot, sandbox: &SandboxIdentity, ifname: &str
     let Some(held) = found.iter().find(|each| each.link == link.index) else {
         return Ok(false);
     };
+    // A KubeVirt guest sends through the port, whatever becomes of the link that shows its address.
+    let (port, bridge) = bridge_binding_links(ifname);
+    if let (Some(port), Some(_)) = (netlink.find_link(&port)?, netlink.find_link(&bridge)?) {
+        netlink.set_down(&port)?;
+    }
     netlink.set_down(&link)?;
     netlink.delete_address(&link, held.net)?;
     Ok(true)
