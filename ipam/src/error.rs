@@ -108,7 +108,7 @@ pub enum IpamClaimFault {
     )]
     LeftBehind(IpAddr),
     #[error(
-        "has no addresses, so the migrating guest's own would be freed under it; restart the VM to give it persistent ones"
+        "has no addresses in the migration's source, so the guest's own would be freed under it; restart the VM to give it persistent ones"
     )]
     NothingToMigrate,
 }

@@ -299,6 +299,9 @@ fn a_running_pod_takes_its_address_back_from_a_stopped_vms_record_and_yields_to_
         let ([a, b], vm) = (["a", "b"].map(|name| scene.node(name)), Vm::new(&scene, "db"));
         let ordinary = scene.pod("ordinary", &a, &config);
         ordinary.attach();
+        ordinary
+            .sandbox
+            .sh("ip link add k6t-net1 type bridge; ip link add net1-nic up master k6t-net1 type veth peer peer2");
         scene.unreserve(FIRST);
         let launcher = vm.pod("launcher", &b, &config);
         launcher.attach();
@@ -313,7 +316,8 @@ fn a_running_pod_takes_its_address_back_from_a_stopped_vms_record_and_yields_to_
         } else {
             wait_until("the takeover", || scene.reserved_for(FIRST).as_deref() == Some("ordinary"));
         }
-        assert_eq!(ordinary.interface().0, !vm_runs);
+        let guest_can_send = ordinary.sandbox.sh("ip link show up").contains("net1-nic@");
+        assert_eq!([ordinary.interface().0, guest_can_send], [!vm_runs; 2]);
     }
 }
 
@@ -421,6 +425,64 @@ fn only_a_claims_first_addresses_are_probed_so_its_own_guest_is_no_conflict() {
     assert_eq!(pods.each_ref().map(|pod| add(&pod.call)), ["10.9.0.1/24 10.0.0.2/24"; 2]);
     assert_eq!(scene.reserved(), [FIRST, "10.0.0.2", "10.9.0.1"]);
     assert_eq!([scene.attached(FIRST), scene.attached("10.0.0.2")], [vec![], vec!["source", "target"]]);
+
+    // The guest answers for its own address, and a foreign host for the first of a range that is added.
+    foreign.sh("ip address add 10.0.0.2/24 dev lan0; ip address add 10.8.0.1/24 dev lan0");
+    pods.iter().for_each(|pod| pod.call.del());
+    config["ipam"]["range"] = "10.8.0.0/24".into();
+    let restarted = vm.pod("restarted", &node, &config);
+    assert_eq!(add(&restarted.call), "10.8.0.2/24 10.9.0.1/24 10.0.0.2/24");
+    restarted.call.del();
+
+    foreign.sh("ip address add 10.0.0.77/24 dev lan0");
+    vm.set_ips(&["10.8.0.2/24", "10.9.0.1/24", "10.0.0.77/24"]);
+    let renumbered = vm.pod("renumbered", &node, &config);
+    for _ in 0..2 {
+        assert_mentions(&renumbered.call.must_fail("ADD").msg, &["must have 10.0.0.77"]);
+    }
+    assert_eq!((vm.condition(), scene.reservation("10.0.0.77")), ("False IPAddressConflict".into(), None));
+}
+
+#[test]
+fn a_migration_may_bring_a_new_interface_but_not_replace_an_address_that_the_source_has_without_the_claim() {
+    for had_address in [false, true] {
+        let (scene, config) = (Scene::new(), plain());
+        let ([a, b], vm) = (["a", "b"].map(|name| scene.node(name)), Vm::new(&scene, "db"));
+        if had_address {
+            let earlier = vm.pod("earlier", &a, &config);
+            earlier.call.add();
+            earlier.call.del();
+        }
+        let [source, neighbour] =
+            [("source", "db"), ("neighbour", "web")].map(|(name, of)| Vm::adopt(scene.running(name, &a, &config), of));
+        let (target, reserved) = (Vm::adopt(vm.migration_target("target", &b, &config), "db"), scene.reserved());
+        assert_mentions(&target.call.must_fail("ADD").msg, &["migration's source", "restart the VM"]);
+        assert_eq!((scene.reserved(), scene.attached(FIRST)), (reserved, vec![]));
+
+        // Now the source has only another interface.
+        source.call.del();
+        source.call.clone().ifname("net2").add();
+        let address = add(&target.call);
+        assert_eq!((address == "10.0.0.1/24", vm.status()["ips"].take()), (had_address, json!([address])));
+        neighbour.call.must("CHECK");
+    }
+}
+
+#[test]
+fn a_repeated_add_after_an_edit_never_frees_the_address_that_the_pod_has() {
+    let scene = Scene::new();
+    let (node, vm) = (scene.node("a"), Vm::new(&scene, "db"));
+    API.must("PATCH", &node_path(&node), Some(&json!({"metadata": {"labels": {"rack": "r"}}})));
+    let rack = |range: &str, exclude: &[&str]| {
+        network(json!({"ipRanges": [{"range": range, "exclude": exclude, "nodeSelector": {"rack": "r"}}]}))
+    };
+    let pod = vm.pod("pod", &node, &rack(RANGE, &[]));
+    let edited = |mut config: Value| pod.call.clone().with("ipam", config["ipam"].take());
+    assert_eq!([add(&pod.call), add(&edited(rack(RANGE, &[FIRST])))], ["10.0.0.1/24"; 2]);
+    assert_mentions(&edited(rack("10.0.8.0/24", &[])).must_fail("ADD").msg, &["running pod with 10.0.0.1"]);
+    assert_eq!((scene.attached(FIRST), vm.status()["ips"].take()), (vec!["pod".to_owned()], json!(["10.0.0.1/24"])));
+    pod.call.del();
+    assert_eq!(scene.reserved(), [FIRST]);
 }
 
 #[test]

@@ -81,6 +81,14 @@ impl<'a> Vm<'a> {
         self.launcher(name, node, config, true)
     }
 
+    /// Makes the pod one of the VirtualMachineInstance with this UID.
+    pub fn adopt(pod: Pod, instance: &str) -> Pod {
+        let owner = json!({"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance", "name": instance,
+            "uid": instance, "controller": true});
+        API.must("PATCH", &pod.path, Some(&json!({"metadata": {"ownerReferences": [owner]}})));
+        pod
+    }
+
     /// Creates a pod's object, and gives its UID.
     pub fn pod_object(&self, name: &str, node: &Node) -> String {
         let item = json!([{"name": "net", "interface": "net1", "ipam-claim-reference": self.name}]);

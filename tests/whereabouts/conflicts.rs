@@ -178,3 +178,18 @@ fn a_host_that_answers_late_is_named_in_an_event_and_the_pod_keeps_running() {
     assert_mentions(&site.events("DuplicateAddress").concat(), &[FOREIGN_MAC, "10.0.0.1 of net1"]);
     assert_eq!(site.reserved(), ["10.0.0.1"]);
 }
+
+#[test]
+fn an_add_that_fails_for_its_sticky_address_parks_no_other_foreign_one() {
+    let lan @ Lan { site, node, foreign } = &Lan::with_foreign(&["10.1.0.1/24"]);
+    let (set, mut config) = (StatefulSet::create(site), lan.macvlan(json!({"range": "10.0.0.0/24", "sticky": true})));
+    let first = set.pod("db-0", node, "first", &config);
+    first.add();
+    first.del();
+    foreign.sh("ip address add 10.0.0.1/24 dev lan0");
+    config["ipam"]["ipRanges"] = json!([{"range": "10.1.0.0/24"}]);
+    let second = set.pod("db-0", node, "second", &config);
+    assert_mentions(&second.must_fail("ADD").msg, &["must have 10.0.0.1"]);
+    foreign.sh("ip address delete 10.0.0.1/24 dev lan0");
+    assert_eq!(add(&second), "10.0.0.1/24 10.1.0.2/24");
+}

@@ -83,3 +83,18 @@ fn a_sticky_address_is_replaced_and_freed_when_its_pod_moves_to_another_rack() {
     assert_eq!(add(&set.pod("db-0", &b, "second", &config)), "10.2.0.1/24");
     assert_eq!(site.reserved(), ["10.2.0.1"]);
 }
+
+#[test]
+fn one_range_that_is_listed_for_two_racks_gives_a_pod_one_address() {
+    let range = |rack: &str| json!({"range": "10.1.0.0/24", "nodeSelector": {"example.com/Rack": rack}});
+    let config = network(json!({"ipRanges": [range("a"), range("b")], "reserve_requested_ips": true}));
+    let site = Site::new();
+    let node = node_in(&site, "b");
+    let asking = node.pod("asking", &config).with("runtimeConfig", json!({"ips": ["10.1.0.9"]}));
+    for (call, address) in [(node.pod("any", &config), "10.1.0.1/24"), (asking, "10.1.0.9/24")] {
+        assert_eq!([add(&call), add(&call)], [address; 2]);
+        call.must("CHECK");
+        call.del();
+    }
+    site.assert_empty(&[&node]);
+}

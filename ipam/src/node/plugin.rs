@@ -69,7 +69,8 @@ impl Plugin for Whereabouts {
         // Each address counts for one range, and the narrowest range has the first choice.
         let mut ranges = network.ranges;
         if let Ok(Some(stored)) = stored {
-            ranges.retain(|range| stored.draws_from(range));
+            let mut is_drawn_from = stored.draws_from(&ranges).into_iter();
+            ranges.retain(|_| is_drawn_from.next() == Some(true));
         }
         ranges.sort_by_key(|range| std::cmp::Reverse(range.subnet().prefix_len()));
         for range in ranges {

@@ -68,6 +68,9 @@ pub struct Ownership {
     /// Present if this is an attachment, and the reservation is [recorded](Self::recorded) as that IPAMClaim's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attached_to: Option<IpamClaimId>,
+    /// Whether the attachment may be added unseen only beside another, as a migration's target is.
+    #[serde(skip)]
+    pub joins_another: bool,
     /// Present if no pod has the address, and a foreign host does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_aside: Option<SetAside>,
@@ -93,8 +96,20 @@ impl Ownership {
 
     /// For a holder of whom only the records in upstream's form are known.
     pub fn bare(holder: Holder, pool: PoolId) -> Self {
-        let (pod_uid, node, network, sandbox, stateful_set, attached_to, set_aside) = Default::default();
-        Self { holder, pod_uid, node, network, pool, mode: Mode::Pool, sandbox, stateful_set, attached_to, set_aside }
+        let (pod_uid, node, network, sandbox, stateful_set, attached_to, joins_another, set_aside) = Default::default();
+        Self {
+            holder,
+            pod_uid,
+            node,
+            network,
+            pool,
+            mode: Mode::Pool,
+            sandbox,
+            stateful_set,
+            attached_to,
+            joins_another,
+            set_aside,
+        }
     }
 
     pub fn in_mode(&self, mode: Mode) -> Self {

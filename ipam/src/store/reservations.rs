@@ -124,8 +124,11 @@ impl ReservationApi<'_> {
         let annotations = attachment.annotations().into_iter().map(|(key, value)| {
             json!({"op": if key == ownership::OWNER { "test" } else { "add" }, "path": path("annotations", &key), "value": value})
         });
+        // A reservation with no attachment has no such label, and removing what is absent fails the patch.
+        let label = path("labels", ownership::NODE);
+        let has_another = attachment.joins_another.then(|| json!({"op": "remove", "path": label}));
         let patch =
-            annotations.chain([json!({"op": "add", "path": path("labels", ownership::NODE), "value": node})]).collect();
+            annotations.chain(has_another).chain([json!({"op": "add", "path": label, "value": node})]).collect();
         let (api, options) = (self.api.of::<Reservation>(), PatchParams::default());
         let call = async {
             let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);

@@ -15,7 +15,7 @@ use super::{Allocation, Target};
 use crate::Error;
 use crate::error::IpamClaimFault as Fault;
 use crate::node::record::Record;
-use crate::protocol::{Claim, Disposal, IpamClaimId, Mode};
+use crate::protocol::{Claim, Disposal, Holder, IpamClaimId, Mode};
 use crate::store::ipam_claim::{Lookup, Report, Reserved};
 use crate::store::ownership::Ownership;
 
@@ -36,6 +36,18 @@ impl Known {
 
     pub(super) fn forget_reservations(&mut self) {
         self.reserved = None;
+    }
+
+    pub(super) fn lists(&self, address: IpAddr) -> bool {
+        self.listed.contains(&address)
+    }
+
+    /// Whether an address that has been chosen for `interface` was the IPAMClaim's before, and not only asked for.
+    pub(super) fn had(&self, address: IpAddr, interface: &Holder) -> bool {
+        let Some(reserved) = &self.reserved else { return self.lists(address) };
+        reserved
+            .iter()
+            .any(|it| it.address == address && (self.lists(address) || it.is_shared_with_other_than(interface)))
     }
 
     fn error(&self, fault: Fault) -> Error {
@@ -78,10 +90,6 @@ impl Allocation<'_> {
         if self.begun || (is_migration_target && known.listed.is_empty()) {
             self.list_reservations(&mut known).await?;
         }
-        // The guest would go on using its present address, which the source's DEL then frees.
-        if is_migration_target && known.listed.is_empty() && known.reserved().is_empty() {
-            return fail(Fault::NothingToMigrate);
-        }
         self.ipam_claim = Some(known);
         Ok(())
     }
@@ -114,6 +122,7 @@ impl Allocation<'_> {
         claimed
     }
 
+    /// Fails if they show that the pod must not go on. A migration's target comes here unless it has joined its source.
     async fn list_reservations(&self, known: &mut Known) -> Result<(), Error> {
         let (network, reserved) = (&self.record.network, self.node.store.reserved_for(&known.id).await?);
         let pools = network.pools(&self.node.name);
@@ -122,6 +131,13 @@ impl Allocation<'_> {
             return Err(
                 known.error(Fault::OtherNetwork { its: foreign.owner.network.clone(), ours: network.name.clone() })
             );
+        }
+        let is_shared = reserved.iter().any(|it| it.is_shared_with_other_than(&self.record.holder));
+        if self.record.is_migration_target() && !self.in_use && !is_shared {
+            let has_none = known.listed.is_empty() && reserved.is_empty();
+            if self.source_has_other_address().await?.unwrap_or(has_none) {
+                return Err(known.error(Fault::NothingToMigrate));
+            }
         }
         known.reserved = Some(reserved);
         Ok(())
@@ -172,14 +188,6 @@ impl Allocation<'_> {
         store.release(&owner.in_mode(Mode::Pool), address, None, Disposal::Park).await.map(|_| true)
     }
 
-    /// Whether the IPAMClaim lists one of the chosen addresses, or another of its pods has one.
-    pub(super) fn shares_chosen_address(&self) -> bool {
-        self.ipam_claim.as_ref().is_some_and(|known| {
-            let in_use = known.reserved().iter().filter(|it| it.is_shared_with_other_than(&self.record.holder));
-            in_use.map(|it| &it.address).chain(&known.listed).any(|address| self.chosen.contains(address))
-        })
-    }
-
     /// Writes the status, and then lets go of what it no longer lists. Until then those cannot be chosen again.
     pub(super) async fn report_addresses(&mut self, targets: &[Target], addresses: &[IpNet]) -> Result<(), Error> {
         let (node, Some(known)) = (self.node, &mut self.ipam_claim) else { return Ok(()) };
@@ -187,8 +195,9 @@ impl Allocation<'_> {
             known.reserved = Some(node.store.reserved_for(&known.id).await?);
         }
         let is_needed = |it: &&Reserved| {
-            let is_anothers = it.is_shared_with_other_than(&self.record.holder);
-            is_anothers && known.listed.contains(&it.address) && !self.chosen.contains(&it.address)
+            let is_running =
+                it.is_shared_with_other_than(&self.record.holder) || (self.in_use && !it.attachments.is_empty());
+            is_running && known.listed.contains(&it.address) && !self.chosen.contains(&it.address)
         };
         if let Some(needed) = known.reserved().iter().find(is_needed) {
             return Err(known.error(Fault::LeftBehind(needed.address)));
@@ -220,7 +229,7 @@ impl Allocation<'_> {
     /// The ADD's own error is the one to report, so this cannot fail.
     pub(super) async fn report_failure(&self, cause: &Error) {
         let reason = match cause {
-            Error::IpamClaim { fault: Fault::Taken(_), .. } => "IPAddressConflict",
+            Error::IpamClaim { fault: Fault::Taken(_), .. } | Error::InUseOnLink { .. } => "IPAddressConflict",
             Error::Full { .. } | Error::FullOf { .. } => "SubnetExhausted",
             _ if cause.is_transient() => return,
             _ => "InternalError",

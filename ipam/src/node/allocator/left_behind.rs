@@ -18,7 +18,7 @@ use crate::store::ownership::Ownership;
 use crate::verdicts::{Definition, Origin, Relation, Source, uses_reservations};
 use crate::{Error, Network, Storage};
 
-const POD_READS_AT_ONCE: usize = 16;
+pub(super) const POD_READS_AT_ONCE: usize = 16;
 
 /// Addresses of the subnet that other records hold, each with its pod.
 type Others = HashMap<Origin, Vec<(IpAddr, String)>>;

@@ -4,6 +4,7 @@ mod choose;
 mod free_space;
 mod ipam_claim;
 mod left_behind;
+mod migration;
 mod pools;
 mod probe;
 mod search;
@@ -119,12 +120,12 @@ impl Allocation<'_> {
         }
         self.free_replaced_sticky_addresses().await?;
         self.check_still_wanted()?;
-        let addresses = self.with_prefixes(&targets);
+        let (addresses, probed) = (self.with_prefixes(&targets), self.to_be_probed(&targets));
         self.report_addresses(&targets, &addresses).await?;
         self.record.complete = true;
         node.records.update(&self.record)?;
-        if self.is_to_be_probed() {
-            node.late_answers.expect(&self.record, &addresses);
+        if !probed.is_empty() {
+            node.late_answers.expect(&self.record, &probed);
         }
         Ok(addresses)
     }

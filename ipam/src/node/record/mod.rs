@@ -131,6 +131,7 @@ impl Record {
             sandbox: self.sandbox.clone(),
             stateful_set: self.stateful_set.clone(),
             attached_to: self.attached_to().cloned(),
+            joins_another: self.is_migration_target(),
             set_aside: None,
         }
     }
@@ -138,6 +139,11 @@ impl Record {
     /// The IPAMClaim that holds its addresses.
     pub(crate) fn attached_to(&self) -> Option<&IpamClaimId> {
         self.ipam_claim.as_ref().map(|named| &named.id)
+    }
+
+    /// Whether its ADD was for a guest that still ran elsewhere.
+    pub(crate) fn is_migration_target(&self) -> bool {
+        self.ipam_claim.as_ref().is_some_and(|named| named.migration_target)
     }
 
     /// The holder that its reservations and entries name.
@@ -164,9 +170,19 @@ impl Record {
         }
     }
 
-    /// Whether it has, or should have, an address of the range. One with a `nodeSelector` may not have applied.
-    pub(crate) fn draws_from(&self, range: &Range) -> bool {
-        range.node_selector().is_empty() || self.holdings.iter().any(|holding| range.issues(holding.address))
+    /// For each range, whether it has or should have an address of it. One with a `nodeSelector` may not have applied.
+    ///
+    /// Each address counts for one range, even if several issue it, or none does any more.
+    pub(crate) fn draws_from(&self, ranges: &[Range]) -> Vec<bool> {
+        let (mut has_given, is_selective) =
+            (vec![false; ranges.len()], |at: usize| !ranges[at].node_selector().is_empty());
+        for Holding { address, .. } in &self.holdings {
+            let covering = (0..ranges.len()).filter(|&at| !has_given[at] && ranges[at].subnet().contains(address));
+            if let Some(at) = covering.min_by_key(|&at| (!ranges[at].issues(*address), is_selective(at))) {
+                has_given[at] = true;
+            }
+        }
+        (0..ranges.len()).map(|at| has_given[at] || !is_selective(at)).collect()
     }
 
     /// Whether its addresses have entries and no reservations.
