@@ -86,7 +86,7 @@ async fn values(arg: &Arg, target: Option<Target>) -> Option<Vec<String>> {
         "namespace" => names::<Namespace>(&target?, false).await,
         "nodes" => names::<Node>(&target?, false).await,
         "name" => names::<Pod>(&target?, true).await,
-        "network" => names::<NetworkAttachmentDefinition>(&target?, true).await,
+        "network" | "subject" => names::<NetworkAttachmentDefinition>(&target?, true).await,
         _ => Some(arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect()),
     }
 }

@@ -57,6 +57,8 @@ enum State {
     Missing,
     /// Its interface went with its parent link and is not repaired yet, or has lost an address.
     Broken,
+    /// It has its interface, but shares its address, has a stale one, or is out of its node's reach.
+    Degraded,
     /// The network leaves no trace in network-status.
     Unreported,
     Ended,
@@ -64,7 +66,8 @@ enum State {
 
 pub(crate) async fn run(session: &Session, name: &str) -> Result<PodReport> {
     let pod = find(session, name).await?;
-    let mut events = optional(PodEvents::load(session, Some(&pod)).await);
+    let mut events = optional(PodEvents::load(session, Some(pod.namespace()), Some(pod.name())).await);
+    events.forget_ended_duplicates(session).await?;
     let mut failures = std::mem::take(&mut events.failures);
     let (expiring, broken): (Vec<_>, Vec<_>) =
         events.interface_faults(&pod).into_iter().partition(|fault| fault.kind == Kind::LeaseExpiring);
@@ -124,13 +127,16 @@ fn optional<T: Default>(listing: Result<T, braid_cluster::ApiError>) -> T {
 fn row(pod: &Pod, attachment: &Attachment<'_>, definitions: &Definitions, broken: &[InterfaceFault]) -> Row {
     let got = attachment.got.cloned().unwrap_or_default();
     let network = attachment.asked.map_or(got.name, Selection::qualified_name);
+    let gravest = broken.iter().filter(|fault| fault.interface == got.interface).map(|fault| fault.kind).min();
     let state = match attachment.got {
         _ if pod.has_ended() => State::Ended,
-        Some(_) if broken.iter().any(|fault| fault.interface == got.interface) => State::Broken,
+        // Its network-status outlives a sandbox, as when the node has rebooted and the next ADD fails.
+        _ if !pod.has_sandbox() => State::Waiting,
+        Some(_) if gravest.is_some_and(Kind::cuts_off) => State::Broken,
+        Some(_) if gravest.is_some() => State::Degraded,
         Some(_) => State::Attached,
         None if pod.lacks(attachment, definitions) => State::Missing,
-        None if pod.has_sandbox() => State::Unreported,
-        None => State::Waiting,
+        None => State::Unreported,
     };
     let plugins = definitions.get(&network).map_or(&[][..], |definition| definition.plugins());
     Row {
@@ -180,7 +186,7 @@ impl Report for PodReport {
 
     fn is_well(&self) -> bool {
         self.problem.is_none()
-            && !self.networks.iter().any(|row| matches!(row.state, State::Missing | State::Broken | State::Waiting))
+            && self.networks.iter().all(|row| matches!(row.state, State::Attached | State::Unreported | State::Ended))
     }
 }
 
@@ -197,7 +203,7 @@ impl Row {
         let style = match self.state {
             State::Attached => GOOD,
             State::Waiting => WARY,
-            State::Missing | State::Broken => BAD,
+            State::Missing | State::Broken | State::Degraded => BAD,
             State::Unreported | State::Ended => PLAIN,
         };
         vec![

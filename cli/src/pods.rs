@@ -50,6 +50,11 @@ impl Pod {
         !self.asked.as_ref().is_ok_and(Vec::is_empty)
     }
 
+    /// Whether it asks for one or has one, as the node's config may give every pod.
+    pub(crate) fn has_to_do_with_extra_networks(&self) -> bool {
+        self.asks_for_networks() || self.interfaces().len() > 1 || self.broken_interfaces_annotation().is_some()
+    }
+
     /// Whether its interfaces can be taken to be up.
     pub(crate) fn is_settled(&self) -> bool {
         self.has_sandbox() && !self.is_terminating()

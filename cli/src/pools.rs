@@ -40,7 +40,7 @@ pub(crate) struct Usage {
     pub(crate) network_name: String,
     pub(crate) node: Option<String>,
     /// The labels of the nodes on which it applies. Empty for all.
-    node_selector: BTreeMap<String, String>,
+    pub(crate) node_selector: BTreeMap<String, String>,
     by_ordinal: bool,
     /// The definitions that give it out, as `namespace/name`. None if it has outlived them.
     pub(crate) networks: Vec<String>,
@@ -213,8 +213,12 @@ impl Usage {
     }
 
     /// A range of one, or one by ordinal, is a way to fix pods' addresses, and is meant to be full.
+    pub(crate) fn is_meant_to_be_full(&self) -> bool {
+        self.size == 1 || self.by_ordinal
+    }
+
     pub(crate) fn is_nearly_full(&self) -> bool {
-        self.size != 1 && !self.by_ordinal && self.percent() >= 90
+        !self.is_meant_to_be_full() && self.percent() >= 90
     }
 
     pub(crate) fn bar(&self) -> Span {

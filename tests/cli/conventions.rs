@@ -95,6 +95,7 @@ fn completion(api: &ApiServer, folder: &Path) {
         ("lint --context ''", "test"),
         ("pod -n default ''", "web"),
         ("check -nkube-public --insecure-skip-tls-verify ''", "fine"),
+        ("who -n kube-public ''", "fine"),
         ("status --user ''", "client"),
     ] {
         let offered = shell(api, &format!("PATH=$PATH:{} kubectl __completeNoDesc braid {words}", folder.display()));

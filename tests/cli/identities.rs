@@ -138,6 +138,7 @@ fn a_range_by_ordinal_may_be_full_and_a_pod_with_no_ordinal_is_told_so() {
         pod
     });
     run(&scene, "pools").says("100%");
+    assert!(!run(&scene, "status").says("100%").out.contains("no address is free"));
     assert_eq!(faults(&scene, &["nearly-full"]), [""; 0]);
     run(&scene, "lint").exits(0);
 

@@ -1,8 +1,10 @@
 //! `kubectl braid` on files, on Braid's and upstream's records in a real API server, and on the local cluster.
 
 mod allocator;
+mod check_guards;
 mod cluster;
 mod conventions;
+mod degraded;
 mod identities;
 #[allow(dead_code, reason = "the DHCP suite uses the rest")]
 #[path = "../dhcp/lan.rs"]

@@ -26,6 +26,7 @@ pub fn follows_the_cluster(api: &ApiServer) {
         .says("10.1.0.0/24 kube-node-lease/lan 0 [....................] 0%");
 
     a_controller_must_hand_the_pools_back(api);
+    a_service_needs_the_controller(api);
 
     let waiting = json!({"name": "multus", "image": "", "imageID": "", "ready": false, "restartCount": 3,
         "state": {"waiting": {"reason": "CrashLoopBackOff"}}});
@@ -60,7 +61,19 @@ pub fn follows_the_cluster(api: &ApiServer) {
         [&report["storage"][0]["mode"], &report["storage"][0]["reason"]],
         ["per-address", "the network sets it"]
     );
+    a_stopped_machines_address_must_be_in_its_pool(api);
     api.must("DELETE", SETS, None);
+}
+
+fn a_stopped_machines_address_must_be_in_its_pool(api: &ApiServer) {
+    let path = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-node-lease/overlappingrangeipreservations";
+    let reservation = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": "OverlappingRangeIPReservation",
+        "metadata": {"name": "10.1.0.9"}, "spec": {"containerid": "ipamclaim:default/vm.lan:1", "podref": ""}});
+    api.must("POST", path, Some(&reservation));
+    api.must("DELETE", &format!("{LEASES}/hint"), None);
+    Output::from_server(api, "status")
+        .says("whose addresses the IPPools lack: default/vm.lan")
+        .says("afterwards do not migrate the machines");
 }
 
 fn a_controller_must_hand_the_pools_back(api: &ApiServer) {
@@ -83,6 +96,18 @@ fn a_controller_must_hand_the_pools_back(api: &ApiServer) {
         shown.contains("is safe now") && shown.contains("because it was told to")
     });
     api.must("DELETE", &deployments, None);
+}
+
+fn a_service_needs_the_controller(api: &ApiServer) {
+    let services = "/api/v1/namespaces/kube-node-lease/services";
+    let annotations = json!({"k8s.v1.cni.cncf.io/service-network": "lan", "services.braid/selector": "app=db"});
+    let service = json!({"metadata": {"name": "db", "annotations": annotations}, "spec": {"clusterIP": "None"}});
+    api.must("POST", services, Some(&service));
+    Output::from_server(api, "status")
+        .exits(1)
+        .says("error: no controller runs, and Service kube-node-lease/db needs it")
+        .says("first move clients off these Services");
+    api.must("DELETE", &format!("{services}/db"), None);
 }
 
 fn replace(api: &ApiServer, path: &str, change: impl FnOnce(&mut Value)) {

@@ -82,6 +82,12 @@ pub(crate) async fn run(session: &Session, flags: &Flags) -> Result<CheckReport>
     let (definition, resource) =
         find(session, flags.network.0.as_deref().unwrap_or(namespace), &flags.network.1).await?;
     let (network, name) = (Network::of(&definition), definition.qualified_name());
+    if definition.whereabouts.iter().any(|each| each.by_ordinal) {
+        return Err(Error::Usage(format!(
+            "network {name} has by_ordinal, so only a StatefulSet's replicas get addresses; check a copy without that \
+             key, whose range has none of the replicas' addresses"
+        )));
+    }
     let takes_addresses =
         definition.plugins().iter().any(|plugin| plugin.capabilities.iter().any(|each| each == "ips"));
     if !flags.addresses.is_empty() && !takes_addresses {
@@ -89,13 +95,14 @@ pub(crate) async fn run(session: &Session, flags: &Flags) -> Result<CheckReport>
             r#"network {name} ignores --address, for want of "capabilities": {{"ips": true}}"#
         )));
     }
-    if let Some(hazard) = network.hazard(&definition, !flags.addresses.is_empty()).filter(|_| !flags.force) {
+    if let Some(hazard) = network.hazard(&definition, &flags.addresses).filter(|_| !flags.force) {
         return Err(Error::Usage(format!(
             "checking network {name} could disturb running pods: {hazard}. --force goes on anyway"
         )));
     }
-    let placements = placement::choose(session, namespace, flags).await?;
+    let placements = placement::choose(session, namespace, &definition, flags).await?;
     if !flags.force {
+        placement::check_unused(session, namespace, &flags.addresses).await?;
         placement::check_room(session, namespace, &definition, &placements).await?;
     }
 

@@ -3,9 +3,15 @@
 use std::net::IpAddr;
 
 use braid_cni::json::{self, Object};
+use braid_netconf::dhcp::{self, ClientIdSource};
+use braid_netconf::pod_identity::IdentityKeys;
+use ipnet::IpNet;
 use serde_json::Value;
 
 use crate::networks::Definition;
+
+/// The keys of `CNI_ARGS` whose values no other pod has.
+const OWN_ARGUMENTS: [&str; 3] = ["K8S_POD_NAME", "K8S_POD_UID", "K8S_POD_INFRA_CONTAINER_ID"];
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Network {
@@ -68,8 +74,11 @@ impl Network {
         }
     }
 
-    /// Why a probe could take something from a running pod, and the way out. `has_addresses` is for `--address`.
-    pub(super) fn hazard(&self, definition: &Definition, has_addresses: bool) -> Option<&'static str> {
+    /// Why a probe could take something from a running pod, and the way out. `given` is from `--address`.
+    pub(super) fn hazard(&self, definition: &Definition, given: &[IpNet]) -> Option<&'static str> {
+        let is_given = |subnet: &IpNet| given.iter().any(|net| net.addr().is_ipv4() == subnet.addr().is_ipv4());
+        let has_addresses = !given.is_empty() && definition.allocated_subnets().iter().all(is_given);
+        let (shares_lease, keeps_lease) = dhcp_hazards(definition);
         let configs = || definition.plugins().iter().map(|plugin| &plugin.config);
         let in_args = |config: &Object, key| {
             let args = json::get(config, "args").and_then(|args| json::get(args.as_object()?, "cni")?.as_object());
@@ -94,7 +103,7 @@ impl Network {
             ),
             (
                 definition.uses_ipam("host-local") && !self.is_node_local && !has_addresses,
-                "host-local could give a probe the address of another node's pod; give each a free one with --address",
+                "host-local could give a probe the address of another node's pod; give each a free one of each family with --address",
             ),
             (
                 definition.ipam_sections().any(lists_addresses) || configs().any(|config| in_args(config, "ips")),
@@ -105,10 +114,33 @@ impl Network {
                 "its config gives every pod the same MAC address",
             ),
             (configs().any(takes_device), "a probe would take the node's device for itself"),
+            (given.iter().any(|net| self.gateways.contains(&net.addr())), "--address names its gateway"),
+            (shares_lease, "its config gives every pod the same DHCP client id or host name, and so the same lease"),
+            (keeps_lease, "with its clientID or stableMac no lease is released, so the probes' would stay taken until they end"),
         ]
         .into_iter()
         .find_map(|(applies, hazard)| applies.then_some(hazard))
     }
+}
+
+/// Whether a probe would pass for another pod with the DHCP server, and whether its lease would outlast it.
+fn dhcp_hazards(definition: &Definition) -> (bool, bool) {
+    let keys = definition.network.as_ref().and_then(|network| IdentityKeys::of(network).ok()).unwrap_or_default();
+    let (mut shares, mut keeps) = (false, false);
+    for plugin in definition.plugins().iter().filter(|plugin| braid_netconf::ipam_type(plugin) == "dhcp") {
+        let Ok(config) = dhcp::Config::parse(&plugin.config.clone().into(), &mut Vec::new()) else { continue };
+        let mut names =
+            config.provided.iter().filter(|option| [dhcp::CLIENT_ID, dhcp::HOST_NAME].contains(&option.code));
+        shares |= names.any(|option| {
+            let is_fixed = !option.value.is_empty() && !OWN_ARGUMENTS.contains(&option.from_arg.as_str());
+            is_fixed || option.from_arg == "K8S_POD_NAMESPACE"
+        });
+        // Multus makes the pod's name the client id where the config names none.
+        let names_source = json::get(&plugin.config, "ipam").is_some_and(|ipam| ipam.get("clientID").is_some());
+        let provides_id = config.provided.iter().any(|option| option.code == dhcp::CLIENT_ID);
+        keeps |= config.client_id != ClientIdSource::Sandbox || (keys.stable_mac && !names_source && !provides_id);
+    }
+    (shares, keeps)
 }
 
 fn text<'a>(object: &'a Object, key: &str) -> &'a str {
@@ -158,7 +190,21 @@ mod tests {
         let local = json!({"type": "host-local", "subnet": "10.0.0.0/24"});
         let shared = json!({"type": "whereabouts", "range": "10.0.0.0/24"});
         let fixed = json!({"type": "whereabouts", "range": "10.0.0.0/24", "addresses": [{"address": "10.1.0.1/24"}]});
+        let dual = json!({"type": "host-local", "ranges": [[{"subnet": "10.0.0.0/24"}], [{"subnet": "fd00::/64"}]]});
+        let dhcp = |provided: Value| json!({"type": "macvlan", "ipam": {"type": "dhcp", "provide": [provided]}});
+        let routed = json!({"type": "static", "addresses": [{"address": "10.0.0.2/24", "gateway": "10.0.0.7"}]});
         for (config, has_addresses, expected) in [
+            (json!({"type": "macvlan", "ipam": local}), true, None),
+            (json!({"type": "macvlan", "ipam": dual}), true, Some("each family")),
+            (json!({"type": "macvlan", "ipam": routed}), true, Some("gateway")),
+            (json!({"type": "macvlan", "ipam": {"type": "dhcp"}}), false, None),
+            (dhcp(json!({"option": "dhcp-client-identifier", "value": "nas"})), false, Some("same lease")),
+            (dhcp(json!({"option": "host-name", "fromArg": "K8S_POD_NAMESPACE"})), false, Some("same lease")),
+            (dhcp(json!({"option": "host-name", "value": "x", "fromArg": "K8S_POD_NAME"})), false, None),
+            (dhcp(json!({"option": "user-class", "value": "pods"})), false, None),
+            (json!({"type": "macvlan", "ipam": {"type": "dhcp", "clientID": "pod-uid"}}), false, Some("released")),
+            (json!({"type": "macvlan", "stableMac": true, "ipam": {"type": "dhcp"}}), false, Some("released")),
+            (json!({"type": "macvlan", "stableMac": true, "allowPersistentIPs": true, "ipam": shared}), false, None),
             (json!({"type": "macvlan", "ipam": shared}), false, None),
             (json!({"type": "bridge"}), false, None),
             (json!({"type": "bridge", "isGateway": true, "ipam": local}), false, None),
@@ -176,7 +222,8 @@ mod tests {
             (json!({"type": "host-device"}), false, None),
         ] {
             let definition = definition(config);
-            let hazard = Network::of(&definition).hazard(&definition, has_addresses);
+            let given = Vec::from_iter(has_addresses.then(|| "10.0.0.7/24".parse().unwrap()));
+            let hazard = Network::of(&definition).hazard(&definition, &given);
             let agrees = hazard.zip(expected).map_or(hazard == expected, |(text, part)| text.contains(part));
             assert!(agrees, "{}: {hazard:?}", definition.config);
         }

@@ -1,6 +1,6 @@
 //! Where the probes run, from which image, and whether the network has addresses to spare for them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use braid_cluster::Node;
 use braid_host::program::VERSION;
@@ -19,10 +19,17 @@ use crate::session::Session;
 /// More than this on one command is likelier a slip than a plan.
 const MAX_NODES: usize = 100;
 
-pub(super) async fn choose(session: &Session, namespace: &str, flags: &Flags) -> Result<Vec<Placement>> {
+pub(super) async fn choose(
+    session: &Session,
+    namespace: &str,
+    network: &Definition,
+    flags: &Flags,
+) -> Result<Vec<Placement>> {
     let installed = permitted(components::load(session).await)?;
     let multus = installed.iter().flatten().find(|component| component.name == components::MULTUS);
-    let nodes = nodes(session, namespace, flags, multus).await?;
+    let selector = flags.selector.as_deref().unwrap_or_default();
+    let known = permitted(session.list_labelled(None, selector, |node: Node| Some(node)).await)?;
+    let nodes = nodes(session, namespace, network, flags, multus, known.as_deref()).await?;
     if nodes.len() > MAX_NODES && !flags.force {
         let count = nodes.len();
         return Err(Error::Usage(format!(
@@ -51,17 +58,24 @@ pub(super) async fn choose(session: &Session, namespace: &str, flags: &Flags) ->
     let addresses = share_out(&flags.addresses, nodes.len())?;
     let place = |(node, addresses)| {
         let own = running.iter().find(|pod| pod.node == node && pod.is_braid);
-        Placement { image: own.map_or(&image, |pod| &pod.image).clone(), node, addresses }
+        let object = known.iter().flatten().find(|each| each.name() == node).cloned();
+        Placement { image: own.map_or(&image, |pod| &pod.image).clone(), node, object, addresses }
     };
     Ok(nodes.into_iter().zip(addresses).map(place).collect())
 }
 
 /// In the order of `--node`, or else of name.
-async fn nodes(session: &Session, namespace: &str, flags: &Flags, multus: Option<&Component>) -> Result<Vec<String>> {
-    let selector = flags.selector.as_deref().unwrap_or_default();
+async fn nodes(
+    session: &Session,
+    namespace: &str,
+    network: &Definition,
+    flags: &Flags,
+    multus: Option<&Component>,
+    known: Option<&[Node]>,
+) -> Result<Vec<String>> {
     let mut seen = BTreeSet::new();
     let named: Vec<_> = flags.nodes.iter().filter(|node| seen.insert(*node)).cloned().collect();
-    let Some(all) = permitted(session.list_labelled(None, selector, |node: Node| Some(node)).await)? else {
+    let Some(all) = known else {
         return match (named.is_empty(), &flags.selector) {
             (false, _) => Ok(named),
             (true, None) => nodes_with_pods(session, namespace).await,
@@ -84,6 +98,10 @@ async fn nodes(session: &Session, namespace: &str, flags: &Flags, multus: Option
         let is_tainted = node.taints().iter().any(|taint| taint.effect != "PreferNoSchedule");
         let lacks_multus = multus.is_some_and(|multus| multus.pods.iter().all(|pod| pod.node != node.name()));
         let obstacle = is_tainted.then_some("is tainted or cordoned").or(lacks_multus.then_some("has no Multus pod"));
+        let lacks_range = network.whereabouts.iter().any(|each| {
+            each.selects_nodes() && !each.ranges.iter().any(|range| range.applies_to(|key| node.label(key)))
+        });
+        let obstacle = obstacle.or(lacks_range.then_some("has no range of the network"));
         obstacle.filter(|_| flags.selector.is_none())
     };
     let obstacle = |node| unfit(node).or_else(|| set_apart(node));
@@ -134,6 +152,27 @@ fn share_out(addresses: &[IpNet], nodes: usize) -> Result<Vec<Vec<IpNet>>> {
     Ok(shares)
 }
 
+/// A probe announces its address, and would draw the traffic of a pod that has it.
+pub(super) async fn check_unused(session: &Session, namespace: &str, addresses: &[IpNet]) -> Result<()> {
+    if addresses.is_empty() {
+        return Ok(());
+    }
+    let holder = |pod: braid_cluster::Pod| {
+        let pod = Pod::from(pod);
+        let mut held = pod.interfaces().iter().flat_map(|entry| &entry.ips);
+        let address = held.find(|address| addresses.iter().any(|net| net.addr() == **address))?;
+        Some(format!("pod {} has {address}", pod.qualified_name()))
+    };
+    let holders = match permitted(session.list(None, UNFINISHED, holder).await)? {
+        Some(holders) => holders,
+        None => session.list(Some(namespace), UNFINISHED, holder).await?,
+    };
+    if holders.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Usage(format!("{}; give --address free ones, or pass --force", abridged(holders, ", "))))
+}
+
 /// Probes take at most half of what is free, so that pods can still start meanwhile.
 pub(super) async fn check_room(
     session: &Session,
@@ -145,13 +184,16 @@ pub(super) async fn check_room(
         return Ok(());
     }
     let name = network.qualified_name();
+    // A node whose labels are unknown may take from any range.
+    let takers = |slice: Option<&str>, labels: &BTreeMap<String, String>| {
+        let has_labels = |node: &Node| labels.iter().all(|(key, value)| node.label(key) == Some(value));
+        let on_slice = placements.iter().filter(|each| slice.is_none_or(|node| node == each.node));
+        on_slice.filter(|each| each.object.as_ref().is_none_or(has_labels)).count()
+    };
     let needs: Vec<_> = match permitted(crate::addresses::namespaces(session).await)? {
         Some(records) => {
             let own = crate::pools::usage(&records).into_iter().filter(|usage| usage.networks.contains(&name));
-            let takers = |slice: &Option<String>| {
-                placements.iter().filter(|each| slice.as_ref().is_none_or(|node| *node == each.node)).count()
-            };
-            own.map(|usage| (takers(&usage.node), usage.free, usage.label)).collect()
+            own.map(|usage| (takers(usage.node.as_deref(), &usage.node_selector), usage.free, usage.label)).collect()
         }
         None => {
             remark(Severity::Warning, "you may not see how full the range is; counting only this namespace's pods");
@@ -162,7 +204,7 @@ pub(super) async fn check_room(
             let free = |range: &braid_netconf::whereabouts::Range| {
                 range.capacity() - held.iter().filter(|address| range.issues(***address)).count() as u128
             };
-            ranges.map(|range| (placements.len(), free(range), range.subnet().to_string())).collect()
+            ranges.map(|range| (takers(None, range.node_selector()), free(range), range.subnet().to_string())).collect()
         }
     };
     match needs.into_iter().find(|(takers, free, _)| *takers as u128 > free / 2) {

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use braid_cluster::{NETWORK_STATUS, NetworkStatus};
+use braid_cluster::{NETWORK_STATUS, NetworkStatus, Node};
 use braid_network_probe::Message;
 use futures::{StreamExt, stream};
 use ipnet::IpNet;
@@ -40,6 +40,8 @@ const MAX_LOG_BYTES: i64 = 1 << 20;
 /// What one node's pod needs.
 pub(super) struct Placement {
     pub(super) node: String,
+    /// `None` if the user may not read nodes.
+    pub(super) object: Option<Node>,
     pub(super) image: String,
     /// From `--address`.
     pub(super) addresses: Vec<IpNet>,
@@ -85,7 +87,7 @@ impl<'a> Pods<'a> {
         let Some(first) = placements.first() else { return Ok(Vec::new()) };
         let owner = self.create_owner(&first.image, lifetime).await?;
         let mut probes = Vec::new();
-        for (index, Placement { node, image, addresses }) in placements.iter().enumerate() {
+        for (index, Placement { node, image, addresses, .. }) in placements.iter().enumerate() {
             let name = self.pod_name(index);
             let mut selection = json!({"namespace": network.namespace, "name": network.name, "interface": INTERFACE});
             if !addresses.is_empty() {
@@ -306,6 +308,8 @@ fn pod_spec(image: &str, resource: Option<&str>, lifetime: u64) -> Value {
         "terminationGracePeriodSeconds": 1,
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
+        // Nothing sets it, so a Service whose selector happens to fit, such as `!canary`, sends a probe no traffic.
+        "readinessGates": [{"conditionType": "check.braid/never-ready"}],
         "tolerations": [{"operator": "Exists", "effect": "NoExecute"}],
         "securityContext": {
             "runAsNonRoot": true, "runAsUser": ID, "runAsGroup": ID, "seccompProfile": {"type": "RuntimeDefault"},

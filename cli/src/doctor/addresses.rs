@@ -17,6 +17,9 @@ use crate::pods::Pod;
 const RESERVE_REMEDY: &str = "A pod asks for it in \"ips\", which the network does not reserve. Set \"reserve_requested_ips\": true, \
                        or list the address in \"exclude\", before you delete a pod:";
 
+const UNRECORDED_REMEDY: &str = "Braid's Whereabouts daemon claims it again by itself, so check that the node's is ready. \
+                                 Only if this stays, start the pod again before another is given that address:";
+
 pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
     let mut duplicates: Vec<_> = view.namespaces.iter().flat_map(|records| records.inventory.duplicates()).collect();
     duplicates.retain(|duplicate| !is_one_workload(view, duplicate));
@@ -184,8 +187,7 @@ fn unrecorded(view: &View<'_>, duplicated: &HashSet<(String, IpAddr)>) -> Vec<Fa
         }
         let edit =
             network_of_unreserved_request(&view.definitions, pod, address).map(|network| view.edit_network(&network));
-        let remedy =
-            if edit.is_some() { RESERVE_REMEDY } else { "Start the pod again before another is given that address:" };
+        let remedy = if edit.is_some() { RESERVE_REMEDY } else { UNRECORDED_REMEDY };
         Some(Fault {
             check: Check::Unrecorded,
             severity: Severity::Error,

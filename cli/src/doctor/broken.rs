@@ -1,4 +1,4 @@
-//! Running pods whose interfaces have stopped working, or soon will.
+//! Running pods whose interfaces have stopped working, wholly or in part, or soon will.
 
 use super::view::View;
 use super::{Check, Fault};
@@ -13,8 +13,10 @@ pub(super) fn check(view: &View<'_>) -> Vec<Fault> {
 
 /// A lost parent comes first, and is the cause of whatever else befalls its interface.
 fn fault(view: &View<'_>, pod: &Pod) -> Option<Fault> {
-    let faults = view.events.interface_faults(pod);
-    let InterfaceFault { kind, .. } = faults.iter().min_by_key(|fault| fault.kind == Kind::LeaseExpiring)?;
+    let mut faults = view.events.interface_faults(pod);
+    // The check of addresses sees both pods, and knows which should go.
+    faults.retain(|fault| fault.kind != Kind::Duplicate);
+    let InterfaceFault { kind, .. } = faults.iter().min_by_key(|fault| fault.kind)?;
     let remedy = match kind {
         Kind::ParentLost => {
             "Make the parent link again under its name, and set it up. If the message says that no repair follows, or \
@@ -25,14 +27,28 @@ fn fault(view: &View<'_>, pod: &Pod) -> Option<Fault> {
              the pod again for another address:"
         }
         Kind::AddressLost => "The interface stays down. A pod that starts again gets another address:",
+        Kind::Duplicate | Kind::ForeignHost => {
+            "Move the other host to another address; this finding then ends with its event. If that host must keep the \
+             address, take it out of the range or the DHCP pool, which with by_ordinal renumbers the later replicas. \
+             Only then start the pod again:"
+        }
+        Kind::AddressStale => {
+            "If the router is meant to have left that prefix, start the pod again for a current address:"
+        }
+        Kind::NodeAccessLost => {
+            "Remove that cause on the node, and leave the pod running: Multus tries again every few seconds."
+        }
         Kind::LeaseExpiring => {
             "Bring the DHCP server back before the lease ends, and leave the pod running until then."
         }
     };
     let (subject, causes) = (pod.qualified_name(), listed(faults.iter().map(|fault| &fault.cause), "; "));
+    let delete = vec![view.delete_pod(pod.namespace(), pod.name())];
     let (check, severity, state, commands) = match kind {
         Kind::LeaseExpiring => (Check::ExpiringLease, Severity::Warning, "may lose an address", Vec::new()),
-        _ => (Check::BrokenNetwork, Severity::Error, "is cut off", vec![view.delete_pod(pod.namespace(), pod.name())]),
+        Kind::NodeAccessLost => (Check::DegradedNetwork, Severity::Error, "is out of its node's reach", Vec::new()),
+        _ if kind.cuts_off() => (Check::BrokenNetwork, Severity::Error, "is cut off", delete),
+        _ => (Check::DegradedNetwork, Severity::Error, "may lose traffic", delete),
     };
     let message = format!("pod {subject} on {} {state}: {causes}", pod.node());
     Some(Fault { check, severity, subject, message, remedy: remedy.into(), commands })

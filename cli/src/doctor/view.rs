@@ -34,11 +34,7 @@ pub(super) struct View<'a> {
 
 impl<'a> View<'a> {
     pub(super) async fn take(session: &'a Session) -> Result<Self> {
-        let keep_pod = |pod: braid_cluster::Pod| {
-            Some(Pod::from(pod)).filter(|pod| {
-                pod.asks_for_networks() || pod.interfaces().len() > 1 || pod.broken_interfaces_annotation().is_some()
-            })
-        };
+        let keep_pod = |pod: braid_cluster::Pod| Some(Pod::from(pod)).filter(Pod::has_to_do_with_extra_networks);
         let keep_node = |node: Node| {
             let is_linux = node.label("kubernetes.io/os").is_none_or(|system| system == "linux");
             is_linux.then(|| (node.name().to_owned(), node))
@@ -47,7 +43,7 @@ impl<'a> View<'a> {
             let lists = tokio::try_join!(
                 networks::load(session, None),
                 session.list(None, UNFINISHED, keep_pod),
-                PodEvents::load(session, None),
+                PodEvents::load(session, None, None),
                 session.list(None, "", keep_node),
                 list_daemons(session),
             );

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use braid_cni::json::{self, Object};
 use braid_netconf::whereabouts::Storage;
+use braid_reconciler::Held;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -17,7 +18,7 @@ use crate::output::{abridged, counted};
 const NETWORK_KEYS: [&str; 3] = ["keepClusterRoutes", "stableMac", "allowPersistentIPs"];
 const CHILD_LINK_KEYS: [&str; 2] = ["nodeAccess", "vlanId"];
 const WHEREABOUTS_KEYS: [&str; 4] = ["sticky", "reserve_requested_ips", "by_ordinal", "detect_conflicts"];
-const DHCP_KEYS: [&str; 5] = ["sendHostname", "clientID", "useDNS", "detectConflicts", "families"];
+const DHCP_KEYS: [&str; 6] = ["suppress", "sendHostname", "clientID", "useDNS", "detectConflicts", "families"];
 
 #[derive(Debug, Serialize)]
 pub(super) struct Rollback {
@@ -39,6 +40,7 @@ pub(super) fn assess(
     definitions: &Definitions,
     records: &[NamespaceRecords],
     published: &Published,
+    services: &[String],
 ) -> Rollback {
     let mut obstacles = Vec::new();
     let mut add = |kind, message: String| obstacles.push(Obstacle { kind, message });
@@ -75,10 +77,22 @@ pub(super) fn assess(
         add("controller-undecided", "wait until a controller leads, with whereabouts.upstreamNodes=true".to_owned());
     }
     // Upstream reads only the IPPools. While the controller mirrors, they are always a moment behind.
-    let unlisted = addresses::all(records)
-        .filter(|(_, held)| !held.in_pool && !held.is_parked() && held.pod_name().is_some())
-        .count();
-    if unlisted > 0 && !is_mirroring && places.is_empty() && too_large.is_empty() {
+    let unlisted = || addresses::all(records).map(|(_, held)| held).filter(|held| !held.in_pool && !held.is_parked());
+    let has_pod = |held: &&Held| held.users().any(|user| user.pod_name().is_some());
+    let stopped: BTreeSet<_> =
+        unlisted().filter(|held| !has_pod(held)).filter_map(Held::ipam_claim).map(|claim| claim.to_string()).collect();
+    if !stopped.is_empty() && !is_mirroring && too_large.is_empty() {
+        add(
+            "ipam-claims",
+            format!(
+                "start the machines of these IPAMClaims, whose addresses the IPPools lack: {}",
+                abridged(stopped, ", ")
+            ),
+        );
+    }
+    let unlisted = unlisted().filter(has_pod).count();
+    // Upstream's own nodes never complete a pool, and a rollback changes nothing for them.
+    if unlisted > 0 && is_wanted(WHEREABOUTS) && !is_mirroring && places.is_empty() && too_large.is_empty() {
         let count = counted(unlisted, "address");
         add(
             "incomplete-pools",
@@ -93,12 +107,24 @@ pub(super) fn assess(
     }
     if !users.is_empty() {
         let each = users.iter().map(|(key, networks)| format!("{key} in {}", abridged(networks, ", ")));
-        add("braid-keys", format!("remove what upstream does not know: {}", crate::output::listed(each, "; ")));
+        // To just remove `vlanId` or `nodeSelector` would put new pods on the wrong link or in the wrong range.
+        add("braid-keys", format!("replace what upstream does not know: {}", crate::output::listed(each, "; ")));
     }
+    if !services.is_empty() {
+        let names = abridged(services, ", ");
+        add(
+            "services",
+            format!("move clients off these Services and delete them, since upstream lets them go stale: {names}"),
+        );
+    }
+    let has_claims = addresses::all(records).any(|(_, held)| held.holder.is_ipam_claim());
+    let claims = has_claims.then(|| {
+        "do not migrate the machines that have IPAMClaims; one that starts again gets another address".to_owned()
+    });
     let dhcp: Vec<_> = definitions.iter().filter(|(_, each)| each.uses_ipam("dhcp")).map(|(name, _)| name).collect();
     let leases = (!dhcp.is_empty())
         .then(|| format!("recreate the pods of {} before their DHCP leases end", abridged(dhcp, ", ")));
-    Rollback { safe: obstacles.is_empty(), obstacles, afterwards: leases.into_iter().collect() }
+    Rollback { safe: obstacles.is_empty(), obstacles, afterwards: leases.into_iter().chain(claims).collect() }
 }
 
 /// The keys by which a network asks for something that only Braid does.
@@ -151,6 +177,7 @@ mod tests {
             (json!({"type": "macvlan", "master": "eth1", "nodeAccess": false, "vlanId": 0}), ""),
             (json!({"type": "vlan", "master": "eth1", "vlanId": 7}), ""),
             (json!({"type": "macvlan", "ipam": {"type": "dhcp", "clientID": "sandbox", "families": ["ipv4"]}}), ""),
+            (json!({"type": "macvlan", "ipam": {"type": "dhcp", "suppress": ["gateway"]}}), "suppress"),
             (json!({"type": "macvlan", "master": "10.0.0.0/8", "vlanId": 7}), "master vlanId"),
             (
                 json!({"type": "ipvlan", "master": ["a", "b"], "ipam": {"type": "dhcp", "families": ["ipv6"]}}),

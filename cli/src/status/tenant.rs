@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use braid_multus::Selection;
 use serde::Serialize;
 
+use super::pods::Pods;
 use crate::error::Result;
 use crate::networks;
 use crate::output::{BAD, PLAIN, Page, cell, listed, plain, span};
-use crate::pods::{Pod, UNFINISHED};
 use crate::session::Session;
 
 #[derive(Serialize)]
@@ -24,17 +25,13 @@ struct Row {
     ranges: Vec<String>,
     /// How many of the namespace's pods have an interface on it.
     pods: usize,
-    /// Those that ask for it, and have not started or have lost it.
+    /// Those that ask for it, and have not started, or have lost it wholly or in part.
     lacking: Vec<String>,
 }
 
 impl Namespace {
     pub(super) async fn load(session: &Session, name: &str) -> Result<Self> {
-        let keep = |pod: braid_cluster::Pod| {
-            Some(Pod::from(pod)).filter(|pod| pod.asks_for_networks() && !pod.is_terminating())
-        };
-        let (definitions, pods) =
-            tokio::try_join!(networks::load(session, Some(name)), session.list(Some(name), UNFINISHED, keep))?;
+        let (pods, definitions) = (Pods::load(session, Some(name)).await?, networks::load(session, Some(name)).await?);
         let mut rows = BTreeMap::new();
         for (network, definition) in &definitions {
             let ranges =
@@ -42,12 +39,12 @@ impl Namespace {
             let plugins = definition.plugins().iter().map(|plugin| plugin.kind.clone()).collect();
             rows.insert(network.clone(), Row { plugins, ranges: ranges.collect(), ..Row::default() });
         }
-        for pod in &pods {
+        for pod in &pods.all {
             for attachment in pod.attachments() {
-                let Some(asked) = attachment.asked else { continue };
-                let row = rows.entry(asked.qualified_name()).or_default();
-                let is_broken = attachment.got.is_some_and(|got| pod.broken_interfaces().contains_key(&got.interface));
-                if !pod.has_sandbox() || is_broken || pod.lacks(&attachment, &definitions) {
+                let unasked = || attachment.got.filter(|got| !got.default).map(|got| got.name.clone());
+                let Some(network) = attachment.asked.map(Selection::qualified_name).or_else(unasked) else { continue };
+                let row = rows.entry(network).or_default();
+                if !pod.has_sandbox() || pods.is_faulty(pod, &attachment, &definitions) {
                     row.lacking.push(pod.name().to_owned());
                 } else {
                     row.pods += 1;
