@@ -83,6 +83,10 @@ impl Engine<'_> {
             tracing::warn!(sandbox = parent.container_id, "{error}");
             self.warning_event(delegate.pod().as_ref(), INTERFACE_BROKEN, &error);
         }
+        if failure.is_none() && watched.failure.is_some() {
+            let message = format!("nodeAccess on {} of network {} is restored", parent.ifname, delegate.name);
+            self.normal_event(delegate.pod().as_ref(), "NodeAccessRestored", message);
+        }
         watched.failure = failure;
         Ok(())
     }
