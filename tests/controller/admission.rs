@@ -146,6 +146,14 @@ fn other_pods_never_reach_it_and_it_says_nothing_of_another_namespaces_networks(
         "{warnings:?}"
     );
 
+    let reads = || {
+        let requests = API.requests_of(&format!("system:serviceaccount:{OWN}:{ACCOUNT}"));
+        requests.iter().filter(|request| *request == "get network-attachment-definitions").count()
+    };
+    let (before, absent) = (reads(), Vec::from_iter((0..200).map(|number| format!("absent{number}"))));
+    site.warnings(DRY_RUN, &pod("greedy", &absent.join(",")));
+    assert!((1..=8).contains(&(reads() - before)), "one review made {} reads", reads() - before);
+
     let before = reviews(&controller);
     API.create_pod("tenant", "plain", "node1", &json!({}));
     API.create_pod("tenant", "annotated", "node1", &json!({"other": "text"}));

@@ -217,6 +217,39 @@ fn an_address_that_the_network_cannot_have_given_is_left_out_but_an_edit_drops_n
 }
 
 #[test]
+fn a_forged_status_reaches_no_primary_address_and_no_isolated_network_and_gives_few_endpoints() {
+    let site = Site::new("forged");
+    let controller = site.controller_with(9634, &["--namespace-isolation", "--global-namespaces=default, elsewhere"]);
+    API.create_network("forged", "lan", &json!({"type": "macvlan", "ipam": {"type": "dhcp"}}));
+    site.publish("db", json!({}));
+    site.start_pod("a", &[&["10.6.0.1", "10.44.7.9", "fd00:44::9"]]);
+    site.expect("db", &["10.44.7.9 ready serving", "10.6.0.1 ready serving", "fd00:44::9 ready serving"]);
+    let node = json!({"metadata": {"name": "later"}, "spec": {"podCIDRs": ["10.44.7.0/24", "fd00:44::/64"]}});
+    API.must("POST", "/api/v1/nodes", Some(&node));
+    site.expect("db", &["10.6.0.1 ready serving"]);
+    site.expect_event("db", "AddressLeftOut", "10.44.7.9 of pod a is left out: it is in a node's range");
+
+    let many: Vec<_> = (1..=200).map(|host| format!("10.6.1.{host}")).collect();
+    site.attach("a", &[&Vec::from_iter(many.iter().map(String::as_str))]);
+    site.expect_event("db", "AddressLeftOut", "10.6.1.17 of pod a is left out: a Service takes only a pod's first 16");
+    assert_eq!(site.endpoints("db").len(), 16);
+
+    API.create_network(OWN, "private", &network(&["10.6.2.0/24"]));
+    let headless = json!({"clusterIP": "None"});
+    for name in ["private", "absent"] {
+        site.create_service(name, &json!({NETWORK: format!("{OWN}/{name}"), SELECTOR: "app=db"}), &headless);
+        site.expect_event(name, "InvalidServiceNetwork", "namespaceIsolation keeps a Service in forged from");
+    }
+    API.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": "elsewhere"}})));
+    API.create_network("elsewhere", "lan", &network(&["10.1.0.0/24"]));
+    site.create_service("global", &json!({NETWORK: "elsewhere/lan", SELECTOR: "app=db"}), &headless);
+    site.expect("global", &["10.1.0.250 ready serving"]);
+    site.annotate("services", "global", json!({SELECTOR: "!a,".repeat(50_000) + "app=db"}));
+    site.expect_event("global", "InvalidServiceNetwork", "longer than 2048 bytes");
+    controller.stop();
+}
+
+#[test]
 fn each_mistake_is_one_event_on_the_service_and_correcting_it_publishes() {
     let site = Site::new("mistakes");
     let controller = site.controller();

@@ -66,9 +66,8 @@ struct Options {
     /// Publish hints, mirror the IPPools and assign slices. Turn it off where Whereabouts is not installed
     #[arg(long, value_name = "BOOL", default_value = "true", num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
     whereabouts: bool,
-    /// Write EndpointSlices for the Services that name an extra network
-    #[arg(long)]
-    services: bool,
+    #[command(flatten)]
+    services: services::Flags,
     #[command(flatten)]
     admission: admission::Flags,
     #[command(flatten)]
@@ -155,7 +154,7 @@ async fn lead_when_elected(controller: &Controller, options: &Options, terminate
             biased;
             is_terminated = term => if is_terminated { return },
             _ = async { tokio::join!(controller.watch(), controller.keep_hints()) }, if options.whereabouts => {}
-            () = services::run(controller), if options.services => {}
+            () = services::run(controller, &options.services), if options.services.services => {}
         }
         *controller.state() = State::default();
     }

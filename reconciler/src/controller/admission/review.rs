@@ -18,6 +18,9 @@ use crate::lint::{self, Definition, Location};
 
 /// The API server passes on 4 KiB of warnings.
 const MAX_FINDINGS: usize = 12;
+/// Of the API server, for one review. A dry run can name hundreds of absent networks, and the controller's share of the
+/// API server must last for its Lease and its mirror.
+const MAX_READS: usize = 8;
 
 #[derive(Deserialize)]
 pub(super) struct Review {
@@ -120,21 +123,22 @@ impl Request {
             text.and_then(|text| braid_multus::parse_networks(text, &self.namespace, &mut Vec::new()).ok());
         let own = selections.into_iter().flatten().filter(|selection| selection.namespace == self.namespace);
         let names: BTreeSet<_> = own.map(|selection| selection.name).collect();
-        let reads = names.into_iter().map(|name| async move {
-            if let Some(network) = networks.get(&(self.namespace.clone(), name.clone())) {
-                return (name, Some(network));
-            }
+        let shown = |name: String| (name.clone(), networks.get(&(self.namespace.clone(), name)));
+        let (mut named, mut missing): (NamedNetworks, NamedNetworks) =
+            names.into_iter().map(shown).partition(|(_, network)| network.is_some());
+        // One that is not read passes for a network whose config is on the nodes, which draws no finding.
+        missing.values_mut().for_each(|network| *network = Some(Arc::default()));
+        let reads = missing.iter_mut().take(MAX_READS).map(|(name, network)| async move {
             type Stored = NetworkAttachmentDefinition;
             let read =
-                tokio::time::timeout(super::READ_TIMEOUT, pager.get::<Stored, Stored>(Some(&self.namespace), &name));
-            // Without an answer it passes for a network whose config is on the nodes, which draws no finding.
-            let network = match read.await {
-                Ok(Ok(stored)) => stored.map(|stored| Arc::new(StoredNetwork::new(stored))),
-                _ => Some(Arc::default()),
-            };
-            (name, network)
+                tokio::time::timeout(super::READ_TIMEOUT, pager.get::<Stored, Stored>(Some(&self.namespace), name));
+            if let Ok(Ok(stored)) = read.await {
+                *network = stored.map(|stored| Arc::new(StoredNetwork::new(stored)));
+            }
         });
-        futures::future::join_all(reads).await.into_iter().collect()
+        futures::future::join_all(Vec::from_iter(reads)).await;
+        named.append(&mut missing);
+        named
     }
 
     pub(super) fn findings(&self, networks: &Networks, named: NamedNetworks, cluster: &ClusterRanges) -> Vec<Finding> {

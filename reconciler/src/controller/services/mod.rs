@@ -4,6 +4,7 @@
 //! namespace's pods while it has one.
 
 mod endpoints;
+mod nodes;
 mod pod;
 mod ranges;
 mod selector;
@@ -45,6 +46,26 @@ const EVENT_REPEAT: Duration = Duration::from_secs(30 * 60);
 /// A page is in memory several times while it is read.
 const PAGE_SIZE: u32 = 200;
 
+#[derive(clap::Args)]
+#[group(id = "services_flags")]
+pub(super) struct Flags {
+    /// Write EndpointSlices for the Services that name an extra network
+    #[arg(long)]
+    pub(super) services: bool,
+    /// Let Services use only the networks of their own namespace and of the global ones, as Multus does for pods
+    #[arg(long)]
+    namespace_isolation: bool,
+    /// The global namespaces, separated by commas
+    #[arg(long, value_name = "NAMES", default_value = "default")]
+    global_namespaces: String,
+}
+
+impl Flags {
+    fn is_open_to_all(&self, namespace: &str) -> bool {
+        !self.namespace_isolation || self.global_namespaces.split(',').any(|global| global.trim() == namespace)
+    }
+}
+
 struct Services<'a> {
     controller: &'a Controller,
     client: Client,
@@ -55,13 +76,13 @@ struct Services<'a> {
 }
 
 /// Runs for as long as this replica leads.
-pub(super) async fn run(controller: &Controller) {
+pub(super) async fn run(controller: &Controller, flags: &Flags) {
     let (client, (state, changed, slices_changed, nodes_wanted)) =
         (controller.store.api.client.clone(), Default::default());
     let this = Services { controller, client, state, changed, slices_changed, nodes_wanted };
     let config = || Config::default().page_size(PAGE_SIZE);
     let services = braid_cluster::watch(Api::all(this.client.clone()), config(), |change| {
-        this.update(|state| state.note_service(change));
+        this.update(|state| state.note_service(change, flags));
     });
     let ours = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
     let slices = braid_cluster::watch(Api::all(this.client.clone()), config().labels(&ours), |change| {

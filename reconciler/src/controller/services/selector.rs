@@ -5,9 +5,16 @@ use braid_netconf::whereabouts::names::is_object_name;
 use kube::core::{Expression, Selector};
 
 const MAX_LABEL_LENGTH: usize = 63;
+/// An annotation has room for 80,000 terms, and each is tested against every pod of the namespace.
+const MAX_LENGTH: usize = 2048;
 
 /// The error names the part that is wrong. Empty text, which would select every pod, is wrong too.
 pub(super) fn parse(text: &str) -> Result<Selector, String> {
+    if text.len() > MAX_LENGTH {
+        return Err(format!(
+            "it is longer than {MAX_LENGTH} bytes; give the pods one label in common, and select that"
+        ));
+    }
     let mut in_parentheses = false;
     let terms = text.split(|c| {
         in_parentheses = (in_parentheses || c == '(') && c != ')';

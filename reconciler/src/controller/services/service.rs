@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use kube::core::{ObjectMeta, Selector};
 use serde::Deserialize;
 
+use super::Flags;
 use crate::controller::view::{Key, view_of};
 
 /// The annotation that names the network. It is multus-service's.
@@ -62,7 +63,7 @@ impl Service {
     }
 
     /// The error says what is wrong and how to correct it.
-    pub(super) fn request(&self) -> Result<Request, String> {
+    pub(super) fn request(&self, flags: &Flags) -> Result<Request, String> {
         if self.spec.r#type == "ExternalName" {
             return Err("a Service of type ExternalName has no endpoints; set clusterIP: None in its place".to_owned());
         }
@@ -81,6 +82,13 @@ impl Service {
         let (namespace, name) = network.split_once('/').unwrap_or((own_namespace, network));
         if !is_object_name(namespace) || !is_object_name(name) {
             return Err(format!("annotation {NETWORK}: {} is not one network's [namespace/]name", quote(network)));
+        }
+        // Its events would tell of that network, and a forged network-status could borrow that network's ranges.
+        if namespace != own_namespace && !flags.is_open_to_all(namespace) {
+            return Err(format!(
+                "namespaceIsolation keeps a Service in {own_namespace} from network {network}; copy it there, or add \
+                 {namespace} to globalNamespaces"
+            ));
         }
         let selector = super::selector::parse(annotation(SELECTOR, "the pods' labels, such as app=db")?);
         let selector = selector.map_err(|cause| format!("annotation {SELECTOR}: {cause}"))?;

@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use braid_cluster::{Change, Node};
+use braid_cluster::Change;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use kube::core::SelectorExt;
 use tokio::time::Instant;
 
+use super::Flags;
 use super::endpoints::{Inputs, Warning};
+use super::nodes::{Node, Nodes};
 use super::pod::{Backend, Pod};
 use super::ranges::Ranges;
 use super::service::{Request, Service};
 use super::slices::{self, Endpoints, SERVICE_NAME, Write};
 use crate::controller::networks::{Networks, StoredNetwork};
 use crate::controller::view::{Key, key_of};
-
-const ZONE: &str = "topology.kubernetes.io/zone";
 
 /// A slice's name and generation. One that was deleted has none.
 pub(super) type SliceVersion = (String, Option<i64>);
@@ -29,7 +29,7 @@ pub(super) struct State {
     pub(super) entries: BTreeMap<Key, Entry>,
     /// By namespace, for those that are watched.
     pub(super) pods: HashMap<String, Pods>,
-    zones: HashMap<String, String>,
+    nodes: Nodes,
     services_are_listed: bool,
     slices_are_listed: bool,
     nodes_are_listed: bool,
@@ -75,7 +75,7 @@ impl Entry {
 }
 
 impl State {
-    pub(super) fn note_service(&mut self, change: Change<Service>) {
+    pub(super) fn note_service(&mut self, change: Change<Service>, flags: &Flags) {
         match change {
             Change::Reset => {
                 self.services_are_listed = false;
@@ -86,7 +86,8 @@ impl State {
                 self.schedule_all();
             }
             Change::Applied(mut service) if service.is_annotated() => {
-                let (entry, request) = (self.entries.entry(key_of(&service.metadata)).or_default(), service.request());
+                let (entry, request) =
+                    (self.entries.entry(key_of(&service.metadata)).or_default(), service.request(flags));
                 (service.metadata.annotations, service.metadata.managed_fields) = (None, None);
                 entry.service = Some((service, request));
                 entry.schedule();
@@ -158,21 +159,18 @@ impl State {
         }
     }
 
-    /// While the watch is broken, the zones stay as they were.
+    /// While the watch is broken, the nodes stay as they were.
     pub(super) fn note_node(&mut self, change: Change<Node>) {
         match change {
             Change::Reset => {}
             Change::Listed => self.nodes_are_listed = true,
             Change::Applied(node) => {
-                let old = match node.label(ZONE) {
-                    Some(zone) => self.zones.insert(node.name().to_owned(), zone.to_owned()),
-                    None => self.zones.remove(node.name()),
-                };
-                if old.as_deref() != node.label(ZONE) {
+                // Until the first listing is complete, every Service is still due.
+                if self.nodes.insert(&node) && self.nodes_are_listed {
                     self.schedule_all();
                 }
             }
-            Change::Deleted(node) => _ = self.zones.remove(node.name()),
+            Change::Deleted(node) => self.nodes.remove(&node),
         }
     }
 
@@ -215,8 +213,8 @@ impl State {
         let (endpoints, warning) = match (request, self.pods.get(&key.0)) {
             (Ok(request), Some(pods)) => {
                 let ranges = entry.network.as_ref().map(|network| Ranges::of(&request.network.1, &network.config));
-                let (pods, zones, slices) = (&pods.by_name, &self.zones, &entry.slices);
-                Inputs { service, request, ranges, pods, zones, slices }.endpoints()
+                let (pods, nodes, slices) = (&pods.by_name, &self.nodes, &entry.slices);
+                Inputs { service, request, ranges, pods, nodes, slices }.endpoints()
             }
             (Ok(_), None) => return (Vec::new(), None),
             (Err(cause), _) => {
