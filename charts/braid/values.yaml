@@ -152,6 +152,7 @@ rke2-whereabouts:
       limits: {cpu: 100m, memory: 50Mi}
   # Braid. Tells the nodes where free addresses are, and writes the IPPools for them. Without it, ADDs are slower.
   # It also serves "services" and "admission" below, and for those it runs, from the image above, without Whereabouts.
+  # If that image is then left as it is, it is taken from beside Multus's.
   controller:
     enabled: true
     # One leads. Each needs a node of its own.

@@ -8,7 +8,11 @@ use crate::project::{self, VERSION, values};
 pub struct Rendered(Vec<Value>);
 
 fn try_render(values: &Value, flags: &str) -> Result<Rendered, String> {
-    let helm = format!("helm template rke2-multus charts/braid -n kube-system -f - {flags}");
+    try_render_chart("charts/braid", values, flags)
+}
+
+fn try_render_chart(chart: &str, values: &Value, flags: &str) -> Result<Rendered, String> {
+    let helm = format!("helm template rke2-multus {chart} -n kube-system -f - {flags}");
     let output = project::try_shell(&helm, &values.to_string())?;
     Ok(Rendered(serde_saphyr::from_multiple(&output).unwrap()))
 }
@@ -307,11 +311,11 @@ fn the_dhcp_daemon_may_only_create_events_and_starts_without_an_account_if_the_c
 }
 
 #[test]
-fn the_token_that_lies_on_every_node_lists_pods_and_reads_nodes_only_for_upstreams_sake() {
+fn the_token_that_lies_on_every_node_lists_pods_and_nodes_only_for_upstreams_sake() {
     for upstream in [true, false] {
         let rendered = render(&everything(&json!({"whereabouts": {"upstreamNodes": upstream}})));
         let rules = &rendered.find("ClusterRole", WHEREABOUTS).unwrap()["rules"];
-        for (verb, resource) in [("list", "pods"), ("watch", "pods"), ("get", "nodes")] {
+        for (verb, resource) in [("list", "pods"), ("watch", "pods"), ("list", "nodes")] {
             let has = |list: &Value, word: &str| items(list).any(|item| item == word);
             let may = items(rules).any(|rule| has(&rule["verbs"], verb) && has(&rule["resources"], resource));
             assert_eq!(may, upstream, "{verb} {resource}");
@@ -425,6 +429,61 @@ fn without_whereabouts_the_controller_goes_where_multus_goes_whatever_whereabout
     for values in [neither, json!({"manifests": {"clusterRole": false}}), json!({"nodeCleanup": true})] {
         let is_its = |object: &Value| object["metadata"]["labels"]["app.kubernetes.io/component"] == "controller";
         assert!(!render(&values).0.iter().any(is_its), "{values}");
+    }
+}
+
+#[test]
+fn without_whereabouts_the_controllers_image_lies_beside_that_of_multus_unless_it_is_named() {
+    let image = |values: Value| render(&values).container("braid-controller")["image"].clone();
+    let multus = json!({"repository": "own.test/net/braid-multus", "tag": "7"});
+    assert_eq!(image(json!({"thickPlugin": {"image": multus}})), "own.test/net/braid-whereabouts:7");
+    assert_eq!(image(json!({"thickPlugin": {"enabled": false}, "image": multus})), "own.test/net/braid-whereabouts:7");
+    let named = json!({"image": {"repository": "other.test/ipam", "tag": "8"}});
+    assert_eq!(image(json!({"thickPlugin": {"image": multus}, "whereabouts": named})), "other.test/ipam:8");
+}
+
+/// `helm upgrade --reuse-values` renders the templates with the defaults of the release that is installed.
+#[test]
+fn values_that_lack_every_key_since_the_last_release_give_the_usual_controller_and_neither_new_feature() {
+    let folder = tempfile::tempdir().unwrap();
+    let chart = folder.path().join("braid");
+    let mut defaults = project::yaml(&project::shell("cat charts/braid/values.yaml"));
+    for (parent, keys) in [
+        ("", &["clusterRoutes", "imageRegistry", "repair", "holdNewNodes", "services", "admission", "tenants"][..]),
+        ("/global", &["clusterCIDR", "serviceCIDR", "clusterDNS"]),
+        ("/rke2-whereabouts", &["controller", "ipamClaimCRD"]),
+        ("/ports", &["controller", "admission"]),
+    ] {
+        let parent = defaults.pointer_mut(parent).unwrap().as_object_mut().unwrap();
+        keys.iter().for_each(|key| drop(parent.remove(*key).unwrap()));
+    }
+    project::shell(&format!("cp -r charts/braid {}", chart.display()));
+    std::fs::write(chart.join("values.yaml"), defaults.to_string()).unwrap();
+    let controller = |rendered: &Rendered| rendered.find("Deployment", CONTROLLER).cloned();
+    let upgraded = |values: &Value| controller(&try_render_chart(&chart.to_string_lossy(), values, "").unwrap());
+
+    assert_eq!(upgraded(&json!({})), None);
+    for is_on in [false, true] {
+        let values =
+            json!({"whereabouts": {"enabled": true}, "services": {"enabled": is_on}, "admission": {"enabled": is_on}});
+        assert_eq!(upgraded(&values).unwrap(), controller(&render(&values)).unwrap());
+    }
+}
+
+#[test]
+fn the_controller_keeps_no_node_from_being_scaled_away() {
+    let rendered = render(&json!({"whereabouts": {"podAnnotations": {"own": "text"}}}));
+    let annotations = &rendered.find("Deployment", CONTROLLER).unwrap()["spec"]["template"]["metadata"]["annotations"];
+    assert_eq!(*annotations, json!({"own": "text", "cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}));
+}
+
+#[test]
+fn services_are_isolated_as_pods_are_in_either_mode() {
+    let config = json!({"cni_conf": {"namespaceIsolation": true}, "daemon_conf": {"globalNamespaces": "a, b"}});
+    for (is_thick, globals) in [(true, "a, b"), (false, "default")] {
+        let rendered = render(&json!({"thickPlugin": {"enabled": is_thick}, "config": config}));
+        let args: Vec<_> = items(&rendered.container("braid-controller")["args"]).map(text).collect();
+        assert_eq!(args[5..7], ["--namespace-isolation", &format!("--global-namespaces={globals}")]);
     }
 }
 

@@ -16,10 +16,18 @@ Whereabouts'. Without, the pod goes where the Multus pods go, and only the image
 {{- $_ := set $c "imagePullSecrets" .Values.imagePullSecrets }}
 {{- $_ := unset $c "affinity" }}
 {{- /* Values that were written for rke2-multus may name its image for the Whereabouts that they leave off. */}}
+{{- $default := "localhost/braid/whereabouts" }}
 {{- if include "braid.isUpstreamImage" (printf "%s:%v" $c.image.repository $c.image.tag) }}
-{{- $_ := set $c "image" (dict "repository" "localhost/braid/whereabouts" "pullPolicy" $c.image.pullPolicy) }}
+{{- $_ := set $c "image" (dict "repository" $default "pullPolicy" $c.image.pullPolicy) }}
+{{- end }}
+{{- /* Values that say where each image in use is need not mention this one. It is built and pushed beside Multus's. */}}
+{{- $multus := ternary .Values.image .Values.thickPlugin.image (not .Values.thickPlugin.enabled) }}
+{{- if and (eq $c.image.repository $default) (not $c.image.tag) (hasSuffix "multus" $multus.repository) }}
+{{- $_ := set $c "image" (merge (dict "repository" (print (trimSuffix "multus" $multus.repository) "whereabouts")) $multus) }}
 {{- end }}
 {{- end }}
+{{- $_ := set $c "metricsPort" (.Values.ports.controller | default 9634) }}
+{{- $_ := set $c "admissionPort" (.Values.ports.admission | default 9635) }}
 {{- $on := and $c.controller.enabled (not .Values.nodeCleanup) }}
 {{- /* A shared account's token lies on every node, and must not get these rights. */}}
 {{- $_ := set $c "services" (and $on $ownAccount (.Values.services | default dict).enabled | not | not) }}

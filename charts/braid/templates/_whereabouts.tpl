@@ -4,6 +4,11 @@ derives from them: name, fullname, namespace and account.
 */}}
 {{- define "whereabouts.values" -}}
 {{- $w := mergeOverwrite (deepCopy (index .Values "rke2-whereabouts")) (deepCopy (.Values.whereabouts | default dict)) }}
+{{- /* "helm upgrade --reuse-values" brings the last release's defaults in place of values.yaml, and they lack these. */}}
+{{- if not (hasKey (index .Values "rke2-whereabouts") "controller") }}
+{{- $controller := dict "enabled" true "replicas" 1 "resources" (dict "requests" (dict "cpu" "10m" "memory" "32Mi")) }}
+{{- $_ := set $w "controller" (mergeOverwrite $controller ($w.controller | default dict)) }}
+{{- end }}
 {{- $name := $w.nameOverride | default "rke2-whereabouts" }}
 {{- $full := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) }}
 {{- $full = $w.fullnameOverride | default $full | trunc 63 | trimSuffix "-" }}

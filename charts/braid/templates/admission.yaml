@@ -11,7 +11,7 @@ metadata:
 spec:
   selector: {{- include "controller.selector" . | nindent 4 }}
   ports:
-    - {name: https, port: 443, targetPort: {{ int .Values.ports.admission }}}
+    - {name: https, port: 443, targetPort: {{ int $c.admissionPort }}}
 ---
 {{/* The controller fills in each caBundle and path. Helm leaves alone what it has not set. */ -}}
 apiVersion: admissionregistration.k8s.io/v1

@@ -24,9 +24,8 @@ spec:
       labels:
         app.kubernetes.io/instance: {{ .Release.Name | quote }}
         {{- $labels | nindent 8 }}
-      {{- with $w.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      {{- /* Without this, the cluster autoscaler never removes a node that has a Deployment's pod of kube-system. */}}
+      annotations: {{ merge (dict) ($w.podAnnotations | default dict) (dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "true") | toJson }}
     spec:
       {{- include "whereabouts.controllerPlacement" $w | nindent 6 }}
       serviceAccountName: {{ $w.account | quote }}
@@ -38,7 +37,7 @@ spec:
           {{- include "braid.image" (list . "rke2-whereabouts.image" $w.image) | nindent 10 }}
           command: [/braid-controller]
           args:
-            - --metrics-address=:{{ int .Values.ports.controller }}
+            - --metrics-address=:{{ int $w.metricsPort }}
             - --log-level={{ $w.controller.logLevel | default "info" }}
             - --log-format={{ .Values.logFormat }}
             {{- /* Not for the pods that Helm finds: the controller sees those itself, and also sees them go. */}}
@@ -53,14 +52,22 @@ spec:
             {{- end }}
             {{- if $w.services }}
             - --services
+            {{- $multus := .Values.config.cni_conf }}
+            {{- if .Values.thickPlugin.enabled }}
+            {{- $multus = include "multus.daemonConfig" . | fromJson }}
+            {{- end }}
+            {{- if $multus.namespaceIsolation }}
+            - --namespace-isolation
+            - {{ print "--global-namespaces=" ($multus.globalNamespaces | default "default") | quote }}
+            {{- end }}
             {{- end }}
             {{- /* Its port is not declared, which would keep the pod off a node where another has that port. */}}
             {{- if $w.admission }}
-            - --admission-address=:{{ int .Values.ports.admission }}
+            - --admission-address=:{{ int $w.admissionPort }}
             - --admission-refuse={{ .Values.admission.refuse | default "never" }}
             {{- end }}
           env: {{- include "whereabouts.env" (list . $w) | nindent 12 }}
           securityContext: {{- include "braid.unprivilegedContext" . | nindent 12 }}
-          {{- include "braid.probes" .Values.ports.controller | nindent 10 }}
+          {{- include "braid.probes" $w.metricsPort | nindent 10 }}
           resources: {{ toJson $w.controller.resources }}
 {{- end }}
