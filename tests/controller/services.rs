@@ -184,6 +184,16 @@ fn endpoints_follow_readiness_hot_plug_ports_labels_and_termination() {
     API.must("DELETE", &slice, None);
     site.expect("db", &["10.2.0.4:5432 ready serving"]);
 
+    let mut copy = site.pod_manifest("unscheduled-copy", 5432);
+    copy["spec"]["nodeName"].take();
+    copy["metadata"]["annotations"] = json!({STATUS: site.network_status(&[&["10.2.0.5"]])});
+    API.must("POST", &site.path("pods", ""), Some(&copy));
+    let no_sandbox = json!({"status": {"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]}});
+    API.must("PATCH", &site.path("pods", "a/status"), Some(&no_sandbox));
+    site.expect("peers", &[]);
+    site.set_ready("a", true);
+    site.expect("peers", &["10.2.0.4 ready serving"]);
+
     API.must("DELETE", &site.path("pods", "a"), None);
     site.expect("db", &["10.2.0.4:5432 serving terminating"]);
     API.must("PATCH", &site.path("pods", "a/status"), Some(&json!({"status": {"phase": "Succeeded"}})));

@@ -18,7 +18,7 @@ const MAX_DNS_LABEL_LENGTH: usize = 63;
 #[serde(from = "PodJson")]
 pub(super) struct Pod {
     pub(super) metadata: ObjectMeta,
-    /// `None` if it has finished, or has no address on a named network.
+    /// `None` if it has finished, or has no sandbox or no address on a named network.
     pub(super) backend: Option<Backend>,
 }
 
@@ -113,6 +113,12 @@ struct Condition {
     status: String,
 }
 
+impl Status {
+    fn has(&self, condition: &str, status: &str) -> bool {
+        self.conditions.iter().any(|each| each.r#type == condition && each.status == status)
+    }
+}
+
 impl Annotations {
     fn addresses(&self) -> Vec<Address> {
         let broken: BTreeMap<String, IgnoredAny> = serde_json::from_str(&self.broken_interfaces).unwrap_or_default();
@@ -135,13 +141,15 @@ impl From<PodJson> for Pod {
         let sidecars = spec.init_containers.into_iter().filter(|each| each.restart_policy == "Always");
         let ports = spec.containers.into_iter().chain(sidecars).flat_map(|each| each.ports);
         let is_dns_label = name.len() <= MAX_DNS_LABEL_LENGTH && !name.contains('.');
-        let backend = (!has_finished && !addresses.is_empty()).then(|| Backend {
+        // network-status outlives a sandbox, and comes along when a pod is copied or restored from a backup.
+        let has_no_sandbox = spec.node_name.is_none() || status.has("PodReadyToStartContainers", "False");
+        let backend = (!has_finished && !has_no_sandbox && !addresses.is_empty()).then(|| Backend {
             uid,
             labels,
             // Kubernetes wants `spec.subdomain` to be the Service's name. A StatefulSet has only one, for its primary network.
             hostname: spec.hostname.or_else(|| is_dns_label.then(|| name.clone())),
             node: spec.node_name,
-            is_ready: status.conditions.iter().any(|each| each.r#type == "Ready" && each.status == "True"),
+            is_ready: status.has("Ready", "True"),
             is_terminating: deletion_timestamp.is_some(),
             named_ports: ports.filter(|port| !port.name.is_empty()).collect(),
             addresses,
