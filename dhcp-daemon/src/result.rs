@@ -1,6 +1,6 @@
 //! The CNI result of a lease, with its routes in an order that the kernel accepts.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use braid_cni::{CniResult, Dns, IpConfig, Route};
 use braid_netconf::dhcp::Config;
@@ -51,6 +51,8 @@ fn reach_routers_first(result: &mut CniResult) {
     // Only a route of this scope shows that a router is on the link, and upstream's older daemons give none.
     for route in result.routes.iter_mut().filter(|route| route.gw.is_some_and(|router| router.is_unspecified())) {
         route.scope = Some(LINK_SCOPE);
+        // The kernel refuses `::` as a router, and upstream's interface plugins pass it on.
+        route.gw.take_if(|router| router.is_ipv6());
     }
     let mut ordered: Vec<Route> = Vec::new();
     for route in &result.routes {
@@ -58,13 +60,12 @@ fn reach_routers_first(result: &mut CniResult) {
             let reaches = |route: &&Route| self::router(route).is_none() && route.dst.contains(&router);
             let is_link_local = matches!(router, IpAddr::V6(router) if router.is_unicast_link_local());
             let in_subnet = is_link_local || result.ips.iter().any(|ip| ip.address.contains(&router));
-            let on_link =
-                if router.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+            let on_link = router.is_ipv4().then_some(IpAddr::from(Ipv4Addr::UNSPECIFIED));
             if !in_subnet && !ordered.iter().any(|route| reaches(&route)) {
                 ordered.push(result.routes.iter().find(reaches).cloned().unwrap_or_else(|| Route {
                     priority: route.priority,
                     scope: Some(LINK_SCOPE),
-                    ..Route::new(router.into(), Some(on_link))
+                    ..Route::new(router.into(), on_link)
                 }));
             }
         }

@@ -1,5 +1,6 @@
 //! Router advertisements (RFC 4861), with their routes (RFC 4191) and DNS settings (RFC 8106).
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
@@ -15,6 +16,9 @@ const PREFIX_INFORMATION: u8 = 3;
 const ROUTE_INFORMATION: u8 = 24;
 const RECURSIVE_DNS_SERVER: u8 = 25;
 const DNS_SEARCH_LIST: u8 = 31;
+/// That of `fc00::/7`. A wider prefix, such as `2000::/3` or `::/1`, does the work of a default route and outranks the
+/// pod's own. Whether the pod gets one is for its network's config to say.
+const SHORTEST_PREFIX: u8 = 7;
 
 /// What one router has said, or several.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -94,6 +98,9 @@ impl Advertisement {
         let subnet = on_link.iter().filter(|net| net.contains(&address)).max_by_key(|net| net.prefix_len());
         let others = on_link.iter().filter(|net| Some(*net) != subnet).map(|net| (*net, Ipv6Addr::UNSPECIFIED));
         let routes = others.take(MAX_LISTED).chain(self.routes.iter().take(MAX_LISTED).copied());
+        // Upstream's interface plugins fail on a second route to one destination.
+        let mut reached: BTreeSet<Ipv6Net> = subnet.into_iter().copied().collect();
+        let routes = routes.filter(|(destination, _)| reached.insert(*destination));
         // A result has no place for the interface that a link-local name server would need.
         let nameservers = nameservers.iter().chain(&self.nameservers).filter(|server| is_global(**server));
         let address =
@@ -102,7 +109,7 @@ impl Advertisement {
             address: address.into(),
             autoconfigured: !self.managed,
             gateway: self.gateway.map(Into::into),
-            routes: distinct(routes.map(|(destination, router)| (destination.into(), router.into()))),
+            routes: routes.map(|(destination, router)| (destination.into(), router.into())).collect(),
             nameservers: distinct(nameservers.take(MAX_LISTED).copied().map(IpAddr::from)),
             domain: None,
             search: distinct(search.iter().chain(&self.search).take(MAX_LISTED).cloned()),
@@ -118,11 +125,12 @@ impl Prefix {
         let (valid, preferred) = (seconds(2)?, seconds(6)?);
         let net = Ipv6Net::new(addresses(value.get(14..)?).next()?, length).ok()?.trunc();
         let autonomous = flags & 0x40 != 0 && length == 64 && preferred <= valid;
-        is_global(net.addr()).then_some(Self { net, router, on_link: flags & 0x80 != 0, autonomous, valid, preferred })
+        let is_usable = length >= SHORTEST_PREFIX && is_global(net.addr());
+        is_usable.then_some(Self { net, router, on_link: flags & 0x80 != 0, autonomous, valid, preferred })
     }
 }
 
-/// The destination in a route option. Whether the pod gets a default route is for its network's config to say.
+/// The destination in a route option.
 fn route(value: &[u8]) -> Option<Ipv6Net> {
     let (&[length, flags], prefix) = (value.first_chunk()?, unless_withdrawn(value)?);
     let (significant, mut octets) = (prefix.get(..usize::from(length.div_ceil(8)))?, [0; 16]);
@@ -130,7 +138,7 @@ fn route(value: &[u8]) -> Option<Ipv6Net> {
     let has_reserved_preference = flags & 0x18 == 0x10;
     let destination = Ipv6Net::new(octets.into(), length).ok()?.trunc();
     let is_special = destination.addr().is_multicast() || destination.addr().is_unicast_link_local();
-    (length > 0 && !has_reserved_preference && !is_special).then_some(destination)
+    (length >= SHORTEST_PREFIX && !has_reserved_preference && !is_special).then_some(destination)
 }
 
 /// What follows the lifetime of a route or DNS option, unless that is zero.
@@ -189,6 +197,27 @@ pub(crate) mod tests {
 
         let off_link = parse(&prefix("2001:db8::/64", AUTONOMOUS, 900, 600));
         assert_eq!(off_link.ip_settings(address, &[], &[]).address.prefix_len(), 128);
+    }
+
+    #[test]
+    fn a_route_or_prefix_that_stands_for_a_default_route_is_left_out() {
+        let route = |first: u8, length: u8| vec![24, 2, length, 0, 0, 0, 1, 0, first, 0, 0, 0, 0, 0, 0, 0];
+        let on_link = prefix("2000::/3", ON_LINK, 900, 600);
+        let heard = parse(&[route(0, 1), route(0x80, 1), route(0x20, 3), route(0xfc, 7), on_link].concat());
+        let settings = heard.ip_settings("2001:db8::9".parse().unwrap(), &[], &[]);
+        assert_eq!(settings.routes, [("fc00::/7".parse().unwrap(), IpAddr::from(ROUTER))]);
+        assert_eq!(settings.address.prefix_len(), 128);
+    }
+
+    #[test]
+    fn each_destination_has_one_route_and_the_link_comes_before_a_router() {
+        let route = [24, 2, 64, 0, 0, 0, 1, 0, 0xfd, 0, 0, 0, 0, 0, 0, 0];
+        let options = [&options()[..], &route, &prefix("fd00::/64", ON_LINK, 900, 600)].concat();
+        let mut heard = parse(&options);
+        heard.merge(Advertisement::parse(&frame("fe80::2".parse().unwrap(), 0, 30, &options)).unwrap());
+        let routes = heard.ip_settings("2001:db8::9".parse().unwrap(), &[], &[]).routes;
+        let routes: Vec<_> = routes.iter().map(|(destination, router)| format!("{destination} {router}")).collect();
+        assert_eq!(routes, ["fd00::/64 ::", "2001:db8:9::/48 fe80::1"]);
     }
 
     #[test]
