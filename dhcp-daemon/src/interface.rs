@@ -158,10 +158,15 @@ impl OpenInterface {
     }
 
     /// On a link that was up before ADD, the kernel may have made `address`, which the interface plugin would then fail
-    /// to add, and a default route.
+    /// to add, addresses in other prefixes, which would be in no result, and a default route.
     pub(crate) fn undo_autoconfiguration(&self, address: IpAddr) -> Result<(), InterfaceError> {
-        for found in self.netlink.addresses(&self.link)?.iter().filter(|found| found.net.addr() == address) {
-            self.remove_address(found.net)?;
+        let identifier = self.link_local().ok().map(|link_local| link_local.to_bits() as u64);
+        for found in self.netlink.addresses(&self.link)? {
+            let IpAddr::V6(held) = found.net.addr() else { continue };
+            let is_autoconfigured = found.global && (found.secondary || Some(held.to_bits() as u64) == identifier);
+            if is_autoconfigured || found.net.addr() == address {
+                self.remove_address(found.net)?;
+            }
         }
         let mut routes = self.netlink.routes(MAIN_TABLE)?;
         routes.retain(|route| route.link == self.link.index && route.protocol == RTPROT_RA && route.is_default());
@@ -180,7 +185,7 @@ impl OpenInterface {
         Ok((!self.is_bridged()?).then(open).transpose()?)
     }
 
-    /// The routes that the kernel drops along with the address and would not bring back with it. They are read, not
+    /// The routes that go along with the address, and that the kernel would not bring back with it. They are read, not
     /// derived from the lease, because Multus and chained plugins edit them.
     pub(crate) fn routes(&self, address: IpAddr) -> Result<Vec<Route>, InterfaceError> {
         let mut routes = self.netlink.all_routes()?;
@@ -193,6 +198,15 @@ impl OpenInterface {
 
     pub(crate) fn remove_address(&self, address: IpNet) -> Result<(), InterfaceError> {
         Ok(self.netlink.delete_address(&self.link, address)?)
+    }
+
+    /// IPv6 routes outlive the link's address, and would draw traffic that has another link's address as its source.
+    pub(crate) fn remove_ipv6_routes(&self, routes: &[Route]) -> Result<(), InterfaceError> {
+        for route in routes.iter().filter(|route| route.destination.addr().is_ipv6() && route.protocol != RTPROT_KERNEL)
+        {
+            self.netlink.delete_route(&Route { link: self.link.index, ..route.clone() })?;
+        }
+        Ok(())
     }
 
     pub(crate) fn restore(&self, address: IpNet, routes: &[Route]) -> Result<(), InterfaceError> {

@@ -132,6 +132,10 @@ fn prepare_for_ipv6(call: &Call) -> Result<()> {
         }
         settings.iter().try_for_each(|(name, value)| {
             let path = dir.join(name);
+            // A write to `disable_ipv6` spins for as long as any other process on the node is changing a link.
+            if std::fs::read_to_string(&path).is_ok_and(|current| current.trim() == *value) {
+                return Ok(());
+            }
             Ok(std::fs::write(&path, value).map_err(FileError::during("set", &path))?)
         })
     })?

@@ -19,6 +19,7 @@ with_each_server!(
 
 const LAST: &str = "2001:db8::1ff";
 const SLAAC: &str = "--dhcp-range=2001:db8::,ra-only,64";
+const TWO_PREFIXES: &str = "prefix 2001:db8::/64 {}; prefix fd00::/64 {};";
 const IPV4: &str = "--dhcp-range=192.0.2.100,192.0.2.199,255.255.255.0,1h";
 const MAC: &str = "02:00:00:00:00:09";
 const FROM_MAC: &str = "2001:db8::ff:fe00:9";
@@ -96,6 +97,21 @@ fn both_families_work_on_a_bridge_a_moved_device_and_under_upstreams_plugin() {
     }
 }
 
+#[test]
+fn a_second_prefix_is_on_the_link_and_does_not_fail_upstreams_plugin() {
+    let lan = lan();
+    let _running = (radvd(&lan.far, TWO_PREFIXES), lan.daemon(&[]));
+    let (pod, call) = lan.pod("ours", ipv6_only());
+    let result = call.add();
+    assert_eq!(result["routes"], json!([{"dst": "fd00::/64", "scope": 253}]));
+    assert!(pod.sh("ip -6 route show fd00::/64").starts_with("fd00::/64 dev net1 "));
+    call.with("prevResult", result).must("CHECK");
+
+    let (pod, call) = lan.pod("upstreams", ipv6_only());
+    call.plugin(go_plugins_dir().join("macvlan")).add();
+    assert!(pod.sh("ip -6 route show fd00::/64").contains(" dev net1 "));
+}
+
 /// For the guest kernel, which has these kinds of link.
 pub fn on_ipvlan_and_vlan() {
     for range in [SLAAC, &format!("--dhcp-range={FIRST},{LAST},64,1h")] {
@@ -118,10 +134,10 @@ pub fn on_ipvlan_and_vlan() {
 #[test]
 fn what_the_kernel_configured_on_a_link_that_was_up_makes_way() {
     let lan = lan();
-    let _running = (dnsmasq(&lan.far, &[SLAAC]), lan.daemon(&[]));
+    let _running = (radvd(&lan.far, TWO_PREFIXES), lan.daemon(&[]));
     let (pod, call) = lan.wired_pod("web", ipv6_only());
     pod.sh(&format!("ip link set net1 address {MAC} up"));
-    wait_until("the kernel's SLAAC", || !pod.addresses("net1").is_empty() && !default_routes(&pod).is_empty());
+    wait_until("the kernel's SLAAC", || pod.addresses("net1").len() == 2 && !default_routes(&pod).is_empty());
     assert_eq!(address(&call.add()), FROM_MAC);
     assert_eq!((pod.addresses("net1"), default_routes(&pod)), (vec![], String::new()));
 }
@@ -243,6 +259,7 @@ fn a_lease_outlives_the_daemon_and_is_renewed_rebound_lost_and_regained() {
     server.terminate();
     daemon.wait_for_log(&format!("the lease of {FIRST} on net1 (network lan) expired"));
     assert!(lan.sent("rebind") > 0 && pod.addresses("net1").is_empty());
+    assert_eq!(default_routes(&pod), "");
     assert!(call.clone().with("prevResult", result.clone()).must_fail("CHECK").msg.contains("expired or was refused"));
 
     lan.far.sh(&format!("ip neighbour replace {FIRST} lladdr 02:00:00:00:00:99 dev lan0 nud stale"));

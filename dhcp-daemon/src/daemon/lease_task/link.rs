@@ -86,6 +86,7 @@ impl<P: Protocol> LeaseTask<P> {
                 tracing::info!("{address} is back on the interface");
                 store.put(&record).unwrap_or_else(|error| tracing::error!("{error}"));
             }
+            opened.remove_ipv6_routes(record.removed_routes.as_deref().unwrap_or_default())?;
             // Nothing can take an address from a guest.
             let in_use = record.state != LeaseState::Lost || opened.is_bridged()?;
             // A repaired interface is on another parent than at ADD.

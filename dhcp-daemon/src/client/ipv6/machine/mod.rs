@@ -304,8 +304,10 @@ impl StateMachine {
             return None;
         }
         let grant = self.autoconfigure(now);
+        // Should the address have to wait, the next attempt goes by what the routers say then.
+        self.heard = None;
         if grant.is_none() {
-            (self.heard, self.last_failure) = (None, Some(Failure::NoPrefix { router }));
+            self.last_failure = Some(Failure::NoPrefix { router });
         }
         grant.map(Action::Verify)
     }

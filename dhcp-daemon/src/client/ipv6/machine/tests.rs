@@ -273,6 +273,18 @@ fn a_withdrawn_prefix_is_stale_at_once_and_keeps_its_address_for_two_hours() {
 }
 
 #[test]
+fn a_lost_address_that_had_to_wait_does_not_return_on_an_old_advertisement() {
+    let mut run = Run::autoconfigured(900, 600);
+    run.wait(1000);
+    let offered = Advertisement::parse(&frame(ROUTER, 0, 30, &slaac("2001:db8::/64", 900, 600))).unwrap();
+    run.machine.on_advertisement(run.now, offered);
+    // Neither accepted nor declined, as when another host has the address.
+    assert!(run.machine.on_time(run.now).iter().any(|action| matches!(action, Action::Verify(_))));
+    run.advertise(0, 30, &slaac("2001:db8:1::/64", 900, 600));
+    assert_eq!(run.outcomes, [(seconds(900), Action::Lost(LossReason::Expired))]);
+}
+
+#[test]
 fn a_prefix_that_is_left_out_is_stale_only_if_no_other_advertisement_has_it() {
     let mut run = Run::autoconfigured(86_400, 14_400);
     for rest in [slaac("2001:db8::/64", 86_400, 14_400), Vec::new()] {
