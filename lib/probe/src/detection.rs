@@ -12,6 +12,8 @@ use crate::frame::{self, Answer, Mac};
 const WINDOW: Duration = Duration::from_millis(80);
 /// Between repeats of a probe, which may be lost.
 const INTERVAL: Duration = Duration::from_millis(20);
+/// For a host's answers about other addresses. Linux delays a proxy's answer by up to 0.8 s.
+const LONGEST_CONTROL_WAIT: Duration = Duration::from_secs(1);
 /// A host that has answered is asked about this many other addresses.
 const CONTROLS: u128 = 8;
 /// The host bits that are assumed of an address that comes without its subnet.
@@ -42,11 +44,11 @@ impl Responder {
         self.controls.len() >= 3 && unanswered <= self.controls.len() / CONTROLS as usize
     }
 
-    /// It gets as long for the controls as it had for the address.
+    /// It gets as long for the controls as it had for the address. With no limit, each late host would double the wait.
     fn is_classified(&self, now: Duration) -> bool {
         self.controls.is_empty()
             || self.answers_for_every_address()
-            || now >= self.heard_at + self.heard_at.max(WINDOW) + INTERVAL
+            || now >= self.heard_at + self.heard_at.clamp(WINDOW, LONGEST_CONTROL_WAIT) + INTERVAL
     }
 }
 
@@ -196,6 +198,19 @@ mod tests {
     #[test]
     fn a_proxy_does_not_hide_a_slower_owner() {
         assert_eq!(run("192.0.2.9/24", &[(1, 0, 0..=255), (2, 60, 9..=9)]).0, [(2, false), (1, true)]);
+    }
+
+    #[test]
+    fn hosts_that_each_answer_at_the_last_moment_cannot_hold_the_probe_for_long() {
+        let mut detection = Detection::new([2, 0, 0, 0, 0, 0], &["192.0.2.9/24".parse().unwrap()]);
+        let (mut now, step) = (Duration::ZERO, Duration::from_millis(5));
+        for id in 1..100 {
+            while !detection.is_finished(now + step) {
+                now += step;
+            }
+            detection.receive(Answer { address: [192, 0, 2, 9].into(), mac: [2, 0, 0, 0, 0, id] }, now);
+        }
+        assert!(now < Duration::from_secs(6), "{now:?}");
     }
 
     #[test]
