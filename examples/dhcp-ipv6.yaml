@@ -1,5 +1,5 @@
 # A pod that gets its IPv6 address from the LAN, by SLAAC or DHCPv6 as the router says. It needs the chart's
-# manifests.dhcpDaemonSet. Add "ipv4" to "families" for both, or "routes": [{"dst": "::/0"}] for a default route.
+# manifests.dhcpDaemonSet. Add "ipv4" to "families" for both. docs/dhcp.md says how to ask for a default route.
 apiVersion: k8s.cni.cncf.io/v1
 kind: NetworkAttachmentDefinition
 metadata:
