@@ -128,7 +128,7 @@ fn a_dead_nodes_late_del_never_touches_the_newer_holder() {
         old.force_delete();
         let new = scene.pod("db-0", &b, &config);
         let holder = format!("held by pod {}/db-0 on node {}", scene.namespace, a.name);
-        assert_mentions(&new.call.must_fail("ADD").msg, &[&holder, "out-of-service", "kubectl braid release"]);
+        assert_mentions(&new.call.must_fail("ADD").msg, &[&holder, "kubectl braid who"]);
         API.must("DELETE", &node_path(&a), None);
         scene.reconcile(&[]);
         assert_eq!(add(&new.call), "10.0.0.1/24");

@@ -57,7 +57,10 @@ pub fn change_release(cluster: &Cluster, to: Build) {
     on_pods(cluster, "label", &pods, &[&format!("{HELD}=true")]);
     match to {
         Build::Current => cluster.try_upgrade(&to.chart(), &values(), &[]).unwrap(),
-        Build::LastRelease => cluster.helm(&["rollback", RELEASE, "1"]),
+        Build::LastRelease => {
+            stop_controller(cluster);
+            cluster.helm(&["rollback", RELEASE, "1"])
+        }
     };
     cluster.wait("the DaemonSet controller to see the new templates", || {
         let sets = cluster.get(&["daemonsets", "-n", "kube-system"]);
@@ -71,6 +74,16 @@ pub fn change_release(cluster: &Cluster, to: Build) {
             })
         };
         items(&sets["items"]).all(|set| is_seen(set) || has_revision(set)).then_some(())
+    });
+}
+
+/// As docs/migration.md asks, since Helm would take its permissions away before it has written the IPPools.
+fn stop_controller(cluster: &Cluster) {
+    let controller =
+        ["-n", "kube-system", "-l", "app.kubernetes.io/part-of=braid,app.kubernetes.io/component=controller"];
+    cluster.kubectl(&[&["scale", "deployment", "--replicas=0"], &controller[..]].concat());
+    cluster.wait("the controller to stop", || {
+        cluster.kubectl(&[&["get", "pods", "-o", "name"], &controller[..]].concat()).is_empty().then_some(())
     });
 }
 
