@@ -140,7 +140,7 @@ impl Node {
     }
 
     /// Gives each holding its entry. The writes to one pool are merged. `storage` becomes that of the records.
-    async fn fill_in(&self, lacking: Vec<(&Record, &Holding)>, storage: Option<Storage>) -> Result<(), Error> {
+    async fn fill_in(&self, mut lacking: Vec<(&Record, &Holding)>, storage: Option<Storage>) -> Result<(), Error> {
         let unfilled = &self.sweep.metrics.unfilled;
         unfilled.set(lacking.len().try_into().unwrap_or(i64::MAX));
         let fill = async |(listed, holding): (&Record, &Holding)| {
@@ -150,9 +150,18 @@ impl Node {
                 self.give_entry(record, holding, storage).await?;
             }
             unfilled.dec();
+            Ok::<(), Error>(())
+        };
+        // Those of one sandbox would only wait for its lock, and the last of many would time out.
+        let fill_sandbox = async |holdings: &[(&Record, &Holding)]| {
+            for holding in holdings {
+                fill(*holding).await?;
+            }
             Ok(())
         };
-        join_all(lacking.into_iter().map(fill)).await.into_iter().collect()
+        lacking.sort_by_key(|(record, _)| &record.holder.id);
+        let sandboxes = lacking.chunk_by(|(a, _), (b, _)| a.holder.id == b.holder.id);
+        join_all(sandboxes.map(fill_sandbox)).await.into_iter().collect()
     }
 
     async fn give_entry(&self, mut record: Record, holding: &Holding, storage: Option<Storage>) -> Result<(), Error> {
