@@ -26,8 +26,10 @@ const MAX_EDITS: usize = 500;
 /// How often a patch may be refused although its guards hold when we look.
 const MAX_SURPRISES: usize = 4;
 /// After this many collisions in a row a patch names no version, and the server redoes it until it gets through.
-const MAX_COLLISIONS: usize = 8;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(4);
+const MAX_COLLISIONS: usize = 16;
+/// The longest backoff leaves room for this many other nodes' writes, within the bounds. A slow server needs more.
+const WRITES_PER_BACKOFF: u32 = 20;
+const LONGEST_BACKOFF: (Duration, Duration) = (Duration::from_secs(4), Duration::from_secs(16));
 
 /// The edits that wait, for each pool that is being written.
 #[derive(Default)]
@@ -92,7 +94,9 @@ impl Store {
             let version = self.cache.newest_version(&pool).filter(|_| collisions < MAX_COLLISIONS);
             let written = self.write(&pool, &mut batch, version).await;
             if version.is_some() && written.as_ref().is_err_and(|error| error.failure == Failure::Conflict) {
-                (collisions, backoff) = (collisions + 1, (backoff.max(started.elapsed()) * 2).min(LONGEST_BACKOFF));
+                let took = started.elapsed();
+                let longest = (took * WRITES_PER_BACKOFF).clamp(LONGEST_BACKOFF.0, LONGEST_BACKOFF.1);
+                (collisions, backoff) = (collisions + 1, (backoff.max(took) * 2).min(longest));
                 self.api.counters.conflicts.inc();
                 tokio::time::sleep(backoff.mul_f64(fastrand::f64())).await;
                 continue;
