@@ -26,6 +26,7 @@ fn relabel(node: &Node, labels: Value) {
 
 #[test]
 fn a_node_issues_from_the_ranges_that_match_all_its_labels_and_from_those_with_no_selector() {
+    let _turn = no_nodes();
     let (site, mut config) = (Site::new(), racks());
     let [a, b, c] = ["a", "b", "c"].map(|rack| node_in(&site, rack));
     b.point_at(ApiServer::URL, &site.token_of("agent"));
@@ -54,6 +55,7 @@ fn a_node_issues_from_the_ranges_that_match_all_its_labels_and_from_those_with_n
 
 #[test]
 fn when_labels_change_running_pods_keep_their_addresses_and_are_told_and_new_pods_follow_the_labels() {
+    let _turn = no_nodes();
     let (site, config) = (Site::new(), racks());
     let node = node_in(&site, "a");
     let (_agent, running) = (node.agent(), node.tenant("running", &config));
@@ -74,6 +76,7 @@ fn when_labels_change_running_pods_keep_their_addresses_and_are_told_and_new_pod
 
 #[test]
 fn a_sticky_address_is_replaced_and_freed_when_its_pod_moves_to_another_rack() {
+    let _turn = no_nodes();
     let (site, mut config) = (Site::new(), racks());
     config["ipam"]["sticky"] = true.into();
     let (a, b, set) = (node_in(&site, "a"), node_in(&site, "b"), StatefulSet::create(&site));
@@ -86,6 +89,7 @@ fn a_sticky_address_is_replaced_and_freed_when_its_pod_moves_to_another_rack() {
 
 #[test]
 fn one_range_that_is_listed_for_two_racks_gives_a_pod_one_address() {
+    let _turn = no_nodes();
     let range = |rack: &str| json!({"range": "10.1.0.0/24", "nodeSelector": {"example.com/Rack": rack}});
     let config = network(json!({"ipRanges": [range("a"), range("b")], "reserve_requested_ips": true}));
     let site = Site::new();

@@ -22,6 +22,14 @@ pub fn burst() -> MutexGuard<'static, ()> {
     BURST.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Node objects belong to the whole cluster, so the tests that make them take turns, and each starts with none.
+pub fn no_nodes() -> MutexGuard<'static, ()> {
+    static NODES: Mutex<()> = Mutex::new(());
+    let turn = NODES.lock().unwrap_or_else(PoisonError::into_inner);
+    API.must("DELETE", "/api/v1/nodes", None);
+    turn
+}
+
 pub struct Site {
     pub namespace: String,
 }

@@ -1,4 +1,4 @@
-//! `node_slice_size` and its controller. Nodes belong to the whole cluster, so one test has all their objects.
+//! `node_slice_size` and its controller.
 
 use braid_testkit::{Daemon, braid, wait_for};
 use serde_json::json;
@@ -7,7 +7,7 @@ use crate::site::*;
 
 #[test]
 fn nodes_allocate_from_their_own_slices_within_the_bounds_and_exclusions() {
-    let site = Site::new();
+    let (_turn, site) = (no_nodes(), Site::new());
     let add_node = |name: &str| drop(API.must("POST", "/api/v1/nodes", Some(&json!({"metadata": {"name": name}}))));
     ["a", "b"].into_iter().for_each(add_node);
     let ipam = json!({"range": "10.0.0.0/22", "node_slice_size": "24", "range_start": "10.0.1.5", "exclude": ["10.0.1.5", "10.0.2.0/30"]});
