@@ -79,7 +79,7 @@ fn the_gauges_and_pools_follow_an_edit_and_keep_two_networks_of_one_subnet_apart
         wait_until(&format!("{expected:?}"), || {
             let reported =
                 [(API.host(), 9671), (&node.host, 9672)].map(|(host, port)| gauges(host, port, "10.7.0.0-24"));
-            reported == [Some(expected), None]
+            reported == [Some(expected); 2]
         });
     };
     wait_for_gauges([2, 4]);

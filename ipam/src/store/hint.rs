@@ -84,6 +84,10 @@ pub struct Hint {
     pub condition: String,
     /// How many of the subnet's addresses are reserved.
     pub held: u64,
+    /// For the nodes' gauges: the size and the use of the fullest range, as the networks are defined now. They are text,
+    /// since a range can have more addresses than a JSON number holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<[String; 2]>,
     /// Runs of free addresses, from the subnet's first on: a number to skip, a number that are free, and so on.
     pub free: String,
     /// Whether `free` has every free address of the pool's ranges.

@@ -155,6 +155,7 @@ impl State {
             too_large: examined.too_large,
             condition: obstacle.or(examined.too_large.then(|| TOO_LARGE.to_owned())).unwrap_or_default(),
             held: taken.count(first, last).try_into().unwrap_or(u64::MAX),
+            usage: self.usage(pool).map(|usage| usage.map(|count| count.to_string())),
             free: Hint::encode_free(pool.subnet, &free),
             complete,
             contended: state.contended,

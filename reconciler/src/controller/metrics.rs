@@ -60,16 +60,9 @@ pub(super) fn registry(controller: &Arc<Controller>) -> Registry {
     registry
 }
 
-/// Of several ranges in one pool, the fullest stands for it. A pool with no reservations is left to the nodes to count.
 fn usage(controller: &Controller) -> Vec<(String, u128, u128)> {
     let state = controller.state();
-    let pools = state.pools.iter().filter(|(_, known)| known.pool_only.is_none());
-    let fullest = pools.filter_map(|(pool, known)| {
-        let taken = state.reservations.addresses(&pool.network_name);
-        let each = known.ranges.iter().map(|range| (pool.name(), range.capacity(), range.count_held([taken])));
-        each.min_by_key(|(_, size, used)| size - used)
-    });
-    fullest.collect()
+    state.pools.keys().filter_map(|pool| state.usage(pool).map(|[size, used]| (pool.name(), size, used))).collect()
 }
 
 struct Pools(Arc<Controller>);

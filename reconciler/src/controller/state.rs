@@ -200,6 +200,14 @@ impl State {
         }
     }
 
+    /// The size and the use of the pool's fullest range. A pool with no reservations is left to the nodes to count.
+    pub(super) fn usage(&self, pool: &PoolId) -> Option<[u128; 2]> {
+        let known = self.pools.get(pool).filter(|known| known.pool_only.is_none())?;
+        let taken = self.reservations.addresses(&pool.network_name);
+        let each = known.ranges.iter().map(|range| [range.capacity(), range.count_held([taken])]);
+        each.min_by_key(|[size, used]| size - used)
+    }
+
     /// [`Hint::separate_networks`]. Entries with no reservations under another `network_name` clear no network.
     pub(super) fn separate_networks(&self, pool: &PoolId) -> Option<Vec<String>> {
         let has_bare_entries = |known: &PoolState| known.examined.as_ref().is_none_or(|it| it.obstacle.is_some());

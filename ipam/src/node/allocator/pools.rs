@@ -101,19 +101,20 @@ impl Pools {
         lock(&self.slices).retain(|_, (_, read)| read.elapsed() < SLICE_LIFETIME);
     }
 
-    /// The name, size and use of each pool that the controller does not report. A node knows only the range of its last ADD.
+    /// The name, size and use of each pool. Without the controller's word, a node knows only the range of its last ADD.
     pub(in crate::node) fn usage(&self, controller_is_alive: bool) -> Vec<(String, u128, u128)> {
         let usage = |(pool, state): (&PoolId, &Arc<PoolState>)| {
             let mut known = lock(&state.known);
             known.take_in(pool, state.subscription.get().cloned().and_then(|mut hints| hints.latest()));
-            if controller_is_alive && known.hint.is_some() && known.last_add.1 != Storage::PoolOnly {
-                return None;
+            let told = known.hint.as_ref().filter(|_| controller_is_alive).and_then(|hint| hint.usage.as_ref());
+            if let Some([Ok(size), Ok(used)]) = told.map(|usage| usage.each_ref().map(|count| count.parse())) {
+                return (pool.name(), size, used);
             }
             let (range, partial) = (&known.last_add.0, known.hint.as_ref().filter(|hint| !hint.complete));
             let used = known.space.used(range).min(partial.map_or(u128::MAX, |hint| hint.held.into()));
-            Some((pool.name(), range.capacity(), used))
+            (pool.name(), range.capacity(), used)
         };
-        lock(&self.by_id).iter().filter_map(usage).collect()
+        lock(&self.by_id).iter().map(usage).collect()
     }
 }
 
