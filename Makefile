@@ -19,7 +19,7 @@ demo: ## Show pods on a local cluster talking over an extra network (KEEP=1 leav
 test: lint ## Run every check that CI runs
 	cargo build --locked --workspace --bins --tests
 	@scripts/last-release.sh >/dev/null
-	@scripts/cargo-test.sh --locked --workspace --no-fail-fast
+	@scripts/test.sh
 
 lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
 	cargo fmt --all --check
