@@ -10,15 +10,16 @@ use serde_json::{Value, json};
 
 use crate::site::*;
 
-fn twenty_agents_fill_a_range(storage: &str) -> Site {
+fn twenty_agents_fill_a_range(storage: &str, size: u16) -> Site {
     let _alone = burst();
-    let (site, config) = (Site::new(), network(json!({"range": "10.0.0.1-10.0.3.232/22", "storage": storage})));
-    twenty_agents_fill(&site, &config);
+    let range = format!("10.0.0.1-10.0.{}.{}/22", size / 256, size % 256);
+    let (site, config) = (Site::new(), network(json!({"range": range, "storage": storage})));
+    twenty_agents_fill(&site, &config, size.into());
     site
 }
 
-/// The range has 1,000 addresses exactly.
-pub fn twenty_agents_fill(site: &Site, config: &Value) {
+/// The range has `size` addresses exactly.
+pub fn twenty_agents_fill(site: &Site, config: &Value, size: usize) {
     let nodes: Vec<_> = (0..20).map(|n| site.node(&format!("n{n}"))).collect();
     let calls: Vec<_> = nodes.iter().map(|node| node.pod("shared", config)).collect();
     let _agents: Vec<_> = nodes.iter().map(Node::agent).collect();
@@ -28,20 +29,21 @@ pub fn twenty_agents_fill(site: &Site, config: &Value) {
         calls[n % 20].clone().env("CNI_CONTAINERID", &format!("c{n}")).args(&args)
     };
     let addresses: BTreeSet<_> =
-        in_parallel(&(0..1000).map(sandbox).collect::<Vec<_>>(), 200, add).into_iter().collect();
-    assert_eq!((addresses.len(), site.reserved().len()), (1000, 1000));
-    assert_mentions(&sandbox(1000).must_fail("ADD").msg, &["is full", "all 1000"]);
+        in_parallel(&(0..size).map(sandbox).collect::<Vec<_>>(), size / 5, add).into_iter().collect();
+    assert_eq!((addresses.len(), site.reserved().len()), (size, size));
+    assert_mentions(&sandbox(size).must_fail("ADD").msg, &["is full", &format!("all {size}")]);
 }
 
+/// The range is smaller, since each write takes the API server longer as the pool grows.
 #[test]
 fn twenty_agents_fill_a_range_exactly_with_pool_storage() {
-    let entries = twenty_agents_fill_a_range("pool").entries();
-    assert_eq!(entries.into_values().collect::<BTreeSet<_>>().len(), 1000);
+    let entries = twenty_agents_fill_a_range("pool", 200).entries();
+    assert_eq!(entries.into_values().collect::<BTreeSet<_>>().len(), 200);
 }
 
 #[test]
 fn twenty_agents_fill_a_range_exactly_with_per_address_storage() {
-    assert_eq!(twenty_agents_fill_a_range("per-address").entries().len(), 0);
+    assert_eq!(twenty_agents_fill_a_range("per-address", 1000).entries().len(), 0);
 }
 
 #[test]

@@ -149,7 +149,7 @@ fn twenty_agents_fill_a_mirrored_range_exactly() {
     let _alone = burst();
     let Mirrored { site, config, .. } = &Mirrored::new("10.0.0.1-10.0.3.232/22");
     let _controller = site.controller();
-    crate::agent::twenty_agents_fill(site, config);
+    crate::agent::twenty_agents_fill(site, config, 1000);
     wait_until("the entries", || site.entries().len() == 1000);
 }
 
