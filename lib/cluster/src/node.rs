@@ -7,7 +7,7 @@ use kube::core::ObjectMeta;
 use serde::Deserialize;
 
 use crate::OUT_OF_SERVICE;
-use crate::view::{Condition, core_resource};
+use crate::view::Condition;
 
 /// A node. Its images, annotations and managed fields, which are most of the object, are skipped unread.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -18,7 +18,7 @@ pub struct Node {
     ready: Option<Condition>,
 }
 
-core_resource!(Node, "nodes", ClusterResourceScope);
+crate::view_of!(Node, k8s_openapi::api::core::v1::Node);
 
 /// Whether a node's kubelet can be heard from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

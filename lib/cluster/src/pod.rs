@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::NetworkStatus;
-use crate::view::{Condition, core_resource};
+use crate::view::Condition;
 
 /// The pod annotation in which Multus lists the interfaces that went with their parent link and are not repaired yet:
 /// a JSON object of each one's name and the cause.
@@ -30,7 +30,7 @@ pub struct Pod {
     pod_ips: Vec<IpAddr>,
 }
 
-core_resource!(Pod, "pods", NamespaceResourceScope);
+crate::view_of!(Pod, k8s_openapi::api::core::v1::Pod);
 
 /// How far a pod has come.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! What the trimmed views of pods and nodes have in common.
+//! What the trimmed views of Kubernetes' own kinds have in common.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -12,16 +12,17 @@ pub(crate) struct Condition {
     pub(crate) last_transition_time: Option<Timestamp>,
 }
 
-/// Makes a type with a field `metadata` stand for a resource of the core group, so that `kube::Api` can read it.
-macro_rules! core_resource {
-    ($view:ident, $plural:literal, $scope:ident) => {
+/// Makes a type with a field `metadata` stand for one of k8s-openapi's, so that `kube::Api` can read it.
+#[macro_export]
+macro_rules! view_of {
+    ($view:ident, $kind:ty) => {
         impl k8s_openapi::Resource for $view {
-            const API_VERSION: &'static str = "v1";
-            const GROUP: &'static str = "";
-            const KIND: &'static str = stringify!($view);
-            const VERSION: &'static str = "v1";
-            const URL_PATH_SEGMENT: &'static str = $plural;
-            type Scope = k8s_openapi::$scope;
+            const API_VERSION: &'static str = <$kind as k8s_openapi::Resource>::API_VERSION;
+            const GROUP: &'static str = <$kind as k8s_openapi::Resource>::GROUP;
+            const KIND: &'static str = <$kind as k8s_openapi::Resource>::KIND;
+            const VERSION: &'static str = <$kind as k8s_openapi::Resource>::VERSION;
+            const URL_PATH_SEGMENT: &'static str = <$kind as k8s_openapi::Resource>::URL_PATH_SEGMENT;
+            type Scope = <$kind as k8s_openapi::Resource>::Scope;
         }
 
         impl k8s_openapi::Metadata for $view {
@@ -37,4 +38,3 @@ macro_rules! core_resource {
         }
     };
 }
-pub(crate) use core_resource;

@@ -16,6 +16,7 @@
 mod admission;
 mod election;
 mod hints;
+mod key;
 mod metrics;
 mod mirror;
 mod networks;
@@ -23,7 +24,6 @@ mod reservations;
 mod services;
 mod state;
 mod upstream;
-mod view;
 mod watches;
 
 use std::path::PathBuf;

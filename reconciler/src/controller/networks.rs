@@ -10,7 +10,7 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use tokio::sync::Notify;
 
-use super::view::{Key, key_of};
+use super::key::{Key, key_of};
 use crate::lint::{Definition, collisions};
 
 /// Each may have a megabyte of text.

@@ -21,7 +21,6 @@ use tokio::sync::Notify;
 
 use super::Webhook;
 use super::certificate::{Certificate, crypto_provider};
-use crate::controller::view::view_of;
 
 const CONFIGURATION: &str = "braid";
 const SERVICE: &str = "braid-admission";
@@ -40,7 +39,7 @@ struct Configuration {
     webhooks: Vec<Entry>,
 }
 
-view_of!(Configuration, k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration);
+braid_cluster::view_of!(Configuration, k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration);
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -31,8 +31,8 @@ use self::endpoints::Warning;
 use self::slices::{MANAGED_BY, Write};
 use self::state::{SliceVersion, State};
 use super::Controller;
+use super::key::Key;
 use super::metrics::ServiceGauges;
-use super::view::Key;
 
 const CONCURRENT_SYNCS: usize = 4;
 /// The rest after a sync, in which the changes of a rollout collect. It doubles with each failure.

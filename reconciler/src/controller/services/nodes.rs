@@ -8,8 +8,6 @@ use kube::ResourceExt;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
 
-use crate::controller::view::view_of;
-
 #[derive(Debug, Clone, Deserialize)]
 #[serde(from = "NodeJson")]
 pub(super) struct Node {
@@ -18,7 +16,7 @@ pub(super) struct Node {
     pod_ranges: Vec<IpNet>,
 }
 
-view_of!(Node, k8s_openapi::api::core::v1::Node);
+braid_cluster::view_of!(Node, k8s_openapi::api::core::v1::Node);
 
 #[derive(Deserialize)]
 struct NodeJson {

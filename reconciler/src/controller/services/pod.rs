@@ -8,8 +8,6 @@ use kube::core::ObjectMeta;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::controller::view::view_of;
-
 /// A pod's author can write thousands into the annotation. This is two for each attachment that a pod may have.
 const MAX_ADDRESSES: usize = 512;
 const MAX_DNS_LABEL_LENGTH: usize = 63;
@@ -22,7 +20,7 @@ pub(super) struct Pod {
     pub(super) backend: Option<Backend>,
 }
 
-view_of!(Pod, k8s_openapi::api::core::v1::Pod);
+braid_cluster::view_of!(Pod, k8s_openapi::api::core::v1::Pod);
 
 /// All that an endpoint depends on, so that any other change of a pod causes no work.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use kube::core::{ObjectMeta, Selector};
 use serde::Deserialize;
 
 use super::Flags;
-use crate::controller::view::{Key, view_of};
+use crate::controller::key::Key;
 
 /// The annotation that names the network. It is multus-service's.
 pub(super) const NETWORK: &str = "k8s.v1.cni.cncf.io/service-network";
@@ -22,7 +22,7 @@ pub(super) struct Service {
     pub(super) spec: Spec,
 }
 
-view_of!(Service, k8s_openapi::api::core::v1::Service);
+braid_cluster::view_of!(Service, k8s_openapi::api::core::v1::Service);
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -17,8 +17,8 @@ use super::pod::{Backend, Pod};
 use super::ranges::Ranges;
 use super::service::{Request, Service};
 use super::slices::{self, Endpoints, SERVICE_NAME, Write};
+use crate::controller::key::{Key, key_of};
 use crate::controller::networks::{Networks, StoredNetwork};
-use crate::controller::view::{Key, key_of};
 
 /// A slice's name and generation. One that was deleted has none.
 pub(super) type SliceVersion = (String, Option<i64>);
