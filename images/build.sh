@@ -1,5 +1,6 @@
 #!/bin/bash
 # Builds the images that images/contents describes, with no daemon and no registry.
+# Each executable is a layer, which the images that have it share. An image's paths are links in a last layer of its own.
 #
 #   build.sh EXECUTABLES OUT    writes OUT/IMAGE.tar for each image
 #
@@ -11,14 +12,19 @@ set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
 . "$(dirname "$0")/../scripts/env.sh"
+# shellcheck source=images/contents.sh
+. "$ROOT/images/contents.sh"
 # shellcheck source=images/oci.sh
 . "$ROOT/images/oci.sh"
 
 (($# == 2)) || die "usage: build.sh EXECUTABLES OUT"
 executables=$1 out=$2
+contents=$(image_contents "$executables")
 mkdir -p "$out"
 work=$(mktemp -d "$out/work.XXXXXX")
 trap 'rm -rf "$work"' EXIT
+
+LIBEXEC=/usr/libexec/braid
 
 declare -A DESCRIPTION=(
     [multus]="Attaches pods to several networks"
@@ -39,17 +45,20 @@ unpack_base() {
 }
 
 build() { # IMAGE
-    local image=$1 rootfs=$work/$1 name executable paths path entrypoint='' settings
+    local image=$1 rootfs=$work/$1 name executable paths path entrypoint='' settings layers=()
+    # A node shares a layer only if those under it are the same too, and braid, which every image has, sorts first.
+    while read -r executable; do
+        layers+=("$work/$executable.layer")
+        [[ -d ${layers[-1]} ]] || install -Dm755 "$executables/$executable" "${layers[-1]}$LIBEXEC/$executable"
+    done < <(awk -v image="$image" '$1 == image {print $2}' <<<"$contents" | sort -u)
     while read -r name executable paths; do
         [[ $name == "$image" ]] || continue
-        [[ -x $executables/$executable ]] || die "$executables/$executable is missing; build it first"
-        [[ -e $work/$executable.bin ]] || install -m755 "$executables/$executable" "$work/$executable.bin"
         for path in $paths; do
             entrypoint=${entrypoint:-$path}
             mkdir -p "$rootfs${path%/*}"
-            ln "$work/$executable.bin" "$rootfs$path"
+            ln -sr "$rootfs$LIBEXEC/$executable" "$rootfs$path"
         done
-    done <"$ROOT/images/contents"
+    done <<<"$contents"
     if [[ -z ${BASE:-} ]]; then # runtimes name network namespaces by way of /var/run
         mkdir -p "$rootfs"/{run,var}
         ln -s ../run "$rootfs/var/run"
@@ -62,7 +71,7 @@ build() { # IMAGE
             Labels: ({$title, $description, $version, $revision, licenses: "Apache-2.0"}
                 | with_entries(select(.value != "") | .key |= "org.opencontainers.image." + .))
         }')
-    write_image "localhost/braid/$image:$VERSION" "$rootfs" "$settings" "$out/$image.tar"
+    write_image "localhost/braid/$image:$VERSION" "$rootfs" "$settings" "$out/$image.tar" "${layers[@]}"
 }
 
 [[ -z ${BASE:-} ]] || unpack_base

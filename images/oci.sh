@@ -22,9 +22,9 @@ read_blob() { # LAYOUT <DESCRIPTOR
     cat "$1/blobs/$(jq -r '.digest | sub(":"; "/")')"
 }
 
-# ARCH: the image's architecture. COMPRESS=1: gzip the layer. BASE_LAYOUT: an OCI layout to build on.
-write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar
-    local name=$1 rootfs=$2 settings=$3 out=$4 oci layer diff_id config manifest
+# ARCH: the image's architecture. COMPRESS=1: gzip the layers. BASE_LAYOUT: an OCI layout to build on.
+write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar [LOWER_LAYER_ROOTFS...]
+    local name=$1 rootfs=$2 settings=$3 out=$4 oci tree layers=() diff_ids=() config manifest
     local arch=${ARCH:-$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')}
     local base_manifest='{"layers": []}' base_config='{}'
     oci=$(mktemp -d "$out.XXXXXX")
@@ -36,22 +36,24 @@ write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar
         jq -r '.layers[].digest | sub(":"; "/")' <<<"$base_manifest" |
             xargs -I{} cp "$BASE_LAYOUT/blobs/{}" "$oci/blobs/sha256/"
     fi
-    if [[ ${COMPRESS:-} ]]; then
-        diff_id=sha256:$(reproducible_tar "$rootfs" . | sha256)
-        layer=$(reproducible_tar "$rootfs" . | gzip -n | add_blob "$oci" layer.v1.tar+gzip)
-    else
-        layer=$(reproducible_tar "$rootfs" . | add_blob "$oci" layer.v1.tar)
-        diff_id=$(jq -r .digest <<<"$layer")
-    fi
-    config=$(jq -c --arg arch "$arch" --arg diff "$diff_id" --argjson settings "$settings" \
+    for tree in "${@:5}" "$rootfs"; do
+        if [[ ${COMPRESS:-} ]]; then
+            diff_ids+=("sha256:$(reproducible_tar "$tree" . | sha256)")
+            layers+=("$(reproducible_tar "$tree" . | gzip -n | add_blob "$oci" layer.v1.tar+gzip)")
+        else
+            layers+=("$(reproducible_tar "$tree" . | add_blob "$oci" layer.v1.tar)")
+            diff_ids+=("$(jq -r .digest <<<"${layers[-1]}")")
+        fi
+    done
+    config=$(jq -c --arg arch "$arch" --arg diffs "${diff_ids[*]}" --argjson settings "$settings" \
         --argjson time "${SOURCE_DATE_EPOCH:-0}" '{
             created: ($time | todate), architecture: $arch, os: "linux",
             config: ((.config // {} | {Env, Labels} | with_entries(select(.value))) * $settings),
-            rootfs: {type: "layers", diff_ids: (.rootfs.diff_ids + [$diff])}
+            rootfs: {type: "layers", diff_ids: (.rootfs.diff_ids + ($diffs | split(" ")))}
         }' <<<"$base_config" | add_blob "$oci" config.v1+json)
-    manifest=$(jq -c --argjson layer "$layer" --argjson config "$config" '{
+    manifest=$(jq -c --argjson layers "$(jq -s . <<<"${layers[*]}")" --argjson config "$config" '{
             schemaVersion: 2, mediaType: "application/vnd.oci.image.manifest.v1+json",
-            config: $config, layers: (.layers + [$layer])
+            config: $config, layers: (.layers + $layers)
         }' <<<"$base_manifest")
     add_blob "$oci" manifest.v1+json <<<"$manifest" | jq -c --arg name "$name" '{
             schemaVersion: 2,

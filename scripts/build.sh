@@ -7,6 +7,8 @@ shopt -s inherit_errexit
 . "$(dirname "$0")/env.sh"
 # shellcheck source=scripts/cargo.sh
 . "$ROOT/scripts/cargo.sh"
+# shellcheck source=images/contents.sh
+. "$ROOT/images/contents.sh"
 
 if [[ -z ${EXECUTABLES:-} ]]; then
     "$ROOT/scripts/setup.sh" build
@@ -16,6 +18,7 @@ if [[ $EXECUTABLES -ef $DIST/bin ]]; then
     say "the executables are already in $DIST/bin"
     exit
 fi
+contents=$(image_contents "$EXECUTABLES")
 rm -rf "${DIST:?}/bin"
 install -D "$EXECUTABLES/kubectl-braid" "$DIST/bin/kubectl-braid"
 while read -r _ executable paths; do
@@ -23,5 +26,5 @@ while read -r _ executable paths; do
     for path in $paths; do
         [[ -e $DIST/bin/${path##*/} ]] || ln "$DIST/bin/$executable" "$DIST/bin/${path##*/}"
     done
-done < <(grep -v '^#' "$ROOT/images/contents")
+done <<<"$contents"
 say "the executables are in $DIST/bin"

@@ -2,7 +2,7 @@
 # Building with cargo. Source this file after env.sh.
 
 # The packages whose executables ship.
-PRODUCTS=(braid-cni-plugins braid-dhcp braid-multus braid-whereabouts braid-cli)
+PRODUCTS=(braid-cni-plugins braid-node braid-cli)
 
 build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
 
@@ -10,7 +10,7 @@ build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
 # under `make test`, so that neither build repeats the other.
 build_as_for_tests() {
     local bins
-    mapfile -t bins < <(awk '!/^#/ && !seen[$2]++ {print "--bin=" $2}' "$ROOT/images/contents")
+    mapfile -t bins < <(awk -F '[ |]+' '!/^#/ && !seen[$2]++ {print "--bin=" $2}' "$ROOT/images/contents")
     PROFILE=dev cargo_build --workspace --examples "${bins[@]}"
 }
 

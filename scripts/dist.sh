@@ -49,9 +49,9 @@ copy_sources() {
 [[ $(realpath -m "$DIST") != "$(realpath "$ROOT")" ]] || die "DIST is the checkout itself; choose another folder"
 rm -rf "${DIST:?}"/{images,rke2,k3s,braid-*,charts,crds,docs,examples}
 mkdir -p "$DIST/images"
-write_sbom multus braid-multus
-write_sbom whereabouts braid-whereabouts
-write_sbom cni-plugins braid-cni-plugins braid-dhcp
+write_sbom multus braid-node
+write_sbom whereabouts braid-node
+write_sbom cni-plugins braid-node braid-cni-plugins
 COMPRESS=1 images/build.sh "$DIST/bin" "$DIST/images"
 merge_images "$DIST/braid-images.tar" "$DIST"/images/*.tar
 reproducible_tar charts braid | gzip -n >"$chart"

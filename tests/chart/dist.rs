@@ -24,7 +24,7 @@ pub fn make_dist(dist: &Path, executables: &Path, variables: &str) {
 fn stand_ins() -> TempDir {
     let dir = tempfile::tempdir().unwrap();
     shell(&format!(
-        "for name in kubectl-braid $(awk '!/^#/ {{print $2}}' images/contents); do install <(echo $name) {}/$name; done",
+        "for name in kubectl-braid braid cni-plugins; do install <(echo $name) {}/$name; done",
         dir.path().display()
     ));
     dir
@@ -86,7 +86,66 @@ fn executables_that_are_already_in_place_stay() {
     let (path, built) = (dist.path().display(), stand_ins());
     shell(&format!("make build DIST={path} EXECUTABLES={}", built.path().display()));
     shell(&format!("make build DIST={path} EXECUTABLES={path}/bin/"));
-    assert_eq!(std::fs::read_to_string(dist.path().join("bin/multus-shim")).unwrap(), "multus\n");
+    assert_eq!(std::fs::read_to_string(dist.path().join("bin/multus-shim")).unwrap(), "braid\n");
+}
+
+/// The digests of the image's layers, lowest first.
+fn layers(dist: &Path, image: &str) -> Vec<Value> {
+    items(&inspect(&dist.join(format!("images/{image}.tar")))["rootfs"]["diff_ids"]).cloned().collect()
+}
+
+/// Unpacks the image, and reads a file in it.
+fn read_in(dist: &Path, image: &str, path: &str) -> String {
+    let root = tempfile::tempdir().unwrap();
+    let (root, archive) = (root.path().display(), format!("{}/images/{image}.tar", dist.display()));
+    shell(&format!(
+        "for layer in $(tar -xOf {archive} manifest.json | jq -r '.[0].Layers[]'); do tar -xOf {archive} $layer | tar -xzC {root}; done
+        cat {root}{path}"
+    ))
+}
+
+#[test]
+fn the_images_stand_on_one_layer_that_has_the_shared_executable() {
+    let dist = small_dist("");
+    let [plugins, multus, whereabouts] = IMAGES.map(|image| layers(dist.path(), image));
+    assert_eq!([&plugins[0], &whereabouts[0]], [&multus[0]; 2]);
+    for (image, path, executable) in [
+        ("multus", "/usr/src/multus-cni/bin/multus-daemon", "braid\n"),
+        ("whereabouts", "/braid-controller", "braid\n"),
+        ("cni-plugins", "/opt/cni/bin/dhcp", "braid\n"),
+        ("cni-plugins", "/install-cnis", "cni-plugins\n"),
+    ] {
+        assert_eq!(read_in(dist.path(), image, path), executable, "{path}");
+        let sbom = read_in(dist.path(), image, "/usr/share/braid/sbom.cdx.json");
+        assert!(["multus", "dhcp", "reconciler"].iter().all(|part| sbom.contains(&format!("cargo/braid-{part}@"))));
+        assert_eq!(sbom.contains("cargo/braid-cni-plugins@"), image == "cni-plugins");
+    }
+}
+
+#[test]
+fn the_separate_executables_of_the_first_release_can_still_be_packaged() {
+    let (dist, built) = (tempfile::tempdir().unwrap(), stand_ins());
+    let folder = built.path().display();
+    shell(&format!("cd {folder}; rm braid; for name in multus dhcp; do install <(echo $name) $name; done"));
+    let error = try_make_dist(dist.path(), built.path(), "").unwrap_err();
+    assert!(error.contains(&format!("{folder}/braid is missing")), "{error}");
+    shell(&format!("install <(echo whereabouts) {folder}/whereabouts"));
+    make_dist(dist.path(), built.path(), "");
+    assert_eq!(read_in(dist.path(), "multus", "/thin_entrypoint"), "multus\n");
+    assert_eq!(read_in(dist.path(), "whereabouts", "/ip-control-loop"), "whereabouts\n");
+    assert_eq!(read_in(dist.path(), "cni-plugins", "/opt/cni/bin/dhcp"), "dhcp\n");
+}
+
+#[test]
+fn a_renamed_copy_is_the_plugin_that_its_name_mentions_or_else_thin_multus() {
+    use std::os::unix::process::CommandExt;
+    let run = |name: &str, arguments: &[&str]| {
+        braid_testkit::try_run(Command::new(braid_testkit::braid("multus")).arg0(name).args(arguments), "").unwrap()
+    };
+    for (name, plugin) in [("whereabouts-v2", "whereabouts"), ("/opt/multus/my-dhcp", "dhcp"), ("meta", "meta")] {
+        assert_eq!(run(name, &["--version"]), format!("{plugin} (Braid) {VERSION}\n"));
+    }
+    assert!(run("dhcp.new", &["daemon", "--help"]).contains("socketpath"));
 }
 
 #[test]
@@ -150,7 +209,7 @@ fn images_can_stand_on_another_base_of_the_same_architecture() {
     let dist = small_dist(&format!("BASE={dir}/base.tar"));
     let archive = dist.path().join("images/multus.tar");
     let config = inspect(&archive);
-    assert_eq!(items(&config["rootfs"]["diff_ids"]).count(), 2);
+    assert_eq!(items(&config["rootfs"]["diff_ids"]).count(), 3);
     assert_eq!(config["config"]["Env"], json!(["PATH=/bin:/usr/bin"]));
     assert!(config["config"]["Cmd"].is_null(), "the base's command would become our arguments");
     let files = files_in(&archive);

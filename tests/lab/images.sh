@@ -32,6 +32,7 @@ import_image() { # TAR...
 
 import_braid() { # EXECUTABLES
     "$ROOT/images/build.sh" "$1" "$STATE/braid-images"
-    import_image "$STATE"/braid-images/*.tar
+    merge_images "$STATE/braid-images/all" "$STATE"/braid-images/*.tar # their shared layer is then sent once
+    import_image "$STATE/braid-images/all"
     rm -r "$STATE/braid-images"
 }

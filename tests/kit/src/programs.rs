@@ -1,10 +1,9 @@
 //! Where the executables under test, their peers and the tools are.
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-/// Each line is an image, a binary that cargo builds, and the paths that it has there.
+/// Each line is an image, a binary that cargo builds with those that it has replaced, and the paths that it has there.
 const IMAGE_CONTENTS: &str = include_str!("../../../images/contents");
 
 /// The checkout's root.
@@ -28,9 +27,12 @@ pub fn braid_dir() -> &'static Path {
         let dir = built().join("by-name");
         std::fs::create_dir_all(&dir).expect("a folder for the links");
         for (binary, name) in names() {
-            match std::os::unix::fs::symlink(Path::new("..").join(binary), dir.join(name)) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("cannot link {name}: {error}"),
-                _ => {}
+            // An earlier build may have left a link to another binary, and other suites may be using the folder.
+            let (target, link) = (Path::new("..").join(binary), dir.join(name));
+            if std::fs::read_link(&link).ok().as_ref() != Some(&target) {
+                let aside = built().join(format!(".by-name-{}", std::process::id()));
+                let linked = std::os::unix::fs::symlink(target, &aside).and_then(|()| std::fs::rename(&aside, link));
+                linked.unwrap_or_else(|error| panic!("cannot link {name}: {error}"));
             }
         }
         dir
@@ -41,7 +43,9 @@ pub fn braid_dir() -> &'static Path {
 fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
     let in_images = IMAGE_CONTENTS.lines().filter(|line| !line.starts_with('#')).flat_map(|line| {
         let mut words = line.split_whitespace().skip(1);
-        let binary = words.next().unwrap_or_default();
+        let mut choices = words.next().unwrap_or_default().split('|');
+        let current = choices.clone().next().unwrap_or_default();
+        let binary = choices.find(|binary| built().join(binary).exists()).unwrap_or(current);
         words.filter_map(move |path| Some((binary, path.rsplit_once('/')?.1)))
     });
     in_images.chain([("kubectl-braid", "kubectl-braid")])

@@ -1,4 +1,4 @@
-//! The one executable of the Whereabouts image. Its programs share an API client, which is most of each.
+//! `braid`: every program that talks to the API server. They share a TLS stack and an API client, which are most of each.
 
 use std::process::ExitCode;
 
@@ -13,7 +13,10 @@ fn main() -> ExitCode {
         "ip-control-loop" => node::agent::main,
         "ip-reconciler" => return braid_reconciler::run(),
         "node-slice-controller" => braid_reconciler::slices::main,
-        _ => return node::plugin_main(),
+        // A renamed copy, such as `whereabouts-v2`, is known by the word in its name.
+        _ if name.contains("whereabouts") => return node::plugin_main(),
+        _ if name.contains("dhcp") => return dhcp(),
+        _ => return braid_multus::run(&name),
     };
     // To klog, whose flags node-slice-controller accepts, `-v 2` is a verbosity.
     if program::asked_for_version() && std::env::args_os().len() == 2 {
@@ -21,4 +24,13 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     main().inspect_err(|error| tracing::error!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// `dhcp` is the IPAM plugin, and `dhcp daemon` holds its leases.
+fn dhcp() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == "daemon") {
+        braid_dhcp::run_daemon()
+    } else {
+        braid_cni::run("dhcp", &braid_dhcp::Dhcp)
+    }
 }
