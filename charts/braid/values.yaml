@@ -39,6 +39,8 @@ cniplugins:
     pullPolicy: IfNotPresent
   # Plugins not to install on the nodes, separated by commas.
   skipcnis: flannel
+  # Install every plugin, those of Multus and Whereabouts too, as a whole executable in place of a `#!` launcher.
+  fullCopies: false
 
 repair:
   # Give pods their interfaces again when a deleted parent link returns. Only thick mode does.

@@ -150,6 +150,23 @@ fn every_value_works_in_both_modes_from_a_first_boot_on_tainted_nodes_without_a_
 }
 
 #[test]
+fn each_installer_is_told_its_folder_on_the_node_unless_full_copies_are_asked_for() {
+    for (thick, full_copies) in [(true, false), (false, false), (true, true), (false, true)] {
+        let rendered = render(&everything(&json!({
+            "thickPlugin": {"enabled": thick}, "dynamicNetworksController": {"enabled": thick},
+            "cniplugins": {"fullCopies": full_copies},
+            "config": {"cni_conf": {"binDir": "/opt/one/"}}, "whereabouts": {"cniConf": {"binDir": "/opt/two"}},
+        })));
+        let installs = |container: &&Value| items(&container["volumeMounts"]).any(|mount| mount["name"] == "cnibin");
+        let variables = rendered.containers().filter(installs).flat_map(|container| items(&container["env"]));
+        let mut told: Vec<_> =
+            variables.filter(|each| each["name"] == "BRAID_NODE_BIN_DIR").map(|each| text(&each["value"])).collect();
+        told.sort_unstable();
+        assert_eq!(told, if full_copies { [""; 3] } else { ["/opt/one", "/opt/one", "/opt/two"] });
+    }
+}
+
+#[test]
 fn k3s_paths_work_in_thick_mode_and_outlast_an_upgrade_of_k3s() {
     let cluster = Cluster::start();
     let k3s = "/var/lib/rancher/k3s";

@@ -97,8 +97,9 @@ fn pods_outlive_a_killed_helm_mixed_versions_and_an_uninstall_and_the_cleanup_le
     cluster.helm(&["uninstall", RELEASE]);
     wait_for_no_system_pods(&cluster);
     for node in NODES {
-        let left = cluster.on_node(node, "echo $(ls -A /etc/cni/net.d) $(ls -A /opt/cni/bin)");
-        assert_eq!(left.trim(), "10-bridge.conflist bridge host-local loopback portmap");
+        let left =
+            cluster.on_node(node, "echo $(ls -A /etc/cni/net.d) $(ls /opt/cni/bin) $(ls -A /opt/cni/bin/.braid)");
+        assert_eq!(left.trim(), format!("10-bridge.conflist{}", " bridge host-local loopback portmap".repeat(2)));
     }
     plain_pods_come_and_go(&cluster, "cleaned");
     assert_eq!((workload::held(&cluster), workload::primary_held(&cluster)), ((0, 0), 0));

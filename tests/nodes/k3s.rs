@@ -61,5 +61,7 @@ fn the_installer_replaces_the_links_of_k3s_and_not_the_executable_behind_them() 
     let site = Site::with(ON_METAL);
     let version = |folder: &str| site.on_node(ON_METAL, &format!("{folder}/portmap 2>&1"));
     assert!(version(BIN_DIR).contains("Braid"), "{}", version(BIN_DIR));
+    let launcher = site.on_node(ON_METAL, &format!("head -n1 {BIN_DIR}/portmap"));
+    assert_eq!(launcher, format!("#!{BIN_DIR}/.braid/portmap --via\n"));
     assert!(!version(BUNDLED).contains("Braid"), "{}", version(BUNDLED));
 }

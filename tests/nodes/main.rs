@@ -2,6 +2,7 @@
 
 mod cgroup2;
 mod chaining;
+mod disk;
 mod installer;
 mod k3s;
 mod lxc;

@@ -64,6 +64,12 @@ resources:
   requests: {cpu: 10m, memory: 16Mi}
 {{- end }}
 
+{{/* (list ROOT FOLDER). An installer that knows its folder's path on the node writes each executable only once. */}}
+{{- define "braid.nodeBinDirEnv" -}}
+- name: BRAID_NODE_BIN_DIR
+  value: {{ (index . 0).Values.cniplugins.fullCopies | default false | ternary "" (clean (index . 1)) | quote }}
+{{- end }}
+
 {{- define "braid.unprivilegedContext" -}}
 runAsNonRoot: true
 runAsUser: 65534

@@ -38,6 +38,7 @@ data: {{- toYaml $files | nindent 2 }}
           command: [/install-cnis]
           env:
             {{- include "braid.versionEnv" . | nindent 12 }}
+            {{- include "braid.nodeBinDirEnv" (list . $conf.binDir) | nindent 12 }}
             - name: SKIP_CNI_BINARIES
               value: {{ .Values.cniplugins.skipcnis | default "" | quote }}
           volumeMounts:
@@ -47,7 +48,9 @@ data: {{- toYaml $files | nindent 2 }}
           {{- include "multus.image" . | nindent 10 }}
           {{- include "braid.installer" . | nindent 10 }}
           command: [/install_multus, --type=thick, --dest-dir=/host/opt/cni/bin]
-          env: {{- include "braid.versionEnv" . | nindent 12 }}
+          env:
+            {{- include "braid.versionEnv" . | nindent 12 }}
+            {{- include "braid.nodeBinDirEnv" (list . $conf.binDir) | nindent 12 }}
           volumeMounts:
             - {name: cnibin, mountPath: /host/opt/cni/bin}
         {{- end }}
@@ -80,6 +83,9 @@ data: {{- toYaml $files | nindent 2 }}
           env:
             {{- include "braid.versionEnv" . | nindent 12 }}
             {{- include "braid.nodeNameEnv" "MULTUS_NODE_NAME" | nindent 12 }}
+            {{- if not $thick }}
+            {{- include "braid.nodeBinDirEnv" (list . $conf.binDir) | nindent 12 }}
+            {{- end }}
             {{- if include "newNodes.held" . }}
             {{- include "braid.nodeNameEnv" "MULTUS_LABEL_NODE" | nindent 12 }}
             {{- end }}

@@ -46,7 +46,9 @@ spec:
           {{- $image | nindent 10 }}
           {{- include "braid.installer" . | nindent 10 }}
           command: [/install-whereabouts]
-          env: {{- include "whereabouts.nodeEnv" (list . $w) | nindent 12 }}
+          env:
+            {{- include "whereabouts.nodeEnv" (list . $w) | nindent 12 }}
+            {{- include "braid.nodeBinDirEnv" (list . $w.binDir) | nindent 12 }}
           volumeMounts:
             - {name: cnibin, mountPath: {{ printf "/host%s" $w.binDir | quote }}}
             - {name: cni-net-dir, mountPath: {{ printf "/host%s" $w.confDir | quote }}}

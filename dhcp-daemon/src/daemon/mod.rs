@@ -94,7 +94,8 @@ enum DaemonError {
 
 /// Runs the daemon with the arguments after `daemon`, until SIGTERM or SIGINT.
 pub fn run_daemon() -> ExitCode {
-    let flags: Options = flags::parse_from(std::env::args_os().skip(1)).unwrap_or_else(|error| error.exit());
+    let flags: Options =
+        flags::parse_from(braid_host::program::arguments().skip(1)).unwrap_or_else(|error| error.exit());
     log::init(&(&flags.log).into());
     log::announce("dhcp");
     match start(&flags) {

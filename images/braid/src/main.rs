@@ -28,7 +28,7 @@ fn main() -> ExitCode {
 
 /// `dhcp` is the IPAM plugin, and `dhcp daemon` holds its leases.
 fn dhcp() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|first| first == "daemon") {
+    if program::arguments().nth(1).is_some_and(|first| first == "daemon") {
         braid_dhcp::run_daemon()
     } else {
         braid_cni::run("dhcp", &braid_dhcp::Dhcp)

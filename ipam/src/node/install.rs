@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use braid_cluster::{HostKubeconfig, KubeconfigError};
 use braid_host::file;
+use braid_host::install::Installer;
+use braid_host::program::OWN_EXECUTABLE;
 use braid_service::log;
 use clap::Parser;
 use serde_json::json;
@@ -85,9 +87,9 @@ pub fn main() -> Result<(), Fatal> {
     if !node.is_empty() {
         file::write_if_changed(&layout.dir.join("nodename"), node.as_bytes(), layout.mode)?;
     }
-    let executable = Path::new(&variable("CNI_BIN_DIR", "/host/opt/cni/bin")).join("whereabouts");
-    file::install_executable(Path::new("/proc/self/exe"), &executable)?;
-    tracing::info!("installed {} and {}", executable.display(), layout.flat_file().display());
+    let installer = Installer::open(Path::new(&variable("CNI_BIN_DIR", "/host/opt/cni/bin")))?;
+    tracing::info!("{}", installer.install(Path::new(OWN_EXECUTABLE), "whereabouts")?);
+    tracing::info!("installed {}", layout.flat_file().display());
     Ok(())
 }
 

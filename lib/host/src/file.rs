@@ -93,11 +93,8 @@ pub fn write_if_changed(path: &Path, content: &[u8], mode: u32) -> Result<bool, 
     write_durable(path, content, mode).map(|()| true)
 }
 
-/// Installs an independent copy of an executable.
-///
-/// The rename works while the old one runs. It is never a link, because other installers overwrite their targets in
-/// place and would corrupt every name of a shared binary.
-pub fn install_executable(source: &Path, destination: &Path) -> Result<(), FileError> {
+/// Installs an independent copy of an executable. The rename works while the old one runs.
+pub(crate) fn install_executable(source: &Path, destination: &Path) -> Result<(), FileError> {
     let mut original = File::open(source).map_err(FileError::during("read", source))?;
     replace(destination, 0o755, true, |file| io::copy(&mut original, file).map(drop))
 }

@@ -1,6 +1,7 @@
 //! Files, locks, executables and sandboxes on a node.
 
 pub mod file;
+pub mod install;
 pub mod lock;
 pub mod program;
 pub mod root;

@@ -1,9 +1,16 @@
 //! What every executable does first.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 /// The release that this executable belongs to.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The running executable, even if its file has been replaced since.
+pub const OWN_EXECUTABLE: &str = "/proc/self/exe";
+
+/// What a [launcher](crate::install) passes first. The kernel puts the launcher's own path after it.
+pub(crate) const LAUNCHER_FLAG: &str = "--via";
 
 /// Prepares the process, and returns the name that it was started under. Call it before starting any thread.
 pub fn start() -> String {
@@ -12,9 +19,15 @@ pub fn start() -> String {
     Path::new(&invoked).file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// The program's path and its arguments, without the two that a launcher adds.
+pub fn arguments() -> impl Iterator<Item = OsString> {
+    let is_launched = std::env::args_os().nth(1).is_some_and(|flag| flag == LAUNCHER_FLAG);
+    std::env::args_os().take(1).chain(std::env::args_os().skip(if is_launched { 3 } else { 1 }))
+}
+
 /// Whether the first argument is `--version`, `-version` or `-v`.
 pub fn asked_for_version() -> bool {
-    std::env::args_os().nth(1).is_some_and(|flag| flag == "--version" || flag == "-version" || flag == "-v")
+    arguments().nth(1).is_some_and(|flag| flag == "--version" || flag == "-version" || flag == "-v")
 }
 
 /// The answer to `--version`.

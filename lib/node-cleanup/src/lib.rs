@@ -74,6 +74,10 @@ fn clean(flags: &Flags) -> Result<(), FileError> {
             Step::Keep(_) => {}
         }
     }
+    for dir in flags.bin_dir.iter().filter(|_| !flags.dry_run) {
+        // This fails, rightly, while a plugin that was kept runs from there.
+        let _ = std::fs::remove_dir(dir.join(braid_host::install::SHARED_DIR));
+    }
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Decides what to take off a node, in an order that leaves it able to start pods after every step.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -17,6 +17,8 @@ pub(crate) struct Node {
     pub credentials: Vec<PathBuf>,
     /// Only Braid's.
     pub executables: Vec<PathBuf>,
+    /// The files that launchers run, each with its launchers.
+    pub shared: BTreeMap<PathBuf, Vec<PathBuf>>,
 }
 
 /// A file that names CNI plugins.
@@ -125,6 +127,10 @@ pub(crate) fn steps(node: &Node) -> Vec<Step> {
         let name = path.file_name().and_then(|name| name.to_str());
         if name.is_some_and(|name| needed.contains(name)) { Step::Keep(path) } else { Step::Remove(path) }
     }));
+    for (path, launchers) in &node.shared {
+        let is_needed = launchers.iter().any(|launcher| steps.contains(&Step::Keep(launcher.clone())));
+        steps.push(if is_needed { Step::Keep(path.clone()) } else { Step::Remove(path.clone()) });
+    }
     steps
 }
 

@@ -9,7 +9,8 @@ use memchr::memmem;
 
 use crate::plan::{Config, Node};
 
-/// Part of the `--version` line, and so of every Braid executable. Looking for it spares running unknown programs.
+/// Part of the `--version` line, and so of every Braid executable. Launchers have it too.
+/// Looking for it spares running unknown programs.
 const VERSION_MARKER: &[u8] = b" (Braid) ";
 
 const LARGEST_CONFIG: usize = 4 << 20;
@@ -42,6 +43,7 @@ pub(crate) fn node(conf_dirs: &[PathBuf], bin_dirs: &[PathBuf]) -> Result<Node, 
                 node.executables.push(path);
             }
         }
+        node.shared.extend(braid_host::install::shared_executables(dir)?);
     }
     Ok(node)
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use braid_cluster::HostKubeconfig;
 use braid_cni::Version;
-use braid_host::file;
+use braid_host::install::Installer;
+use braid_host::program::OWN_EXECUTABLE;
 use braid_service::{log, metrics, monitor};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
@@ -132,8 +133,9 @@ async fn run(flags: Flags) -> Result<(), Box<dyn std::error::Error>> {
         return Err(format!("{} is not a folder; mount the host's there", missing.display()).into());
     }
     if !flags.skip_multus_binary_copy {
-        let source = flags.multus_bin_file.as_deref().unwrap_or(Path::new(crate::install::OWN_EXECUTABLE));
-        file::install_executable(source, &flags.cni_bin_dir.join(THIN))?;
+        let source = flags.multus_bin_file.as_deref().unwrap_or(Path::new(OWN_EXECUTABLE));
+        let installed = Installer::open(&flags.cni_bin_dir)?.install(source, THIN)?;
+        tracing::info!("{installed}");
     }
     let mut kubeconfig = HostKubeconfig::new(flags.cni_conf_dir.join("multus.d/multus.kubeconfig"), "multus");
     kubeconfig.ca_file.take_if(|_| flags.skip_tls_verify);

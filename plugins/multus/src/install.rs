@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use braid_host::file;
+use braid_host::file::FileError;
+use braid_host::install::Installer;
+use braid_host::program::OWN_EXECUTABLE;
 
 use crate::settings::{SHIM, THIN};
-
-/// Every name of Multus is this one executable.
-pub(crate) const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Mode {
@@ -38,12 +37,15 @@ pub(crate) fn main() -> ExitCode {
         Mode::Thin => THIN,
         Mode::Thick => SHIM,
     };
-    for destination in [plugin, "passthru"].map(|name| dest_dir.join(name)) {
-        if let Err(error) = file::install_executable(Path::new(OWN_EXECUTABLE), &destination) {
-            eprintln!("{error}");
-            return ExitCode::FAILURE;
-        }
-        println!("installed {}", destination.display());
+    install(&dest_dir, plugin)
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn install(dir: &Path, plugin: &str) -> Result<(), FileError> {
+    let installer = Installer::open(dir)?;
+    for name in [plugin, "passthru"] {
+        println!("{}", installer.install(Path::new(OWN_EXECUTABLE), name)?);
     }
-    ExitCode::SUCCESS
+    Ok(())
 }

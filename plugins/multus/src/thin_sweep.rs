@@ -7,11 +7,11 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use braid_cni::{Call, Result, Verb};
+use braid_host::program::OWN_EXECUTABLE;
 use braid_host::root::HostRoot;
 
 use crate::deadline::Deadline;
 use crate::engine::{Engine, sweep};
-use crate::install::OWN_EXECUTABLE;
 use crate::search_paths::SearchPaths;
 
 /// The name under which the executable sweeps.

@@ -1,9 +1,10 @@
-//! `install-cnis`, the image's entrypoint: copies the plugins to the node.
+//! `install-cnis`, the image's entrypoint: puts the plugins on the node.
 
 use std::path::Path;
 
 use braid_cni::{Error, Result};
 use braid_host::file;
+use braid_host::install::Installer;
 
 const SOURCE: &str = "/opt/cni/bin";
 const DESTINATION: &str = "/host/opt/cni/bin";
@@ -33,18 +34,17 @@ fn install(source: &Path, destination: &Path, skip: &str, update: bool, mut repo
     if plugins.is_empty() {
         return Err(Error::other(format!("{} holds no plugins to install", source.display())));
     }
+    let installer = Installer::open(destination)?;
     for plugin in plugins {
         let name = plugin.file_name().unwrap_or_default();
         let target = destination.join(name);
-        let outcome = if skip.split(',').any(|skipped| name == skipped.trim()) {
-            "skipped"
+        report(if skip.split(',').any(|skipped| name == skipped.trim()) {
+            format!("skipped {}", target.display())
         } else if !update && target.exists() {
-            "kept"
+            format!("kept {}", target.display())
         } else {
-            file::install_executable(&plugin, &target)?;
-            "installed"
-        };
-        report(format!("{outcome} {}", target.display()));
+            installer.install(&plugin, name)?
+        });
     }
     Ok(())
 }

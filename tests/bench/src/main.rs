@@ -7,6 +7,7 @@ mod plugins;
 mod reclaim;
 mod report;
 mod services;
+mod size;
 mod whereabouts;
 
 use std::path::{Path, PathBuf};
@@ -39,6 +40,7 @@ const SECTIONS: &[(&str, Section, &str)] = &[
     ("dhcp", dhcp::run, "dhcp"),
     ("reclaim", reclaim::run, "whereabouts"),
     ("services", services::run, "whereabouts"),
+    ("size", size::run, "whereabouts"),
 ];
 
 /// Measures Braid, and prints a Markdown table. It needs root and an otherwise idle machine.

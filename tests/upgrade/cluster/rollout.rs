@@ -124,7 +124,10 @@ pub fn wait_until_mirrored(cluster: &Cluster, pool: &str) {
 /// Two builds can have one version, so this compares the bytes of the running daemons and of the installed plugins.
 pub fn assert_runs(cluster: &Cluster, node: &str, build: Build) {
     let script = format!(
-        r#"for name in {}; do echo "plugin $name: $(cksum </opt/cni/bin/$name)"; done
+        r#"for name in {}; do
+            launched=$(head -c128 /opt/cni/bin/$name | sed -n '1s/^#!\(.*\) --via$/\1/p')
+            echo "plugin $name: $(cksum <"${{launched:-/opt/cni/bin/$name}}")"
+        done
         for name in {}; do
             for pid in $(pgrep -f "^/[^ ]*/$name |^/$name "); do echo "daemon $name: $(cksum </proc/$pid/exe)"; done
         done"#,
