@@ -3,12 +3,12 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: help setup demo test lint build dist push bench soak clean
+.PHONY: help setup demo test test-fips test-arm64 lint build dist push release bench soak clean
 
 ENV := . scripts/env.sh &&
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 17
 
 setup: ## Install every tool that the tests need
 	@scripts/setup.sh test
@@ -21,6 +21,12 @@ test: lint ## Run every check that CI runs
 	@scripts/last-release.sh >/dev/null
 	@scripts/test.sh
 
+test-fips: ## Test the FIPS build, on the local cluster too
+	@tests/builds/fips.sh
+
+test-arm64: ## Test the arm64 build on an emulated node
+	@tests/builds/arm64.sh
+
 lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -30,11 +36,14 @@ lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
 build: ## Write the executables to dist/bin
 	@scripts/build.sh
 
-dist: build ## Also write the images, the chart, and the files for RKE2 and k3s
+dist: build ## Also write the images, the chart, and the files for RKE2 and k3s (FIPS=1, ARCH="amd64 arm64")
 	@scripts/dist.sh
 
 push: ## Push the images in dist/ to REGISTRY
 	@scripts/push.sh "$(REGISTRY)"
+
+release: ## Write this commit's release files, for amd64 and arm64, to dist/release-VERSION
+	@scripts/release.sh
 
 bench: setup build ## Print the benchmark table (PEER=DIR adds upstream's executables)
 	@scripts/bench.sh $(if $(PEER),--peer "$(PEER)") $(ARGS)

@@ -6,6 +6,7 @@
 #
 # BASE        an OCI archive, or a registry reference for skopeo, to build on in place of scratch
 # ARCH        amd64 or arm64 (default: this machine's)
+# IMAGE_TAG   the images' tag (default: the version)
 # COMPRESS=1  gzip the layers
 # An SBOM at OUT/IMAGE.cdx.json goes into the image.
 set -euo pipefail
@@ -18,7 +19,7 @@ shopt -s inherit_errexit
 . "$ROOT/images/oci.sh"
 
 (($# == 2)) || die "usage: build.sh EXECUTABLES OUT"
-executables=$1 out=$2
+executables=$1 out=$2 tag=${IMAGE_TAG:-$VERSION}
 contents=$(image_contents "$executables")
 mkdir -p "$out"
 work=$(mktemp -d "$out/work.XXXXXX")
@@ -66,12 +67,12 @@ build() { # IMAGE
     install -Dm644 "$ROOT/LICENSE" "$rootfs/usr/share/braid/LICENSE"
     [[ ! -e $out/$image.cdx.json ]] || install -m644 "$out/$image.cdx.json" "$rootfs/usr/share/braid/sbom.cdx.json"
     settings=$(jq -n --arg entrypoint "$entrypoint" --arg title "braid-$image" --arg description "${DESCRIPTION[$image]}" \
-        --arg version "$VERSION" --arg revision "${REVISION:-}" '{
+        --arg version "$tag" --arg revision "${REVISION:-}" '{
             Entrypoint: [$entrypoint],
             Labels: ({$title, $description, $version, $revision, licenses: "Apache-2.0"}
                 | with_entries(select(.value != "") | .key |= "org.opencontainers.image." + .))
         }')
-    write_image "localhost/braid/$image:$VERSION" "$rootfs" "$settings" "$out/$image.tar" "${layers[@]}"
+    write_image "localhost/braid/$image:$tag" "$rootfs" "$settings" "$out/$image.tar" "${layers[@]}"
 }
 
 [[ -z ${BASE:-} ]] || unpack_base

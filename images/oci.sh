@@ -22,6 +22,17 @@ read_blob() { # LAYOUT <DESCRIPTOR
     cat "$1/blobs/$(jq -r '.digest | sub(":"; "/")')"
 }
 
+# Prints a layout's manifest for an architecture, or else its first.
+find_manifest() { # LAYOUT ARCH
+    local found
+    found=$(<"$1/index.json")
+    while jq -e .manifests <<<"$found" >/dev/null; do
+        found=$(jq --arg arch "$2" 'first(.manifests[] | select(.platform.architecture == $arch)) // .manifests[0]' <<<"$found" |
+            read_blob "$1")
+    done
+    echo "$found"
+}
+
 # ARCH: the image's architecture. COMPRESS=1: gzip the layers. BASE_LAYOUT: an OCI layout to build on.
 write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar [LOWER_LAYER_ROOTFS...]
     local name=$1 rootfs=$2 settings=$3 out=$4 oci tree layers=() diff_ids=() config manifest
@@ -30,7 +41,7 @@ write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar [LOWER_LAYER_ROOTFS...]
     oci=$(mktemp -d "$out.XXXXXX")
     mkdir -p "$oci/blobs/sha256"
     if [[ ${BASE_LAYOUT:-} ]]; then
-        base_manifest=$(jq '.manifests[0]' "$BASE_LAYOUT/index.json" | read_blob "$BASE_LAYOUT")
+        base_manifest=$(find_manifest "$BASE_LAYOUT" "$arch")
         base_config=$(jq .config <<<"$base_manifest" | read_blob "$BASE_LAYOUT")
         [[ $(jq -r .architecture <<<"$base_config") == "$arch" ]] || die "the base image is not for $arch"
         jq -r '.layers[].digest | sub(":"; "/")' <<<"$base_manifest" |
@@ -62,6 +73,24 @@ write_image() { # NAME ROOTFS CONFIG_JSON OUT.tar [LOWER_LAYER_ROOTFS...]
     jq -c --arg name "$name" 'def file: "blobs/" + (.digest | sub(":"; "/"));
         [{Config: (.config | file), RepoTags: [$name], Layers: (.layers | map(file))}]' <<<"$manifest" >"$oci/manifest.json"
     echo '{"imageLayoutVersion":"1.0.0"}' >"$oci/oci-layout"
+    reproducible_tar "$oci" oci-layout index.json manifest.json blobs >"$out"
+    rm -rf "$oci"
+}
+
+# Joins the builds of one image for several architectures. Docker's manifest.json can name only one: the first.
+index_images() { # OUT.tar IMAGE.tar...
+    local out=$1 oci image descriptor
+    shift
+    oci=$(mktemp -d "$out.XXXXXX")
+    for image; do tar -C "$oci" -xf "$image" oci-layout blobs; done
+    tar -C "$oci" -xf "$1" manifest.json
+    for image; do
+        descriptor=$(tar -xOf "$image" index.json | jq '.manifests[0] | del(.annotations)')
+        read_blob "$oci" <<<"$descriptor" | jq .config | read_blob "$oci" |
+            jq --argjson descriptor "$descriptor" '$descriptor + {platform: {architecture, os}}'
+    done | jq -cs '{schemaVersion: 2, mediaType: "application/vnd.oci.image.index.v1+json", manifests: .}' |
+        add_blob "$oci" index.v1+json |
+        jq -c --argjson first "$(tar -xOf "$1" index.json)" '$first + {manifests: [$first.manifests[0] + .]}' >"$oci/index.json"
     reproducible_tar "$oci" oci-layout index.json manifest.json blobs >"$out"
     rm -rf "$oci"
 }

@@ -4,14 +4,37 @@
 # The packages whose executables ship.
 PRODUCTS=(braid-cni-plugins braid-node braid-cli)
 
-build_products() { cargo_build "${PRODUCTS[@]/#/--package=}"; }
+NATIVE_ARCH=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+read -ra ARCHITECTURES <<<"${ARCH:-$NATIVE_ARCH}"
+[[ ${FIPS:-0} == [01] ]] || die "FIPS is $FIPS; it must be 1 or 0"
+
+is_fips() { [[ ${FIPS:-} == 1 ]]; }
+
+# The chart's version and the images' tag.
+TAG=$VERSION
+! is_fips || TAG+=-fips
+
+# With several architectures, a folder of executables has one for each.
+folder_for() { # ARCH FOLDER
+    if ((${#ARCHITECTURES[@]} > 1)); then echo "$2/$1"; else echo "$2"; fi
+}
+
+feature_flags() { ! is_fips || printf '%s\n' --no-default-features --features=fips; }
+
+build_products() {
+    local features
+    mapfile -t features < <(feature_flags)
+    cargo_build "${PRODUCTS[@]/#/--package=}" "${features[@]}"
+}
 
 # The images' executables, unoptimised. Asking for examples makes cargo give each dependency the features that it has
 # under `make test`, so that neither build repeats the other.
-build_as_for_tests() {
-    local bins
+# shellcheck disable=SC2120
+build_as_for_tests() { # [CARGO_ARGS...]
+    local bins features
+    mapfile -t features < <(feature_flags)
     mapfile -t bins < <(awk -F '[ |]+' '!/^#/ && !seen[$2]++ {print "--bin=" $2}' "$ROOT/images/contents")
-    PROFILE=dev cargo_build --workspace --examples "${bins[@]}"
+    PROFILE=dev cargo_build --workspace --examples "${bins[@]}" "${features[@]}" "$@"
 }
 
 # Builds packages with PROFILE (default: release) for ARCH (default: this machine), and prints the executables' folder.
@@ -31,10 +54,10 @@ cargo_build() { # CARGO_ARGS...
 
 rust_target() {
     case ${ARCH:-} in
-    "") rustc --print host-tuple ;;
+    "" | "$NATIVE_ARCH") rustc --print host-tuple ;;
     amd64) echo x86_64-unknown-linux-gnu ;;
     arm64) echo aarch64-unknown-linux-gnu ;;
-    *) die "ARCH is $ARCH; it must be amd64 or arm64" ;;
+    *) die "ARCH is $ARCH; it must be amd64 or arm64, or for make dist \"amd64 arm64\"" ;;
     esac
 }
 

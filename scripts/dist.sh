@@ -13,21 +13,39 @@ shopt -s inherit_errexit
 cd "$ROOT"
 export REVISION=${REVISION:-$(git rev-parse HEAD 2>/dev/null || true)}
 export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || echo 0)}
-chart=$DIST/braid-$VERSION.tgz
+chart=$DIST/braid-$TAG.tgz
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
 
-# A CycloneDX list of the crates that are linked into an image's executables.
-write_sbom() { # IMAGE PACKAGE...
-    local image=$1
-    shift
-    cargo tree --locked --target "$(rust_target)" --edges normal,no-proc-macro --prefix none --format '{p}|{l}|' \
-        "${@/#/--package=}" | jq -Rn --arg name "braid-$image" --arg version "$VERSION" '{
+# Prints a CycloneDX list of the crates that are linked into the packages' executables, on any of the architectures.
+sbom() { # TYPE NAME PACKAGE...
+    local arch flags packages=("${@:3}")
+    mapfile -t flags < <(feature_flags)
+    # rustls has the ordinary AWS-LC compiled beside the FIPS one, and never links it.
+    ! is_fips || flags+=(--prune=aws-lc-sys)
+    for arch in "${ARCHITECTURES[@]}"; do flags+=("--target=$(ARCH=$arch rust_target)"); done
+    cargo tree --locked --edges normal,no-proc-macro --prefix none --format '{p}|{l}|' "${flags[@]}" \
+        "${packages[@]/#/--package=}" | jq -Rn --arg type "$1" --arg name "$2" --arg version "$TAG" '{
             bomFormat: "CycloneDX", specVersion: "1.5", version: 1,
-            metadata: {component: {type: "container", $name, $version}},
+            metadata: {component: {$type, $name, $version}},
             components: ([inputs | capture("^(?<name>\\S+) v(?<version>[^ |]+)[^|]*\\|(?<license>[^|]*)")] | unique | map({
                 type: "library", name, version, purl: "pkg:cargo/\(.name)@\(.version | @uri)",
                 licenses: [.license | select(. != "") | {expression: gsub(" ?/ ?"; " OR ")}]
             }) + [{type: "library", name: "glibc", licenses: [{expression: "LGPL-2.1-or-later"}]}])
-        }' >"$DIST/images/$image.cdx.json"
+        }'
+}
+
+write_images() {
+    local arch image name parts
+    for arch in "${ARCHITECTURES[@]}"; do
+        install -D -m644 -t "$work/$arch" "$DIST"/images/*.cdx.json
+        ARCH=$arch IMAGE_TAG=$TAG COMPRESS=1 images/build.sh "$(folder_for "$arch" "$DIST/bin")" "$work/$arch"
+    done
+    for image in "$work/$arch"/*.tar; do
+        name=${image##*/} parts=("${ARCHITECTURES[@]/#/$work/}")
+        if ((${#parts[@]} > 1)); then index_images "$DIST/images/$name" "${parts[@]/%//$name}"; else mv "$image" "$DIST/images/"; fi
+    done
+    merge_images "$DIST/braid-images.tar" "$DIST"/images/*.tar
 }
 
 write_helm_chart() { # DISTRIBUTION
@@ -42,22 +60,26 @@ write_helm_chart() { # DISTRIBUTION
 copy_sources() {
     mkdir "$DIST/charts" "$DIST/crds"
     cp -r README.md LICENSE docs examples "$DIST/"
+    [[ ! -e CHANGELOG.md ]] || cp CHANGELOG.md "$DIST/"
     cp -r charts/braid "$DIST/charts/"
+    # Its appVersion is the images' default tag.
+    ! is_fips || sed -Ei 's/^(version|appVersion): .*/&-fips/' "$DIST/charts/braid/Chart.yaml"
     cp charts/braid/files/crds/* "$DIST/crds/"
 }
 
 [[ $(realpath -m "$DIST") != "$(realpath "$ROOT")" ]] || die "DIST is the checkout itself; choose another folder"
 rm -rf "${DIST:?}"/{images,rke2,k3s,braid-*,charts,crds,docs,examples}
 mkdir -p "$DIST/images"
-write_sbom multus braid-node
-write_sbom whereabouts braid-node
-write_sbom cni-plugins braid-node braid-cni-plugins
-COMPRESS=1 images/build.sh "$DIST/bin" "$DIST/images"
-merge_images "$DIST/braid-images.tar" "$DIST"/images/*.tar
-reproducible_tar charts braid | gzip -n >"$chart"
+sbom container braid-multus braid-node >"$DIST/images/multus.cdx.json"
+sbom container braid-whereabouts braid-node >"$DIST/images/whereabouts.cdx.json"
+sbom container braid-cni-plugins braid-node braid-cni-plugins >"$DIST/images/cni-plugins.cdx.json"
+sbom application kubectl-braid braid-cli >"$DIST/kubectl-braid.cdx.json"
+write_images
+copy_sources
+reproducible_tar "$DIST/charts" braid | gzip -n >"$chart"
 write_helm_chart rke2
 write_helm_chart k3s
-copy_sources
 cd "$DIST"
-sha256sum bin/kubectl-braid images/* braid-* {rke2,k3s}/braid.yaml crds/* >SHA256SUMS
+shopt -s globstar
+sha256sum bin/**/kubectl-braid kubectl-braid.cdx.json images/* braid-* {rke2,k3s}/braid.yaml crds/* >SHA256SUMS
 say "the images, the chart, the manifests and the manual are in $DIST"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Pushes dist/images to a registry as REGISTRY/braid/IMAGE:VERSION, with the credentials of `skopeo login` or `docker login`.
+# Pushes dist/images to a registry as REGISTRY/braid/IMAGE:TAG, with the credentials of `skopeo login` or `docker login`.
 # SKOPEO_ARGS go to `skopeo copy`, such as --dest-tls-verify=false.
 set -euo pipefail
 shopt -s inherit_errexit
@@ -9,11 +9,13 @@ shopt -s inherit_errexit
 registry=${1:-}
 [[ $registry ]] || die "no registry is named; run make push REGISTRY=HOST"
 [[ -e $DIST/images/multus.tar ]] || die "$DIST has no images; run make dist first"
-"$ROOT/scripts/setup.sh" push
+"$ROOT/scripts/setup.sh" push jq
 read -ra flags <<<"${SKOPEO_ARGS:-}"
 for archive in "$DIST"/images/*.tar; do
-    name=${registry%/}/braid/$(basename "$archive" .tar):$VERSION
+    # The tag is the one that the image was built with, so a FIPS build never replaces a plain one.
+    name=$(tar -xOf "$archive" manifest.json | jq -r '.[0].RepoTags[0]')
+    name=${registry%/}/${name#localhost/}
     say "pushing $name"
-    skopeo copy --quiet "${flags[@]}" "oci-archive:$archive" "docker://$name"
+    skopeo copy --quiet --all "${flags[@]}" "oci-archive:$archive" "docker://$name"
 done
 say "install the chart with --set imageRegistry=${registry%/}"

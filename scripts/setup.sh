@@ -2,7 +2,7 @@
 # Installs what scripts/tools lists and PATH lacks: with apt, then with micromamba, then from the makers' releases.
 # Only apt runs as root. The rest goes under ${XDG_CACHE_HOME:-~/.cache}/braid.
 #
-#   setup.sh JOB|TOOL...    the jobs are build, demo, push and test
+#   setup.sh JOB|TOOL...    scripts/tools names the jobs
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
@@ -13,6 +13,7 @@ shopt -s inherit_errexit
 . "$ROOT/scripts/unpack.sh"
 
 wanted=" $* "
+[[ $wanted != *" test "* ]] || wanted+="demo push "
 [[ $wanted != *" demo "* ]] || wanted+="build "
 
 have() { # TOOL
@@ -30,7 +31,7 @@ have() { # TOOL
 missing() {
     local tool job sources
     while read -r tool job sources; do
-        [[ $tool == [a-z]* && ($wanted == *" test "* || $wanted == *" $job "* || $wanted == *" $tool "*) ]] || continue
+        [[ $tool == [a-z]* && ($wanted == *" $job "* || $wanted == *" $tool "*) ]] || continue
         have "$tool" || echo "$tool $sources"
     done <"$ROOT/scripts/tools"
 }
@@ -91,9 +92,16 @@ with_releases() {
     done < <(missing)
 }
 
+add_target() { # TARGET
+    [[ -d $(rustc --print target-libdir --target "$1") ]] || rustup target add "$1" ||
+        die "Rust's standard library for $1 is missing, and rustup could not add it"
+}
+
 with_rustup() {
-    [[ $wanted == *" build "* || $wanted == *" test "* ]] || return 0
+    [[ $wanted == *" build "* ]] || return 0
     command -v cargo >/dev/null || die "cargo is missing; install Rust first, as https://rustup.rs describes"
+    [[ $wanted != *" amd64 "* ]] || add_target x86_64-unknown-linux-gnu
+    [[ $wanted != *" arm64 "* ]] || add_target aarch64-unknown-linux-gnu
     [[ $wanted == *" test "* ]] || return 0
     { cargo fmt --version && cargo clippy --version; } &>/dev/null || rustup component add rustfmt clippy ||
         die "rustfmt or clippy is missing, and rustup could not add it"

@@ -5,33 +5,40 @@
 DEBIAN_KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 
 # Prints a package and what it needs that this machine lacks. A kernel needs only the image that it stands for.
-with_dependencies() { # PACKAGE
+with_dependencies() { # PACKAGE [APT_OPTION...]
     echo "$1"
     case $1 in
-    linux-image-*) apt-cache depends "$1" | awk '/Depends: linux-image/ {print $2}' ;;
-    *) apt-get -s install --no-install-recommends "$1" | awk '/^Inst/ {print $2}' ;;
+    linux-image-*) apt-cache "${@:2}" depends "$1" | awk '/Depends: linux-image/ {print $2}' ;;
+    *) apt-get "${@:2}" -s install --no-install-recommends "$1" | awk '/^Inst/ {print $2}' ;;
     esac
 }
 
 # Downloads a package of another Debian suite into the current folder, from the mirror that the machine's apt uses.
 # The suite's sources and lists stay in that folder, so the machine's own apt never learns of it.
-download_from_suite() { # PACKAGE SUITE
-    local mirror
+download_from_suite() { # PACKAGE[:ARCH] SUITE
+    local mirror arch=${1#*:} package=${1%:*}
+    [[ $1 == *:* ]] || arch=$(dpkg --print-architecture)
     # shellcheck disable=SC2016 # apt expands it
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
     [[ -n $mirror ]] || { echo "apt knows no Debian mirror" >&2 && return 1; }
     mkdir -p lists/partial
-    echo "deb [arch=$(dpkg --print-architecture) target=Packages signed-by=$DEBIAN_KEYRING] $mirror $2 main" >sources.list
+    echo "deb [arch=$arch target=Packages signed-by=$DEBIAN_KEYRING] $mirror $2 main" >sources.list
     cat >apt.conf <<END
 Dir::Etc { SourceList "$PWD/sources.list"; SourceParts "/dev/null"; Preferences "/dev/null"; PreferencesParts "/dev/null"; };
 Dir::State { Lists "$PWD/lists"; status "/dev/null"; };
 Dir::Cache "$PWD";
+APT::Architecture "$arch";
 APT::Sandbox::User "$(id -un)";
 APT::Get::AllowUnauthenticated "false";
 Acquire::AllowInsecureRepositories "false";
 #clear APT::Update;
 END
-    apt-get -qq -c apt.conf update --error-on=any && apt-get -qq -c apt.conf download "$1"
+    apt-get -qq -c apt.conf update --error-on=any || return
+    if [[ $1 == *:* ]]; then # none of this machine's libraries is of any use to it
+        with_dependencies "$package" -c apt.conf | sort -u | xargs apt-get -qq -c apt.conf download
+    else
+        apt-get -qq -c apt.conf download "$package"
+    fi
 }
 
 # Unpacks a package into $CACHE/unpacked/NAME, which appears whole or not at all.

@@ -1,3 +1,10 @@
-fn main() -> std::process::ExitCode {
-    braid_cli::run(&braid_host::program::start())
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let name = braid_host::program::start();
+    if let Err(error) = braid_cluster::cryptography::start() {
+        eprintln!("{name}: {error}");
+        return ExitCode::from(2);
+    }
+    braid_cli::run(&name)
 }

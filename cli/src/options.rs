@@ -13,7 +13,7 @@ use crate::connection::Connection;
 #[command(
     name = "kubectl-braid",
     bin_name = "kubectl braid",
-    version = concat!("(Braid) ", env!("CARGO_PKG_VERSION")),
+    version = crate::version::after_name(),
     after_help = "Exit status: 0 if all is well, 1 after a finding, a refusal or no match, 2 if the command could not run."
 )]
 pub(crate) struct Options {

@@ -1,8 +1,9 @@
 //! `version`: the releases of this command, of the cluster's components and of Kubernetes.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use braid_host::program::VERSION;
+use braid_host::program::{FIPS_MODULE, VERSION, version_line};
 use serde::Serialize;
 
 use crate::components;
@@ -14,6 +15,8 @@ use crate::session::Session;
 #[serde(rename_all = "camelCase")]
 pub(crate) struct VersionReport {
     client_version: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fips_module: Option<&'static String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kubernetes_version: Option<String>,
     /// Absent if they may not be seen.
@@ -31,8 +34,19 @@ struct Row {
     in_words: String,
 }
 
+/// The answer to `--version`, less the name that clap puts first.
+pub(crate) fn after_name() -> &'static str {
+    static LINE: LazyLock<String> = LazyLock::new(|| version_line(""));
+    LINE.trim_start()
+}
+
 pub(crate) fn of_client() -> VersionReport {
-    VersionReport { client_version: VERSION, kubernetes_version: None, components: None }
+    VersionReport {
+        client_version: VERSION,
+        fips_module: FIPS_MODULE.get(),
+        kubernetes_version: None,
+        components: None,
+    }
 }
 
 pub(crate) async fn run(session: &Session) -> Result<VersionReport> {
@@ -57,6 +71,7 @@ pub(crate) async fn run(session: &Session) -> Result<VersionReport> {
 impl Report for VersionReport {
     fn write(&self, page: &mut Page) {
         let mut fields = vec![("Client", plain(self.client_version))];
+        fields.extend(self.fips_module.map(|module| ("FIPS module", plain(module))));
         for row in self.components.iter().flatten() {
             fields.push((
                 row.name,

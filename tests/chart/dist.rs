@@ -58,7 +58,7 @@ fn two_builds_give_the_same_bytes() {
     assert_eq!(sums[0], sums[1]);
     assert_eq!(
         sums[0].lines().count(),
-        11 + project::path("charts/braid/files/crds").read_dir().unwrap().count(),
+        12 + project::path("charts/braid/files/crds").read_dir().unwrap().count(),
         "{}",
         sums[0]
     );
@@ -221,25 +221,135 @@ fn images_can_stand_on_another_base_of_the_same_architecture() {
     assert!(error.contains(&format!("the base image is not for {other}")), "{error}");
 }
 
-#[test]
-fn one_command_pushes_the_images_under_the_names_that_the_chart_then_uses() {
-    let dist = small_dist("");
-    let dir = dist.path().display();
+/// Runs a script after `make push` to a registry on loopback.
+fn after_push(dist: &Path, script: &str) -> String {
+    let dir = dist.display();
     let config = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": format!("{dir}/registry")}}, "http": {"addr": "127.0.0.1:5000"}});
-    std::fs::write(dist.path().join("registry.yml"), config.to_string()).unwrap();
-    let rendered = render(&everything(&json!({"global": {"systemDefaultRegistry": "127.0.0.1:5000"}})));
-    let images: Vec<_> = rendered.containers().map(|container| text(&container["image"])).collect();
+    std::fs::write(dist.join("registry.yml"), config.to_string()).unwrap();
     let script = format!(
         "ip link set lo up
         docker-registry serve {dir}/registry.yml &>/dev/null &
         curl --noproxy '*' -s --retry 100 --retry-connrefused --retry-delay 1 127.0.0.1:5000/v2/ >/dev/null
         make -s push DIST={dir} REGISTRY=127.0.0.1:5000 SKOPEO_ARGS=--dest-tls-verify=false
-        for image in {}; do skopeo inspect --tls-verify=false --format '{{{{.Os}}}}' docker://$image; done",
+        {script}"
+    );
+    try_shell("unshare --net --pid --kill-child bash -e", &script).unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[test]
+fn one_command_pushes_the_images_under_the_names_that_the_chart_then_uses() {
+    let rendered = render(&everything(&json!({"global": {"systemDefaultRegistry": "127.0.0.1:5000"}})));
+    let images: Vec<_> = rendered.containers().map(|container| text(&container["image"])).collect();
+    let script = format!(
+        "for image in {}; do skopeo inspect --tls-verify=false --format '{{{{.Os}}}}' docker://$image; done",
         images.join(" ")
     );
-    let output =
-        try_shell("unshare --net --pid --kill-child bash -e", &script).unwrap_or_else(|error| panic!("{error}"));
-    assert_eq!(output, "linux\n".repeat(images.len()));
+    assert_eq!(after_push(small_dist("").path(), &script), "linux\n".repeat(images.len()));
+}
+
+/// Each stand-in holds its architecture and `words`.
+fn stand_ins_for_both_architectures(words: &str) -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    shell(&format!(
+        "for file in {}/{{amd64,arm64}}/{{kubectl-braid,braid,cni-plugins}}; do
+            install -D <(echo $(basename $(dirname $file)) {words}) $file
+        done",
+        dir.path().display()
+    ));
+    dir
+}
+
+#[test]
+fn a_fips_build_for_two_architectures_is_pushed_as_one_index_under_the_tag_of_its_own_chart() {
+    let dist = tempfile::tempdir().unwrap();
+    let dir = dist.path().display();
+    make_dist(dist.path(), stand_ins_for_both_architectures("AWS-LC FIPS").path(), "FIPS=1 ARCH='amd64 arm64'");
+    let script = format!(
+        "image=$(helm template {dir}/braid-{VERSION}-fips.tgz --set imageRegistry=127.0.0.1:5000 | grep -om1 '127.*/multus:[^\"]*')
+        echo $image
+        for arch in amd64 arm64; do
+            skopeo --override-arch $arch copy --quiet --src-tls-verify=false docker://$image dir:{dir}/$arch
+            tar -xzOf {dir}/$arch/$(jq -r '.layers[0].digest[7:]' {dir}/$arch/manifest.json)
+        done"
+    );
+    assert_eq!(
+        after_push(dist.path(), &script),
+        format!("127.0.0.1:5000/braid/multus:{VERSION}-fips\namd64 AWS-LC FIPS\narm64 AWS-LC FIPS\n")
+    );
+    for sbom in ["kubectl-braid", "images/multus", "images/whereabouts", "images/cni-plugins"] {
+        let sbom = std::fs::read_to_string(dist.path().join(format!("{sbom}.cdx.json"))).unwrap();
+        // Another minor version is another module, with a certificate of its own or none: see docs/fips.md.
+        assert!(sbom.contains("cargo/aws-lc-fips-sys@0.14.") && !sbom.contains("cargo/ring@"), "{sbom}");
+    }
+}
+
+#[test]
+fn executables_of_another_kind_than_was_asked_for_are_not_packaged() {
+    let (dist, fips) = (tempfile::tempdir().unwrap(), stand_ins_for_both_architectures("AWS-LC FIPS"));
+    let other = if cfg!(target_arch = "aarch64") { "ARCH=amd64" } else { "ARCH=arm64" };
+    for (executables, variables, expected) in [
+        (braid_testkit::built(), other, "braid is not for a"),
+        (fips.path().join("amd64"), "", "braid is a FIPS build"),
+        (fips.path().join("amd64"), "FIPS=yes", "it must be 1 or 0"),
+        (fips.path().to_owned(), "FIPS=1 ARCH='amd64 s390x'", "ARCH is s390x"),
+        (fips.path().to_owned(), "FIPS=1 ARCH='amd64 amd64'", "names amd64 twice"),
+        (braid_testkit::built(), "FIPS=1", "braid is not a FIPS build"),
+    ] {
+        let error = try_make_dist(dist.path(), &executables, variables).unwrap_err();
+        assert!(error.contains(expected), "{variables}: {error}");
+    }
+    assert_eq!(dist.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn the_fips_chart_cannot_start_a_plain_image() {
+    let run = |name| {
+        let mut program = Command::new(braid_testkit::braid(name));
+        braid_testkit::try_run(program.arg("--version").env("BRAID_CHART_VERSION", format!("{VERSION}-fips")), "")
+    };
+    for name in ["multus-daemon", "install_multus", "ip-control-loop", "braid-controller", "dhcp"] {
+        assert!(run(name).unwrap_err().contains("this image is not a FIPS build"), "{name}");
+    }
+    run("install-cnis").expect("it has no TLS, and is the same in both builds");
+}
+
+#[test]
+fn a_release_comes_from_a_clean_commit_whose_versions_agree_and_has_a_checksum_for_each_file() {
+    let (work, built) = (tempfile::tempdir().unwrap(), stand_ins_for_both_architectures(""));
+    let (copy, built) = (work.path().display(), built.path().display());
+    let git = "git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false";
+    shell(&format!(
+        "git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -T - -c | tar -xC {copy}
+        cd {copy}; printf '# Changes\\n## {VERSION}\\nNew.\\n## 0.0.1\\nOld.\\n' >CHANGELOG.md
+        git init -q; git add .; {git} commit -qm first; git branch good"
+    ));
+    let release = |change: &str| {
+        let script = format!("cd {copy}; git reset -q --hard good; git clean -qf; {change}");
+        try_shell(&format!("{script}; make -s release DIST={copy}/dist EXECUTABLES={built}"), "")
+    };
+    let commit = |edit: &str| format!("{edit}; {git} commit -qam edit");
+    for (change, expected) in [
+        ("touch stray".to_owned(), "?? stray"),
+        (commit("sed -i 's/^appVersion: .*/appVersion: 9.9.9/' charts/braid/Chart.yaml"), "appVersion is 9.9.9"),
+        (commit("sed -i 2d CHANGELOG.md"), "CHANGELOG.md begins with 0.0.1"),
+        (commit("sed -i 3d CHANGELOG.md"), "CHANGELOG.md says nothing"),
+        (commit(&format!("git tag v{VERSION}; echo >>README.md")), "the tag of another commit"),
+    ] {
+        let error = release(&change).unwrap_err();
+        assert!(error.contains(expected), "{change}: {error}");
+    }
+    assert!(!work.path().join("dist").exists());
+
+    release("true").unwrap();
+    let in_release = |script: &str| shell(&format!("cd {copy}/dist/release-{VERSION}; export LC_ALL=C; {script}"));
+    assert_eq!(in_release("sha256sum --check SHA256SUMS | cut -d: -f1"), in_release("ls | grep -v SHA256SUMS"));
+    assert_eq!(in_release("cat kubectl-braid-*-linux-*"), "amd64\narm64\n");
+    assert_eq!(in_release("cat *-notes.md"), format!("## {VERSION}\nNew.\n"));
+    assert!(in_release("cat kubectl-braid-*.cdx.json").contains("cargo/clap_complete@"));
+    assert_eq!(
+        in_release("ls ..; tar -xzOf *-dist.tar.gz --wildcards '*/bin/arm64/kubectl-braid'"),
+        format!("release-{VERSION}\narm64\n")
+    );
 }
 
 #[test]

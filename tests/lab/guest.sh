@@ -3,11 +3,13 @@
 # VM_TIMEOUT is in seconds. VM_ACCEL=kvm is faster, but nested KVM can stop with an emulation failure.
 
 KERNEL=$CACHE/unpacked/kernel
+QEMU=qemu-system-x86_64
+CONSOLE=ttyS0
 
 # Makes $WORK, which goes when the script ends, and in it the start of the initial file system: $WORK/root.
 prepare_guest() {
     [[ $(uname -m) == x86_64 ]] || die "the guest runs this machine's programs, and is x86-64 only"
-    { [[ -d $KERNEL ]] && command -v qemu-system-x86_64 >/dev/null && BUSYBOX=$(command -v busybox); } ||
+    { [[ -d $KERNEL ]] && command -v "$QEMU" >/dev/null && BUSYBOX=$(command -v busybox); } ||
         die "the guest's kernel, QEMU or BusyBox is missing; run make setup"
     MODULES=$(find "$KERNEL" -maxdepth 4 -type d -path '*lib/modules/*' -prune)
     WORK=$(mktemp -d)
@@ -38,10 +40,10 @@ boot_guest() { # DEFAULT_TIMEOUT QEMU_ARGUMENT...
     chmod +x "$WORK/root/init"
     (cd "$WORK/root" && find . | "$BUSYBOX" cpio -o -H newc 2>/dev/null) >"$WORK/initrd"
     {
-        timeout --foreground -k 2 "${VM_TIMEOUT:-$1}" qemu-system-x86_64 "${@:2}" \
+        timeout --foreground -k 2 "${VM_TIMEOUT:-$1}" "$QEMU" "${@:2}" \
             -accel "${VM_ACCEL:-tcg}" -nodefaults -nic none -display none -serial stdio -no-reboot \
             -kernel "$KERNEL"/boot/vmlinuz-* -initrd "$WORK/initrd" \
-            -append 'console=ttyS0 quiet panic=-1 cryptomgr.notests mitigations=off no_timer_check' </dev/null || true
+            -append "console=$CONSOLE quiet panic=-1 cryptomgr.notests mitigations=off no_timer_check" </dev/null || true
     } | sed -u 's/\r//g' | tee "$WORK/log"
     status=$(sed -n 's/.*guest-status \([0-9]*\).*/\1/p' "$WORK/log" | tail -1)
     return "${status:-125}"

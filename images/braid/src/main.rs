@@ -7,6 +7,10 @@ use braid_ipam::node;
 
 fn main() -> ExitCode {
     let name = program::start();
+    if let Err(error) = braid_cluster::cryptography::start() {
+        eprintln!("{name}: {error}");
+        return ExitCode::FAILURE;
+    }
     let main = match name.as_str() {
         "braid-controller" => braid_reconciler::controller::main,
         "install-whereabouts" => node::install::main,

@@ -1,6 +1,7 @@
 //! The API server's client, with one pager and one watcher; trimmed views of pods and nodes; the custom resources.
 
 mod client;
+pub mod cryptography;
 mod error;
 mod events;
 mod kubeconfig;

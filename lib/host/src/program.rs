@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::OnceLock;
 
 /// The release that this executable belongs to.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -11,6 +12,12 @@ pub const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
 /// What a [launcher](crate::install) passes first. The kernel puts the launcher's own path after it.
 pub(crate) const LAUNCHER_FLAG: &str = "--via";
+
+/// The name and version of a FIPS build's cryptographic module, once it has started.
+pub static FIPS_MODULE: OnceLock<String> = OnceLock::new();
+
+/// What follows the version in the FIPS build's chart and image tags.
+pub const FIPS_SUFFIX: &str = "-fips";
 
 /// Prepares the process, and returns the name that it was started under. Call it before starting any thread.
 pub fn start() -> String {
@@ -32,13 +39,14 @@ pub fn asked_for_version() -> bool {
 
 /// The answer to `--version`.
 pub fn version_line(name: &str) -> String {
-    format!("{name} (Braid) {VERSION}")
+    let module = FIPS_MODULE.get().map(|module| format!("{FIPS_SUFFIX} ({module})")).unwrap_or_default();
+    format!("{name} (Braid) {VERSION}{module}")
 }
 
 /// The line to report if the chart that started this container belongs to another release.
 pub fn chart_mismatch() -> Option<String> {
     let chart = std::env::var("BRAID_CHART_VERSION").unwrap_or_default();
-    (!chart.is_empty() && chart.trim_start_matches('v') != VERSION)
+    (!chart.is_empty() && chart.trim_start_matches('v').trim_end_matches(FIPS_SUFFIX) != VERSION)
         .then(|| format!("this image is Braid {VERSION} but the chart is for {chart}; set the image's tag to match"))
 }
 

@@ -16,9 +16,9 @@ pub(super) struct Certificate {
     issued: SystemTime,
 }
 
-#[allow(deprecated, reason = "the API client uses ring too, and a second library would only grow the executable")]
-pub(super) fn crypto_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+/// The process's own, which the API client uses too.
+pub(super) fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::clone(ServerConfig::builder().crypto_provider())
 }
 
 impl Certificate {
@@ -32,7 +32,7 @@ impl Certificate {
         (params.not_before, params.not_after) = (now - lifetime / 2, now + lifetime);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let certificate = params.self_signed(&key)?;
-        let server = ServerConfig::builder_with_provider(Arc::new(crypto_provider()))
+        let server = ServerConfig::builder_with_provider(crypto_provider())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_no_client_auth()
             .with_single_cert(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
