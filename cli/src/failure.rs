@@ -6,10 +6,12 @@ use serde::Serialize;
 
 /// The kubelet's reason for a failed ADD.
 pub(crate) const SANDBOX_FAILED: &str = "FailedCreatePodSandBox";
+/// Its reason when a DRA driver does not prepare a claim's devices, so that no ADD is made.
+const CLAIM_FAILED: &str = "FailedPrepareDynamicResources";
 /// Multus's reason for what lint finds at ADD.
 pub(crate) const SUSPECT_CONFIG: &str = "SuspectNetworkConfig";
 /// The kubelet's reasons that are about networks.
-const KUBELET_REASONS: [&str; 3] = [SANDBOX_FAILED, "FailedKillPod", "NetworkNotReady"];
+const KUBELET_REASONS: [&str; 4] = [SANDBOX_FAILED, CLAIM_FAILED, "FailedKillPod", "NetworkNotReady"];
 /// Parts of the names under which the daemons, ours and upstream's, publish events.
 const DAEMONS: [&str; 5] = ["multus", "ip-controlloop", "ip-reconciler", "dhcp", "pod-networks"];
 
@@ -35,6 +37,11 @@ impl Failure {
         }
         let pod_uid = event.involved_object.uid.unwrap_or_default();
         Some(Self { time, reason, cause: cause(&message), message, pod_uid })
+    }
+
+    /// Whether it left the pod without a sandbox.
+    pub(crate) fn prevents_start(&self) -> bool {
+        [SANDBOX_FAILED, CLAIM_FAILED].contains(&self.reason.as_str())
     }
 }
 

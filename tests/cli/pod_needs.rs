@@ -36,6 +36,30 @@ fn lint_and_pod_name_the_request_that_a_pod_lacks() {
 }
 
 #[test]
+fn a_pod_with_a_claim_needs_no_request_and_its_drivers_failure_is_shown() {
+    let scene = Scene::new();
+    scene.define(&json!({"type": "sriov"}));
+    let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions/net", scene.namespace);
+    let annotations = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
+    API.must("PATCH", &path, Some(&json!({"metadata": {"annotations": annotations}})));
+    let spec = json!({"nodeName": "a", "containers": [{"name": "c", "image": "none"}],
+        "resourceClaims": [{"name": "vf", "resourceClaimName": "vf"}]});
+    let pod = json!({"metadata": {"name": "web", "annotations": {NETWORKS: "net"}}, "spec": spec});
+    let pod = API.must("POST", &format!("/api/v1/namespaces/{}/pods", scene.namespace), Some(&pod));
+    run(&scene, "lint").exits(0);
+    assert_eq!(run(&scene, "pod web -o json").json()["problem"], Value::Null);
+
+    // What the kubelet would report.
+    let message = "Failed to prepare dynamic resources: the driver is not registered";
+    let event = json!({"metadata": {"name": "web"}, "type": "Warning", "reason": "FailedPrepareDynamicResources",
+        "message": message, "source": {"component": "kubelet"},
+        "involvedObject": {"kind": "Pod", "namespace": scene.namespace, "name": "web", "uid": pod["metadata"]["uid"]}});
+    API.must("POST", &format!("/api/v1/namespaces/{}/events", scene.namespace), Some(&event));
+    run(&scene, "pod web").exits(1).says(message);
+    run(&scene, "doctor").exits(1).says(&format!("cannot start: {message}"));
+}
+
+#[test]
 fn one_mac_on_two_pods_is_a_finding_unless_they_run_one_virtual_machine() {
     const MAC: &str = "02:00:00:00:00:07";
     let scene = Scene::new();

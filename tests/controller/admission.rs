@@ -63,6 +63,9 @@ fn apply_prints_what_lint_finds_in_networks_pods_and_workloads() {
     let mut with_device = definition("vf", &json!({"type": "sriov"}));
     with_device["metadata"]["annotations"] = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
     assert_eq!(site.warnings(APPLY, &with_device), [""; 0]);
+    let mut claiming = pod("claiming", "vf");
+    claiming["spec"]["resourceClaims"] = json!([{"name": "vf", "resourceClaimTemplateName": "vf"}]);
+    assert_eq!(site.warnings(APPLY, &claiming), [""; 0]);
     let on_services = definition("on-services", &network(&["10.43.0.0/25"]));
     wait_until("the cluster's ranges to be read", || !site.warnings(DRY_RUN, &on_services).is_empty());
     let mut by_ordinal = network(&["10.11.3.0/24"]);

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1 as core;
 use super::daemons::{DaemonPod, Workload};
 use crate::addresses::{self, NamespaceRecords};
 use crate::error::{Error, Result};
-use crate::failure::{Failure, SANDBOX_FAILED};
+use crate::failure::Failure;
 use crate::interface_faults::PodEvents;
 use crate::networks::{self, Definitions};
 use crate::pods::{Pod, UNFINISHED};
@@ -51,7 +51,7 @@ impl<'a> View<'a> {
         };
         let (namespaces, (definitions, pods, mut events, nodes, (workloads, daemons))) =
             tokio::try_join!(addresses::namespaces(session), objects)?;
-        let failures = events.failures.drain(..).filter(|failure| failure.reason == SANDBOX_FAILED);
+        let failures = events.failures.drain(..).filter(Failure::prevents_start);
         let failures = failures.map(|failure| (failure.pod_uid.clone(), failure)).collect();
         let scopes = addresses::all(&namespaces).map(|(_, held)| held.network_name.clone()).collect();
         let nodes = nodes.into_iter().collect();

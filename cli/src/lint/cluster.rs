@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use braid_cluster::{ApiError, Failure, IpamClaim, NETWORK_STATUS, NetworkStatus, Node, Object, ServiceCIDR};
+use braid_cluster::{
+    ApiError, Container, Failure, IpamClaim, NETWORK_STATUS, NetworkStatus, Node, Object, ServiceCIDR,
+};
 use braid_cni::{Finding, quote};
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -10,7 +12,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::placement::{Controller, MACHINE, Placement};
-use super::pods::{Catalog, PodSpec, quantity};
+use super::pods::{Catalog, PodSpec, limits};
 use super::{LintInput, LintReport, Location, ordinals};
 use crate::addresses;
 use crate::error::Result;
@@ -44,18 +46,7 @@ struct Spec {
     node_name: String,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Container {
-    resources: Resources,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    limits: BTreeMap<String, String>,
+    resource_claims: Vec<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -145,10 +136,13 @@ fn location(kind: &str, qualified_name: &str) -> Location {
 /// A pod that is being deleted has no placement: its successor may already have its MAC.
 fn read_pod(PodObject { metadata, spec }: PodObject) -> (PodSpec, Option<Placement>) {
     let location = location("pod", &format!("{}/{}", metadata.namespace, metadata.name));
-    let limits = spec.containers.into_iter().chain(spec.init_containers).flat_map(|each| each.resources.limits);
-    let limits = Some(limits.map(|(resource, count)| (resource, quantity(&count))).collect());
-    let mut pod =
-        PodSpec { namespace: metadata.namespace, host_network: spec.host_network, limits, ..PodSpec::default() };
+    let mut pod = PodSpec {
+        namespace: metadata.namespace,
+        host_network: spec.host_network,
+        limits: Some(limits(spec.containers.iter().chain(&spec.init_containers))),
+        has_resource_claims: !spec.resource_claims.is_empty(),
+        annotations: Vec::new(),
+    };
     metadata.annotations.iter().for_each(|(key, value)| pod.add(location.clone(), key, value));
     let machine = metadata.annotations.get(MACHINE).cloned();
     let set = metadata.owner_references.iter().find(|owner| owner.kind == "StatefulSet");

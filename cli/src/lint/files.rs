@@ -224,6 +224,7 @@ impl File<'_> {
     fn pod(&mut self, node: &Node, object: &str, namespace: &str, placement: Placement) {
         let mut pod = PodSpec { namespace: namespace.to_owned(), limits: limits(node), ..PodSpec::default() };
         pod.host_network = node.at(&["spec", "hostNetwork"]).is_some_and(|flag| flag.value == Value::Flag(true));
+        pod.has_resource_claims = !node.items_at(&["spec", "resourceClaims"]).is_empty();
         for (key, value) in node.at(&["metadata", "annotations"]).and_then(Node::members).into_iter().flatten() {
             match &value.value {
                 Value::Text(text) => pod.add(self.config_location(value.line, object, text), key, text),

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use crate::error::{Result, permitted};
-use crate::failure::SANDBOX_FAILED;
 use crate::interface_faults::{Kind, PodEvents};
 use crate::networks::Definitions;
 use crate::output::{Severity, abridged, remark};
@@ -41,7 +40,7 @@ impl Pods {
 
     /// A pod that is merely starting is none.
     pub(super) fn problems(&self, definitions: &Definitions) -> Vec<String> {
-        let failed = self.events.failures.iter().filter(|failure| failure.reason == SANDBOX_FAILED);
+        let failed = self.events.failures.iter().filter(|failure| failure.prevents_start());
         let failed: HashSet<_> = failed.map(|failure| failure.pod_uid.as_str()).collect();
         let is_stuck = |pod: &Pod| {
             !pod.has_sandbox()

@@ -25,7 +25,7 @@ pub use kubeconfig::{HostKubeconfig, KubeconfigError};
 pub use network_status::{NETWORK_STATUS, NetworkStatus};
 pub use node::{Node, NodeState, Taint};
 pub use pager::{Meta, Object, Pager, Query};
-pub use pod::{BROKEN_INTERFACES, Phase, Pod};
+pub use pod::{BROKEN_INTERFACES, Container, Phase, Pod};
 pub use request::{request, request_until, with_limits};
 pub use resources::*;
 pub use watcher::{Change, watch};

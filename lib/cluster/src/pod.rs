@@ -24,7 +24,9 @@ pub struct Pod {
     metadata: ObjectMeta,
     annotations: Annotations,
     controller: Option<Box<OwnerReference>>,
-    spec: Spec,
+    node_name: String,
+    host_network: bool,
+    has_resource_claims: bool,
     phase: Phase,
     status_phase: String,
     pod_ips: Vec<IpAddr>,
@@ -68,7 +70,7 @@ impl Pod {
 
     /// Empty until it is scheduled.
     pub fn node(&self) -> &str {
-        &self.spec.node_name
+        &self.node_name
     }
 
     pub fn phase(&self) -> Phase {
@@ -89,7 +91,12 @@ impl Pod {
     }
 
     pub fn is_host_network(&self) -> bool {
-        self.spec.host_network
+        self.host_network
+    }
+
+    /// Whether it has claims of Dynamic Resource Allocation: its own, or the scheduler's for its extended resources.
+    pub fn has_resource_claims(&self) -> bool {
+        self.has_resource_claims
     }
 
     /// Its addresses on the primary network, which the kubelet reports once there is a sandbox.
@@ -155,6 +162,26 @@ impl Pod {
     }
 }
 
+/// A container, trimmed to its limits, for those who read a pod's requests for devices. [`Pod`] keeps none.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Container {
+    resources: Resources,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    limits: BTreeMap<String, String>,
+}
+
+impl Container {
+    /// Each resource in `resources.limits`, with its quantity.
+    pub fn limits(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.resources.limits.iter().map(|(resource, quantity)| (resource.as_str(), quantity.as_str()))
+    }
+}
+
 /// `metadata` is required, so that a reply that is no object of the API's cannot pass for a pod.
 #[derive(Deserialize)]
 struct PodJson {
@@ -210,11 +237,12 @@ struct OwnerReference {
     controller: Option<bool>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: String,
     host_network: bool,
+    resource_claims: Vec<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -224,6 +252,8 @@ struct Status {
     conditions: Vec<Condition>,
     #[serde(rename = "podIPs")]
     pod_ips: Vec<PodIp>,
+    #[serde(rename = "extendedResourceClaimStatus")]
+    extended_resource_claim: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -258,7 +288,9 @@ impl From<PodJson> for Pod {
             },
             annotations,
             controller: owners.find(|owner| owner.controller == Some(true)).map(Box::new),
-            spec,
+            node_name: spec.node_name,
+            host_network: spec.host_network,
+            has_resource_claims: !spec.resource_claims.is_empty() || status.extended_resource_claim.is_some(),
             phase,
             status_phase: status.phase,
             pod_ips: status.pod_ips.iter().filter_map(|each| each.ip.parse().ok()).collect(),

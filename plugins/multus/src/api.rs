@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use braid_cluster::{
-    ApiError, ConnectError, EventKind, Events, Failure, NETWORK_STATUS, NetworkAttachmentDefinition, Pod, PodRef,
-    ServiceCIDR, request_until,
+    ApiError, ConnectError, EventKind, Events, Failure, NETWORK_STATUS, NetworkAttachmentDefinition, Pager, Pod,
+    PodRef, ServiceCIDR, request_until,
 };
 use braid_cni::{Code, Error, Result};
 use braid_host::root::HostRoot;
@@ -21,7 +21,7 @@ use crate::catalog::{Definition, RequestedBy};
 use crate::cluster_routes::ranges::ServiceRangeCache;
 use crate::deadline::Deadline;
 use crate::definitions::DefinitionCache;
-use crate::device::Device;
+use crate::device::KubeletDevices;
 use crate::pod::{NetworkAnnotations, PodId};
 use crate::watch::WatchCache;
 
@@ -194,8 +194,25 @@ impl Api {
         }
     }
 
-    pub(crate) fn devices(&self, host: &HostRoot, pod: &PodId) -> Result<Vec<Device>> {
-        self.runtime.block_on(crate::kubelet::devices(host, pod))
+    pub(crate) fn kubelet_devices(&self, host: &HostRoot, pod: &PodId, deadline: Deadline) -> Result<KubeletDevices> {
+        self.runtime.block_on(crate::kubelet::devices(host, pod, deadline))
+    }
+
+    /// Reads trimmed objects, of which none is cached. After a passing failure, `reads` starts again.
+    pub(crate) fn read<T>(
+        &self,
+        action: &str,
+        deadline: Deadline,
+        mut reads: impl AsyncFnMut(&Pager) -> Result<T, ApiError>,
+    ) -> Result<T> {
+        let client = self.client.clone()?;
+        let attempt = |deadline: Instant| {
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            let pager = Pager::new(client.clone(), time_left.min(RESPONSE_TIMEOUT));
+            let answer = self.runtime.block_on(async { tokio::time::timeout(time_left, reads(&pager)).await });
+            answer.unwrap_or_else(|_| Err(ApiError::unanswered(action, time_left)))
+        };
+        with_retries(Importance::Required(deadline), attempt).map_err(cni_error)
     }
 
     fn is_replaced(&self, id: &PodId) -> bool {
@@ -211,22 +228,32 @@ impl Api {
     where
         F: Future<Output = kube::Result<T>>,
     {
-        let start = Instant::now();
-        let (deadline, retry_for) = match importance {
-            Importance::Required(deadline) => (deadline.instant(), RETRY_FOR.min(deadline.time_left())),
-            Importance::Optional => (start + OPTIONAL_TIMEOUT, Duration::ZERO),
-        };
-        loop {
-            match self.runtime.block_on(request_until(action, deadline, |sent| sent + RESPONSE_TIMEOUT, call())) {
-                Err(error) if (error.is_transient() || error.failure == Failure::Conflict) => {
-                    // With `retry_at`, the server has asked for a wait that the deadline does not allow.
-                    if start.elapsed() >= retry_for || error.retry_at.is_some() {
-                        return Err(error);
-                    }
-                    std::thread::sleep(Duration::from_millis(250));
+        with_retries(importance, |deadline| {
+            self.runtime.block_on(request_until(action, deadline, |sent| sent + RESPONSE_TIMEOUT, call()))
+        })
+    }
+}
+
+/// `attempt` is told when it must end.
+fn with_retries<T>(
+    importance: Importance,
+    mut attempt: impl FnMut(Instant) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
+    let start = Instant::now();
+    let (deadline, retry_for) = match importance {
+        Importance::Required(deadline) => (deadline.instant(), RETRY_FOR.min(deadline.time_left())),
+        Importance::Optional => (start + OPTIONAL_TIMEOUT, Duration::ZERO),
+    };
+    loop {
+        match attempt(deadline) {
+            Err(error) if (error.is_transient() || error.failure == Failure::Conflict) => {
+                // With `retry_at`, the server has asked for a wait that the deadline does not allow.
+                if start.elapsed() >= retry_for || error.retry_at.is_some() {
+                    return Err(error);
                 }
-                answer => return answer,
+                std::thread::sleep(Duration::from_millis(250));
             }
+            answer => return answer,
         }
     }
 }

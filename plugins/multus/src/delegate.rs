@@ -9,7 +9,7 @@ use braid_netconf::pod_identity::IdentityKeys;
 use serde_json::{Value, json};
 
 use crate::catalog::{self, ResolvedNetwork};
-use crate::device::{self, Device};
+use crate::device::{self, AttachmentNames, Device};
 use crate::pod::PodId;
 use crate::selection::{Bandwidth, PortMapping, Request};
 use crate::{ipam_claim, stable_mac};
@@ -40,7 +40,7 @@ pub(crate) struct Delegate {
     pub(crate) infiniband_guid: String,
     pub(crate) default_route: Option<Vec<IpAddr>>,
     pub(crate) device: Option<Device>,
-    /// The network's resource, if the pod has no device of it left. Only an ADD's error uses it, so it is not stored.
+    /// The network's resource, if it goes without a device of it. Only an ADD's error uses it, so it is not stored.
     pub(crate) missing_resource: Option<String>,
 }
 
@@ -150,6 +150,10 @@ impl Delegate {
 
     pub(crate) fn ifname(&self) -> &str {
         &self.attachment.ifname
+    }
+
+    pub(crate) fn names(&self) -> AttachmentNames<'_> {
+        AttachmentNames::new(&self.name, self.ifname())
     }
 
     /// Whether it needs the name `ifname` for itself.

@@ -1,14 +1,12 @@
 //! Which networks a pod gets, in which order and under which interface names.
 
-use std::cell::OnceCell;
-
 use braid_cni::runtime::Attachment;
 use braid_cni::{Error, Finding, Result, quote};
 
 use crate::catalog::{Catalog, RequestedBy, ResolvedNetwork};
 use crate::cluster_routes::ranges;
 use crate::delegate::{Delegate, Origin};
-use crate::device::{self, Device};
+use crate::device::{AttachmentNames, Device, Need, PodDevices};
 use crate::limits::Size;
 use crate::pod::NetworkAnnotations;
 use crate::selection::{self, Request, Selection};
@@ -34,13 +32,11 @@ impl From<PlanError> for Error {
     }
 }
 
-pub(crate) struct Planner<'a> {
+pub(crate) struct Planner<'a, 'b> {
     catalog: Catalog<'a>,
     sandbox: &'a Attachment,
     namespace: &'a str,
-    /// Asks the kubelet for the pod's devices; only networks with a resource need them.
-    ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
-    devices: OnceCell<Result<Vec<Device>>>,
+    devices: &'a PodDevices<'b>,
     /// Whether the pod waits for a KubeVirt guest that still runs elsewhere.
     is_migration_target: bool,
     /// The size of the networks selected so far.
@@ -49,20 +45,19 @@ pub(crate) struct Planner<'a> {
     pub(crate) findings: Vec<Finding>,
 }
 
-impl<'a> Planner<'a> {
+impl<'a, 'b> Planner<'a, 'b> {
     pub(crate) fn new(
         catalog: Catalog<'a>,
         sandbox: &'a Attachment,
         namespace: &'a str,
-        ask_kubelet: &'a dyn Fn() -> Result<Vec<Device>>,
+        devices: &'a PodDevices<'b>,
         is_migration_target: bool,
     ) -> Self {
         Self {
             catalog,
             sandbox,
             namespace,
-            ask_kubelet,
-            devices: OnceCell::new(),
+            devices,
             is_migration_target,
             selected: Size::default(),
             findings: Vec::new(),
@@ -79,31 +74,39 @@ impl<'a> Planner<'a> {
         let selections = selection::parse_networks(&annotations.networks, self.namespace, &mut self.findings)?;
         selection::check_gateways(own_primary.iter().chain(&selections))?;
 
+        let defaults = self.catalog.defaults(self.namespace)?;
+        let ifname_at =
+            |(item, position): (&Selection, usize)| item.interface.clone().unwrap_or_else(|| numbered_ifname(position));
+        let ifnames: Vec<_> = selections.iter().zip(defaults.len() + 1..).map(ifname_at).collect();
+        let names: Vec<_> =
+            selections.iter().zip(&ifnames).map(|(item, ifname)| AttachmentNames::new(&item.name, ifname)).collect();
+
         let ifname = self.sandbox.ifname.clone();
         let mut plan = vec![match &own_primary {
-            Some(own) => self.selected(own, Origin::Primary, own.interface.clone().unwrap_or(ifname), &[])?,
-            None => self.build(self.catalog.primary()?, Origin::Primary, ifname, &Request::default(), &[])?,
+            Some(own) => self.selected(own, Origin::Primary, own.interface.clone().unwrap_or(ifname), &[], &names)?,
+            None => self.configured(self.catalog.primary()?, Origin::Primary, ifname, &[], &names)?,
         }];
-        for found in self.catalog.defaults(self.namespace)? {
-            plan.push(self.build(found, Origin::Default, numbered_ifname(plan.len()), &Request::default(), &plan)?);
+        for found in defaults {
+            plan.push(self.configured(found, Origin::Default, numbered_ifname(plan.len()), &plan, &names)?);
         }
-        for selection in &selections {
-            let ifname = selection.interface.clone().unwrap_or_else(|| numbered_ifname(plan.len()));
-            plan.push(self.selected(selection, Origin::Annotation, ifname, &plan)?);
+        for (position, (selection, ifname)) in selections.iter().zip(&ifnames).enumerate() {
+            plan.push(self.selected(selection, Origin::Annotation, ifname.clone(), &plan, &names[position + 1..])?);
         }
         if let Some(found) = self.catalog.auxiliary()? {
-            plan.push(self.build(found, Origin::Auxiliary, numbered_ifname(plan.len()), &Request::default(), &[])?);
+            plan.push(self.configured(found, Origin::Auxiliary, numbered_ifname(plan.len()), &[], &[])?);
         }
         Ok(plan)
     }
 
-    /// A network that the pod names, to join those `attached`. Every such network passes here, and so through isolation.
+    /// A network that the pod names, to join those `attached` ahead of those that come `later`. Every such network
+    /// passes here, and so through isolation.
     pub(crate) fn selected(
         &mut self,
         selection: &Selection,
         origin: Origin,
         ifname: String,
         attached: &[Delegate],
+        later: &[AttachmentNames<'_>],
     ) -> Result<Delegate, PlanError> {
         self.catalog.settings.check_isolation(selection, self.namespace)?;
         let Selection { namespace, name, request, .. } = selection;
@@ -119,7 +122,9 @@ impl<'a> Planner<'a> {
         if !request.cni_args.is_empty() {
             self.selected.add(&request.cni_args, found.network.plugins.len())?;
         }
-        let delegate = self.build(found, origin, ifname, request, attached)?;
+        let names_its_device = origin != Origin::Primary && !request.device_id.is_empty();
+        let device = self.device(&found, &ifname, names_its_device, attached, later)?;
+        let delegate = self.build(found, origin, ifname, request, device, attached)?;
         self.selected.add_bytes_of(&delegate.attachment.capability_args)?;
         let placed = |found: Finding| Finding { message: format!("network {}: {found}", delegate.name), ..found };
         let of_config = lint::lint_attached(&delegate.network, delegate.origin).into_iter().map(placed);
@@ -133,12 +138,40 @@ impl<'a> Planner<'a> {
         Ok(delegate)
     }
 
+    /// A network that the node's config gives to every pod, most of which have no device for it.
+    fn configured(
+        &self,
+        found: ResolvedNetwork,
+        origin: Origin,
+        ifname: String,
+        attached: &[Delegate],
+        later: &[AttachmentNames<'_>],
+    ) -> Result<Delegate> {
+        let device = self.device(&found, &ifname, true, attached, later)?;
+        self.build(found, origin, ifname, &Request::default(), device, attached)
+    }
+
+    fn device(
+        &self,
+        found: &ResolvedNetwork,
+        ifname: &str,
+        is_optional: bool,
+        attached: &[Delegate],
+        later: &[AttachmentNames<'_>],
+    ) -> Result<Option<Device>> {
+        let Some(resource) = &found.resource else { return Ok(None) };
+        let need = Need { resource, names: AttachmentNames::new(&found.name, ifname), is_optional, attached, later };
+        let chosen = self.devices.device_for(&need);
+        chosen.map_err(|error| error.within(format_args!("network {}, interface {ifname}", found.name)))
+    }
+
     fn build(
         &self,
         found: ResolvedNetwork,
         origin: Origin,
         ifname: String,
         request: &Request,
+        device: Option<Device>,
         attached: &[Delegate],
     ) -> Result<Delegate> {
         if let Some(holder) = attached.iter().find(|other| other.uses_ifname(&ifname)) {
@@ -146,11 +179,6 @@ impl<'a> Planner<'a> {
             return Err(Error::config(format!(
                 "interface {ifname} is meant for both {first} and {second}; rename one"
             )));
-        }
-        let mut device = None;
-        if let Some(resource) = &found.resource {
-            let allotted = self.devices.get_or_init(self.ask_kubelet).as_ref().map_err(Error::clone)?;
-            device = device::next_free(allotted, resource, attached);
         }
         Delegate::new(found, origin, Attachment { ifname, ..self.sandbox.clone() }, request, device)?.with_pod_identity(
             request,
@@ -202,6 +230,7 @@ mod tests {
 
     use super::*;
     use crate::catalog::Definition;
+    use crate::device::{Claims, KubeletDevices};
     use crate::settings::Settings;
 
     fn plan(config: &Value, namespace: &str, annotations: &NetworkAnnotations) -> Result<Vec<Delegate>, PlanError> {
@@ -213,10 +242,12 @@ mod tests {
         let settings = Settings::new(config, &Default::default()).unwrap();
         let catalog = Catalog { settings: &settings, host: &HostRoot::default(), definitions: Some(&definitions) };
         let sandbox = Attachment { ifname: "eth0".into(), ..Attachment::default() };
-        let devices = || {
+        let ask_kubelet = || {
             let device = |(resource, id): (&str, &str)| Device { resource: resource.into(), id: id.into() };
-            Ok([("vf", "9"), ("gpu", "0"), ("vf", "10"), ("vf", "9")].map(device).into())
+            let of_plugins = [("vf", "9"), ("gpu", "0"), ("vf", "10"), ("vf", "9")].map(device).into();
+            Ok(KubeletDevices { of_plugins, of_claims: Vec::new() })
         };
+        let devices = PodDevices::new(false, ask_kubelet, || Ok(Claims::default()));
         Planner::new(catalog, &sandbox, namespace, &devices, false).plan(annotations)
     }
 
@@ -260,10 +291,13 @@ mod tests {
     }
 
     #[test]
-    fn devices_go_out_once_each_in_string_order_and_running_out_is_no_error() {
-        let planned = plan(&json!({"clusterNetwork": "main"}), "ns", &asking("vf,a,vf,vf")).unwrap();
+    fn devices_go_out_once_each_in_string_order_and_running_out_is_an_error() {
+        let config = json!({"clusterNetwork": "main"});
+        let planned = plan(&config, "ns", &asking("vf,a,vf")).unwrap();
         let ids: Vec<_> = planned.iter().map(|each| each.network.config["pciBusID"].as_str()).collect();
-        assert_eq!(ids, [None, Some("10"), None, Some("9"), None]);
+        assert_eq!(ids, [None, Some("10"), None, Some("9")]);
+        let failure = plan(&config, "ns", &asking("vf,vf,vf")).unwrap_err().to_string();
+        assert!(failure.starts_with(r#"too few devices of resource "vf": the pod has 2"#), "{failure}");
     }
 
     #[test]

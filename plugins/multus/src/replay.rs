@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use braid_cni::json::{self, Object};
 use braid_cni::runtime::{Attachment, Cached, Network, PluginConfig};
 use braid_cni::{Args, CniResult, Error, Result, Route, Version};
+use braid_netconf::ipam_type;
 use serde_json::{Value, json};
 
 use crate::delegate::Delegate;
@@ -31,7 +32,7 @@ pub(crate) fn has_node_access(network: &Network) -> bool {
 
 /// A chained plugin with an IPAM of its own, whose DEL and ADD would release and allocate. It rules a replay out.
 pub(crate) fn chained_with_ipam(network: &Network) -> Option<&PluginConfig> {
-    child_plugins(network)?.1.iter().find(|plugin| ipam_type(&plugin.config).is_some())
+    child_plugins(network)?.1.iter().find(|plugin| !ipam_type(plugin).is_empty())
 }
 
 pub(crate) struct Replay {
@@ -74,7 +75,7 @@ impl Replay {
         keep_dhcp_families(original, &mut link);
         let args = without_address_requests(&mut link, &attachment.args)?;
 
-        let ipam = ipam_type(&original.config).filter(|kind| REVOKING_IPAMS.contains(kind));
+        let ipam = Some(ipam_type(original)).filter(|kind| REVOKING_IPAMS.contains(kind));
         Ok(Self {
             link: (link, Attachment { args, ..attachment.clone() }),
             chained: chained.to_vec(),
@@ -105,13 +106,9 @@ impl Replay {
 /// By `ipam.families` the plugin knows to keep the kernel from acting on router advertisements.
 fn keep_dhcp_families(original: &PluginConfig, link: &mut PluginConfig) {
     let families = json::get(&original.config, "ipam").and_then(|ipam| json::get(ipam.as_object()?, "families"));
-    if let Some(families) = families.filter(|_| ipam_type(&original.config) == Some("dhcp")) {
+    if let Some(families) = families.filter(|_| ipam_type(original) == "dhcp") {
         link.config.entry("ipam").or_insert_with(|| json!({}))["families"] = families.clone();
     }
-}
-
-fn ipam_type(config: &Object) -> Option<&str> {
-    json::get(json::get(config, "ipam")?.as_object()?, "type")?.as_str().filter(|kind| !kind.is_empty())
 }
 
 /// `static` would use a pod's requested addresses in place of its own list, or beside it.

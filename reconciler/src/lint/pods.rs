@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use braid_cluster::Container;
 use braid_cni::{Finding, closest, quote};
 use braid_multus::{DEFAULT_NETWORK, NETWORKS, Selection};
 use braid_netconf::pod_identity::{IdentityKeys, honours_claims};
@@ -18,6 +19,8 @@ pub struct PodSpec {
     pub host_network: bool,
     /// Each container's `resources.limits`. `None` if they are not known.
     pub limits: Option<Vec<(String, u64)>>,
+    /// Whether it has `resourceClaims`.
+    pub has_resource_claims: bool,
     /// Those that are Multus's, or were meant to be.
     pub annotations: Vec<(Location, String, String)>,
 }
@@ -42,6 +45,11 @@ pub fn intended_key(key: &str) -> Option<&'static str> {
 /// A count of devices. One with a suffix, such as `1k`, is more than a pod can ask for.
 pub fn quantity(text: &str) -> u64 {
     text.parse().unwrap_or(u64::MAX)
+}
+
+/// The value of [`PodSpec::limits`] for these containers.
+pub fn limits<'a>(containers: impl Iterator<Item = &'a Container>) -> Vec<(String, u64)> {
+    containers.flat_map(Container::limits).map(|(resource, count)| (resource.to_owned(), quantity(count))).collect()
 }
 
 impl PodSpec {
@@ -135,8 +143,12 @@ impl PodSpec {
         })
     }
 
-    /// Only a warning: a webhook may add the request, and some plugins do without the device.
+    /// Only a warning: a webhook may add the request, and a resource may only steer the scheduler.
     fn missing_devices(&self, selections: &[Selection], catalog: &Catalog<'_>) -> Vec<Finding> {
+        // Which resource a claim's devices are of is known only once they are allocated.
+        if self.has_resource_claims {
+            return Vec::new();
+        }
         let mut needed = BTreeMap::<&String, (String, u64)>::new();
         for name in selections.iter().map(Selection::qualified_name) {
             if let Some(resource) = catalog.definitions.get(&name).and_then(|each| each.resource.as_ref()) {
@@ -149,7 +161,8 @@ impl PodSpec {
             (requested < count).then(|| {
                 Finding::warning(format!(
                     "network {network} needs a device of resource {resource}, and the pod requests {requested} of the \
-                     {count} that its networks need; set {resource}: {count} in a container's resources.limits"
+                     {count} that its networks need; set {resource}: {count} in a container's resources.limits, or \
+                     give the pod a claim"
                 ))
             })
         };

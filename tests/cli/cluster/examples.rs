@@ -21,14 +21,15 @@ const EXAMPLES: [&str; 14] = [
     "sticky-statefulset",
     "vlan",
 ];
+/// The cluster has no DRA driver and no KubeVirt, so the multus and reclaim suites run these.
+const RUN_ELSEWHERE: [&str; 2] = ["dra", "kubevirt-vm"];
 /// The fabric's own address on the link behind the nodes' eth1.
 const ROUTER: &str = "192.168.50.1";
 
 /// Leaves the examples running, and gives the DHCP server that one of them needs.
 pub(super) fn run(lab: &Lab) -> FabricProcess {
     let folder = project().join("examples");
-    // The cluster has no KubeVirt, so the reclaim suite runs that example's network.
-    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len() + 1, "each example is to be run here");
+    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len() + RUN_ELSEWHERE.len(), "each example is to be run here");
     lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
     let server = lab.spawn_on_fabric(&[
         tool("dnsmasq").to_str().unwrap(),

@@ -24,6 +24,7 @@ struct TargetPod {
     annotations: NetworkAnnotations,
     /// Its object on the API server, if that could be had.
     object: Option<PodId>,
+    has_claims: bool,
 }
 
 /// A failed attachment, after the attempt to undo it.
@@ -148,7 +149,7 @@ impl Engine<'_> {
     fn resolve_pod(&self, call: &Call) -> Result<TargetPod> {
         let from_runtime = NetworkAnnotations::of_call(call);
         let Some(api) = self.api else {
-            return Ok(TargetPod { annotations: from_runtime.unwrap_or_default(), object: None });
+            return Ok(TargetPod { annotations: from_runtime.unwrap_or_default(), object: None, has_claims: false });
         };
         let id = require_pod_id(call)?;
         let sufficient =
@@ -158,14 +159,16 @@ impl Engine<'_> {
             (Ok(found), Some(annotations)) if annotations.is_static => Ok(TargetPod {
                 annotations,
                 object: found.as_ref().filter(|found| pod::is_static(found)).map(PodId::of_pod),
+                has_claims: false,
             }),
             (Ok(found), _) => require_same_pod(found, &id).map(|pod| TargetPod {
                 annotations: NetworkAnnotations::of_pod(&pod),
                 object: Some(PodId::of_pod(&pod)),
+                has_claims: pod.has_resource_claims(),
             }),
             (Err(error), Some(annotations)) => {
                 tracing::warn!("going by the runtime's copy of the pod's annotations: {error}");
-                Ok(TargetPod { annotations, object: None })
+                Ok(TargetPod { annotations, object: None, has_claims: false })
             }
             (Err(error), None) => Err(error),
         }
@@ -174,7 +177,7 @@ impl Engine<'_> {
     fn plan(&self, sandbox: &Attachment, target: &TargetPod) -> Result<Vec<Delegate>> {
         let pod = PodId::from_args(&sandbox.args);
         let namespace = pod.as_ref().map_or("", |pod| &pod.namespace);
-        let devices = || self.devices(pod.as_ref());
+        let devices = self.devices(sandbox, target.object.as_ref(), target.has_claims);
         let mut planner =
             Planner::new(self.catalog(), sandbox, namespace, &devices, target.annotations.is_migration_target);
         let plan = planner.plan(&target.annotations);

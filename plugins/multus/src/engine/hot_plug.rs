@@ -11,11 +11,12 @@ use super::Engine;
 use super::add::AttachError;
 use crate::api::StatusWriteError;
 use crate::delegate::{Delegate, Origin};
+use crate::device::AttachmentNames;
 use crate::gateway::DefaultRoutes;
 use crate::plan::{self, Changes, Planner};
 use crate::pod::{self, PodId};
 use crate::record::Record;
-use crate::selection::{self, Selection};
+use crate::selection;
 
 const FAILED_ADDING: &str = "FailedAddingInterface";
 
@@ -49,8 +50,17 @@ impl Engine<'_> {
             failures.note(self.unplug(&mut record, &id, ifname));
             self.store.save(container_id, &record)?;
         }
-        for (item, ifname) in edit.add {
-            let plugged = self.plug(&netlink, &mut record, &pod, &item, Attachment { ifname, ..sandbox.clone() });
+        let devices = self.devices(&sandbox, Some(&id), pod.has_resource_claims());
+        let names: Vec<_> = edit.add.iter().map(|(item, ifname)| AttachmentNames::new(&item.name, ifname)).collect();
+        for (position, (item, ifname)) in edit.add.iter().enumerate() {
+            let mut planner =
+                Planner::new(self.catalog(), &sandbox, &id.namespace, &devices, pod.is_migration_target());
+            let later = &names[position + 1..];
+            let planned = planner.selected(item, Origin::Annotation, ifname.clone(), &record.delegates, later);
+            let plugged = planned.map_err(Error::from).and_then(|delegate| {
+                self.report_findings(Some(&id), &planner.findings);
+                self.plug(&netlink, &mut record, &id, &delegate)
+            });
             failures.note(plugged.inspect_err(|error| self.warning_event(Some(&id), FAILED_ADDING, error)));
         }
         failures.note(self.write_network_status(container_id, &record, &pod));
@@ -116,27 +126,16 @@ impl Engine<'_> {
         Ok(())
     }
 
-    fn plug(
-        &self,
-        netlink: &Netlink,
-        record: &mut Record,
-        object: &Pod,
-        item: &Selection,
-        at: Attachment,
-    ) -> Result<()> {
-        let pod = &PodId::of_pod(object);
-        let devices = || self.devices(PodId::from_args(&at.args).as_ref());
-        let mut planner = Planner::new(self.catalog(), &at, &pod.namespace, &devices, object.is_migration_target());
-        let delegate = planner.selected(item, Origin::Annotation, at.ifname.clone(), &record.delegates)?;
-        self.report_findings(Some(pod), &planner.findings);
-        self.verify(netlink, &delegate)?;
+    fn plug(&self, netlink: &Netlink, record: &mut Record, pod: &PodId, delegate: &Delegate) -> Result<()> {
+        self.verify(netlink, delegate)?;
 
+        let at = &delegate.attachment;
         record.delegates.push(delegate.clone());
         let saved = self.store.save(&at.container_id, record).map_err(|error| AttachError { error, leftover: None });
-        let attach = || self.attach_to_running_pod(netlink, &delegate, &record.delegates);
-        match saved.and_then(|()| self.plug_keeping_cluster_routes(netlink, &delegate, &record.delegates, attach)) {
+        let attach = || self.attach_to_running_pod(netlink, delegate, &record.delegates);
+        match saved.and_then(|()| self.plug_keeping_cluster_routes(netlink, delegate, &record.delegates, attach)) {
             Ok(result) => {
-                self.report_attached(Some(pod), &delegate, &result);
+                self.report_attached(Some(pod), delegate, &result);
                 Ok(())
             }
             Err(AttachError { error, leftover }) => {

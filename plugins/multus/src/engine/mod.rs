@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 
 use braid_cluster::{EventKind, NetworkStatus};
 use braid_cni::exec::Executor;
-use braid_cni::runtime::Runtime;
+use braid_cni::runtime::{Attachment, Runtime};
 use braid_cni::{Call, CniResult, Code, Error, Result, Verb, Version};
 use braid_host::lock::Lock;
 use braid_host::root::{self, HostRoot};
@@ -27,7 +27,7 @@ use crate::api::{Api, Importance};
 use crate::catalog::{Catalog, Definition, Definitions, RequestedBy};
 use crate::deadline::Deadline;
 use crate::delegate::{Delegate, Origin};
-use crate::device::{self, Device};
+use crate::device::{self, Claims, KubeletDevices, PodDevices};
 use crate::pod::PodId;
 use crate::search_paths::SearchPaths;
 use crate::settings::Settings;
@@ -127,8 +127,17 @@ impl<'a> Engine<'a> {
         opened.map_err(|error| Error::new(Code::INVALID_NETNS, error))
     }
 
-    fn devices(&self, pod: Option<&PodId>) -> Result<Vec<Device>> {
-        self.api.zip(pod).map_or(Ok(Vec::new()), |(api, pod)| api.devices(self.host, pod))
+    /// `object` is the sandbox's pod on the API server. A static pod has another UID there, if it is there at all.
+    fn devices<'b>(&'b self, sandbox: &'b Attachment, object: Option<&'b PodId>, has_claims: bool) -> PodDevices<'b> {
+        let ask_kubelet = move || match self.api.zip(PodId::from_args(&sandbox.args)) {
+            Some((api, pod)) => api.kubelet_devices(self.host, &pod, self.deadline),
+            None => Ok(KubeletDevices::default()),
+        };
+        let read_claims = move || match self.api.zip(object) {
+            Some((api, pod)) => device::read_claims(api, pod, self.deadline),
+            None => Ok(Claims::default()),
+        };
+        PodDevices::new(has_claims, ask_kubelet, read_claims)
     }
 
     fn result_of(&self, delegate: &Delegate) -> Option<CniResult> {

@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use braid_cluster::{NetworkAttachmentDefinition, Pager};
+use braid_cluster::{Container, NetworkAttachmentDefinition, Pager};
 use braid_cni::{Finding, Severity};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Refuse;
 use super::cluster_ranges::ClusterRanges;
 use crate::controller::networks::{Networks, StoredNetwork};
 use crate::lint::placement::{Controller, Placement, Replicas};
-use crate::lint::pods::{Catalog, PodSpec, quantity};
+use crate::lint::pods::{Catalog, PodSpec, limits};
 use crate::lint::{self, Definition, Location};
 
 /// The API server passes on 4 KiB of warnings.
@@ -66,6 +67,7 @@ struct Spec {
     host_network: bool,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
+    resource_claims: Vec<IgnoredAny>,
     #[serde(alias = "parallelism")]
     replicas: u32,
     ordinals: Ordinals,
@@ -77,18 +79,6 @@ struct Spec {
 #[serde(default)]
 struct Ordinals {
     start: u32,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Container {
-    resources: Resources,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    limits: BTreeMap<String, String>,
 }
 
 /// The networks that a pod names in its own namespace, by name. `None` for one that does not exist.
@@ -171,10 +161,13 @@ impl Request {
 
     fn check_pod(&self, networks: &Networks, mut named: NamedNetworks) -> Vec<Finding> {
         let (namespace, Object { metadata, spec }) = (&self.namespace, self.pod());
-        let limits = spec.containers.iter().chain(&spec.init_containers).flat_map(|each| &each.resources.limits);
-        let limits = Some(limits.map(|(resource, count)| (resource.clone(), quantity(count))).collect());
-        let mut pod =
-            PodSpec { namespace: namespace.clone(), host_network: spec.host_network, limits, ..PodSpec::default() };
+        let mut pod = PodSpec {
+            namespace: namespace.clone(),
+            host_network: spec.host_network,
+            limits: Some(limits(spec.containers.iter().chain(&spec.init_containers))),
+            has_resource_claims: !spec.resource_claims.is_empty(),
+            annotations: Vec::new(),
+        };
         metadata.annotations.iter().for_each(|(key, value)| pod.add(Location::named(self.subject()), key, value));
         // The other networks' names are enough to suggest one for a misspelling.
         if named.values().any(Option::is_none) {

@@ -1,4 +1,9 @@
-//! Devices that the kubelet has allotted to a pod, and the files that describe them.
+//! A pod's devices, from device plugins and from Dynamic Resource Allocation, and the files that describe them.
+
+mod choice;
+mod claims;
+mod resource_api;
+mod slices;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,6 +13,9 @@ use braid_host::file;
 use braid_host::root::HostRoot;
 use serde_json::Value;
 
+pub(crate) use self::choice::{AttachmentNames, Need, PodDevices};
+pub(crate) use self::claims::Claims;
+pub(crate) use self::resource_api::read_claims;
 use crate::delegate::Delegate;
 
 const INFO_DIR: &str = "/var/run/k8s.cni.cncf.io/devinfo";
@@ -26,25 +34,29 @@ pub(crate) struct Device {
     pub(crate) id: String,
 }
 
-/// The first of a pod's devices of `resource`, in the order of their ids, that no attachment has yet.
-pub(crate) fn next_free(allotted: &[Device], resource: &str, attached: &[Delegate]) -> Option<Device> {
-    let is_free = |device: &&Device| !attached.iter().any(|other| other.device.as_ref() == Some(device));
-    allotted.iter().filter(|device| device.resource == resource).filter(is_free).min().cloned()
+/// How Dynamic Resource Allocation knows a device.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct DeviceAddress {
+    pub(crate) driver: String,
+    pub(crate) pool: String,
+    pub(crate) device: String,
 }
 
-/// Puts a missing resource request ahead of a plugin's error, which can only speak of a device that it was not given.
-///
-/// It is no error in itself: a resource may only steer the scheduler, as those of KubeVirt's bridge marker do.
+/// What the kubelet says that a pod's containers have.
+#[derive(Debug, Default)]
+pub(crate) struct KubeletDevices {
+    pub(crate) of_plugins: Vec<Device>,
+    /// The resource is the claim's name, and the id is from a CDI device's name.
+    pub(crate) of_claims: Vec<(Device, DeviceAddress)>,
+}
+
+/// Puts the resource ahead of the error of a plugin that was allowed to run without a device, and may have needed one.
 pub(crate) fn explain_failure(delegate: &Delegate, error: Error) -> Error {
     let Some(resource) = delegate.missing_resource.as_ref().filter(|_| error.code != Code::TRY_AGAIN) else {
         return error;
     };
-    let msg = format!(
-        "the pod requests no {} for this interface, as resourceName asks; add one to a container's resources.limits. \
-         Without it: {}",
-        quote(resource),
-        error.msg
-    );
+    let msg =
+        format!("the pod has no device of resource {} for this interface. Without it: {}", quote(resource), error.msg);
     Error { msg, ..error }
 }
 
