@@ -175,6 +175,15 @@ whereabouts: {}
 # account and roles. See "Nodes that join later" in docs/install.md.
 holdNewNodes: true
 
+# Braid. See "A compromised node" in docs/security.md.
+nodeRestriction:
+  # Admission policies keep each node's tokens to that node's pods and addresses. Needs Kubernetes 1.30, and accounts
+  # that the chart makes. It replaces Multus's perNodeCertificate.
+  enabled: true
+  # Labels of the nodes that may run the controllers and the reconciler, whose tokens can change any node's addresses.
+  # Use labels that a kubelet cannot set, such as node-role.kubernetes.io/control-plane: "true".
+  trustedNodes: {}
+
 # Braid. EndpointSlices, and so DNS names, for Services that name an extra network. See docs/services.md.
 services:
   enabled: true

@@ -22,6 +22,9 @@ pub enum Error {
     Api(#[from] ApiError),
     #[error(transparent)]
     File(std::sync::Arc<FileError>),
+    /// The API server keeps this node to its own reservations.
+    #[error("node {node} has the reservation: {refusal}")]
+    OfOtherNode { node: String, refusal: ApiError },
     #[error("the IPPool resource is not installed; install the Whereabouts CRDs")]
     NoCrds,
     #[error(

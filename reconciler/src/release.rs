@@ -2,7 +2,7 @@
 
 use braid_cluster::{Node, Pod, Query};
 use braid_ipam::protocol::{Disposal, Released};
-use braid_ipam::store::ownership::{Ownership, RENUMBER, version_of};
+use braid_ipam::store::ownership::{OWNER, Ownership, RENUMBER, annotation, version_of};
 use braid_ipam::verdicts::{Evidence, PodSummary, Reachability, node_of};
 use futures::future::try_join_all;
 use jiff::Timestamp;
@@ -91,11 +91,18 @@ impl Reclaimer {
             let Some(current) = current.filter(|current| version_of(current) == examined.version) else {
                 return Ok(Outcome::Changed);
             };
-            // Parking, and leaving the reservation to a pod that inherited the entry, are the allocator's protocol.
+            // Any node may rewrite an IPAMClaim's owner. One that is unreadable hides the attachments.
+            let is_unreadable = annotation(&current, OWNER).is_some() && Ownership::of(&current).is_none();
+            if guard == Guard::Verdict && is_unreadable && held.holder.is_ipam_claim() {
+                return Ok(Outcome::Changed);
+            }
+            // Parking, handing over, and leaving the reservation to a pod that inherited the entry, are the allocator's
+            // protocol.
+            let is_awaited = |owner: &Ownership| owner.successor.is_some() && held.attachments().is_empty();
             let shared = inventory.holders(network_name, *address).len() > 1 && !held.holder.is_ipam_claim();
             if let Some(owner) = Ownership::of(&current)
                 .map(|owner| owner.in_mode(owner.mode.unmirrored()))
-                .filter(|owner| shared || owner.stateful_set.is_some())
+                .filter(|owner| shared || owner.stateful_set.is_some() || is_awaited(owner))
             {
                 let _permit = self.pool_readers.acquire().await;
                 let disposal = if owner.holder.is_parked() {

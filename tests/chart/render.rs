@@ -449,7 +449,19 @@ fn values_that_lack_every_key_since_the_last_release_give_the_usual_controller_a
     let chart = folder.path().join("braid");
     let mut defaults = project::yaml(&project::shell("cat charts/braid/values.yaml"));
     for (parent, keys) in [
-        ("", &["clusterRoutes", "imageRegistry", "repair", "holdNewNodes", "services", "admission", "tenants"][..]),
+        (
+            "",
+            &[
+                "clusterRoutes",
+                "imageRegistry",
+                "repair",
+                "holdNewNodes",
+                "services",
+                "admission",
+                "tenants",
+                "nodeRestriction",
+            ][..],
+        ),
         ("/global", &["clusterCIDR", "serviceCIDR", "clusterDNS"]),
         ("/rke2-whereabouts", &["controller", "ipamClaimCRD"]),
         ("/ports", &["controller", "admission"]),
@@ -463,6 +475,8 @@ fn values_that_lack_every_key_since_the_last_release_give_the_usual_controller_a
     let upgraded = |values: &Value| controller(&try_render_chart(&chart.to_string_lossy(), values, "").unwrap());
 
     assert_eq!(upgraded(&json!({})), None);
+    let rendered = try_render_chart(&chart.to_string_lossy(), &json!({}), "").unwrap();
+    assert!(rendered.find("ValidatingAdmissionPolicy", "braid-own-pods").is_some());
     for is_on in [false, true] {
         let values =
             json!({"whereabouts": {"enabled": true}, "services": {"enabled": is_on}, "admission": {"enabled": is_on}});
@@ -506,5 +520,35 @@ fn repair_is_on_unless_it_is_turned_off() {
     assert!(is_off(json!({"repair": {"enabled": false}})));
     for values in [json!({}), json!({"repair": null}), json!({"repair": {"enabled": null}})] {
         assert!(!is_off(values));
+    }
+}
+
+#[test]
+fn nodes_are_restricted_from_kubernetes_1_30_on_and_only_under_the_charts_own_accounts() {
+    for (values, flags, pods, addresses) in [
+        (json!({}), "", true, true),
+        (json!({"nodeRestriction": null}), "--kube-version=1.30.0+rke2r1", true, true),
+        (json!({}), "--kube-version=1.29.15+rke2r1", false, false),
+        (json!({"nodeRestriction": {"enabled": false}}), "", false, false),
+        (json!({"manifests": {"serviceAccount": false}}), "", false, true),
+        (json!({"whereabouts": {"serviceAccount": {"create": false}}}), "", true, false),
+        (json!({"whereabouts": {"enabled": false}}), "", true, false),
+    ] {
+        let rendered = try_render(&everything(&values), flags).unwrap();
+        for kind in ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"] {
+            let names = ["braid-own-pods", "braid-own-reservations", "braid-pool-entries"];
+            let found = names.map(|name| rendered.find(kind, name).is_some());
+            assert_eq!(found, [pods, addresses, addresses], "{values} {flags}");
+        }
+    }
+}
+
+#[test]
+fn trusted_nodes_get_the_pods_that_no_policy_binds_and_the_agents_still_go_everywhere() {
+    let rendered = render(&everything(&json!({"nodeRestriction": {"trustedNodes": {"trusted": "true"}}})));
+    for object in &rendered.0 {
+        let Some(selector) = pod_template(object).map(|template| &template["spec"]["nodeSelector"]) else { continue };
+        assert_eq!(selector["trusted"] == "true", object["kind"] != "DaemonSet", "{}", object["metadata"]["name"]);
+        assert_eq!(selector["kubernetes.io/os"], "linux");
     }
 }

@@ -119,7 +119,6 @@ fn the_shim_refuses_a_broken_or_oversized_config() {
 fn the_daemon_refuses_a_config_that_it_cannot_honour() {
     let node = Node::new();
     let cases = [
-        (json!({"perNodeCertificate": {"enabled": true}}), "\"perNodeCertificate\" is not supported"),
         (json!({"connectionLimit": 0}), "\"connectionLimit\" must be 1 or more"),
         (json!({"cniVersion": "9.9.9"}), "cniVersion \"9.9.9\" is unknown"),
         (json!({"chrootDir": "/run/nowhere"}), "\"chrootDir\" /run/nowhere is not a folder"),

@@ -22,7 +22,6 @@ fn both_addresses_last_through_migrations_and_a_stop_and_go_with_the_last_del_af
     for config in ["auto", "per-address"].map(dual_stack) {
         let scene = Scene::new();
         let ([a, b], vm) = (["a", "b"].map(|name| scene.node(name)), Vm::new(&scene, "db"));
-        b.point_at(ApiServer::URL, &scene.token_of("agent"));
         let _agent = b.agent();
         let source = vm.pod("source", &b, &config);
         assert_eq!(add(&source.call), BOTH);
@@ -200,7 +199,7 @@ fn an_add_that_is_killed_before_it_writes_the_status_leaks_nothing() {
     let next = vm.pod("next", &b, &config);
     assert_eq!(add(&next.call), "10.0.0.2/24");
     // The sandbox's second try follows the status, and gives its first address up.
-    a.point_at(ApiServer::URL, ApiServer::TOKEN);
+    a.point_at(ApiServer::URL, &a.token);
     assert_eq!(add(&killed.call), "10.0.0.2/24");
     assert_eq!((scene.reserved(), scene.entries().len()), (vec!["10.0.0.2".to_owned()], 1));
 }

@@ -8,6 +8,7 @@ mod liveness;
 mod program;
 mod reconciler;
 mod repair;
+mod restriction;
 mod scene;
 mod silence;
 #[allow(dead_code, reason = "the Whereabouts suite uses the rest")]

@@ -12,7 +12,7 @@ mod vm;
 
 use std::collections::BTreeMap;
 
-use braid_testkit::{ApiServer, Daemon, in_parallel, wait_until};
+use braid_testkit::{Daemon, in_parallel, wait_until};
 use serde_json::{Value, json};
 
 use crate::scene::*;
@@ -46,9 +46,9 @@ fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_
     let _vm_agents = vm_nodes.each_ref().map(Node::agent);
     // A server that has just started forbids everything until it has read the roles. A snapshot that lacks a role
     // binding stands in for that moment, which is too short to meet at will.
-    let binding = installations[0].remove_role_binding();
+    API.must("DELETE", &installations[0].scene.nodes_binding(), None);
     let snapshot = API.snapshot();
-    installations[0].put_back_role_binding(&binding);
+    installations[0].scene.admit_nodes();
     installations.iter_mut().for_each(Installation::replace_and_add_pods);
     let unwatched = installations.each_ref().map(|each| each.pod_without_agent("before"));
     let unwatched_addresses = unwatched.each_ref().map(Pod::attach);
@@ -59,7 +59,7 @@ fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_
     let newcomers = in_parallel(&installations, 2, |each| {
         if each.controller.is_none() {
             each.agents.iter().for_each(|agent| _ = agent.wait_for_log("waiting for the API server to read its roles"));
-            each.put_back_role_binding(&binding);
+            each.scene.admit_nodes();
         }
         let pod = each.scene.pod("newcomer", &each.empty, &each.config);
         (pod.attach(), pod)
@@ -68,6 +68,7 @@ fn live_addresses_are_claimed_again_before_another_node_issues_them_and_records_
         assert!(installation.running.iter().all(|(_, live, _)| *live != address), "{address} was issued twice");
         installation.running.push(("newcomer".to_owned(), address, pod));
     }
+    installations.iter().for_each(Installation::have_reconciler_hand_over);
     installations.iter().for_each(Installation::wait_for_reservations);
 
     for ((installation, pod), address) in installations.iter_mut().zip(unwatched).zip(unwatched_addresses) {
@@ -104,8 +105,6 @@ impl Installation {
             scene.wait_for_hint(&format!("{prefix}.0-24"), |hint| hint["mirrored"] == true);
         }
         let [idle, empty, without_agent] = ["idle", "empty", "without-agent"].map(|name| scene.node(name));
-        let token = scene.token_of("agent");
-        [&idle, &empty, &without_agent].iter().for_each(|node| node.point_at(ApiServer::URL, &token));
         let (agents, deleted_later, running) = ([idle.agent(), empty.agent()], Vec::new(), Vec::new());
         let mut this =
             Self { scene, prefix, config, idle, empty, without_agent, controller, agents, deleted_later, running };
@@ -117,29 +116,17 @@ impl Installation {
         this
     }
 
-    fn role_bindings(&self) -> String {
-        format!("/apis/rbac.authorization.k8s.io/v1/namespaces/{}/rolebindings", self.scene.namespace)
-    }
-
-    /// Takes away the agents' permissions in the namespace, and gives what puts them back.
-    fn remove_role_binding(&self) -> Value {
-        let name = format!("{}-agent", self.scene.namespace);
-        let path = format!("{}/{name}", self.role_bindings());
-        let mut binding = API.get(&path).unwrap();
-        API.must("DELETE", &path, None);
-        binding["metadata"] = json!({"name": name});
-        binding
-    }
-
-    fn put_back_role_binding(&self, binding: &Value) {
-        API.must("POST", &self.role_bindings(), Some(binding));
-        let namespace = &self.scene.namespace;
-        let review = json!({"spec": {"user": format!("system:serviceaccount:{namespace}:agent"), "resourceAttributes":
-            {"verb": "list", "group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": namespace}}});
-        wait_until("the role to take effect", || {
-            let reply = API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review));
-            reply["status"]["allowed"] == true
+    /// The node with no agent does not hand over its deleted pod's reservation, and no other node may take it.
+    fn have_reconciler_hand_over(&self) {
+        let address = format!("{}.3", self.prefix);
+        wait_until("the successor", || {
+            let annotations = &self.scene.reservation(&address).unwrap()["metadata"]["annotations"];
+            text(&annotations["whereabouts.braid/successor"]).contains("/new-3")
         });
+        assert_eq!(self.scene.reserved_for(&address).unwrap(), "deleted-3");
+        set_phase(&self.scene.pod_path("deleted-3"), "Failed");
+        self.scene.reconcile(&[]);
+        assert_eq!(self.scene.reserved_for(&address).unwrap(), "new-3");
     }
 
     /// A running pod whose address ends in `last`.

@@ -1,6 +1,6 @@
 //! `ipRanges[].nodeSelector`: ranges that apply to only some nodes.
 
-use braid_testkit::{ApiServer, wait_for};
+use braid_testkit::wait_for;
 use serde_json::{Value, json};
 
 use crate::ownership::StatefulSet;
@@ -29,7 +29,6 @@ fn a_node_issues_from_the_ranges_that_match_all_its_labels_and_from_those_with_n
     let _turn = no_nodes();
     let (site, mut config) = (Site::new(), racks());
     let [a, b, c] = ["a", "b", "c"].map(|rack| node_in(&site, rack));
-    b.point_at(ApiServer::URL, &site.token_of("agent"));
     let _agent = b.agent();
     let mut calls = vec![a.pod("a", &config), b.pod("b", &config)];
     assert_eq!([add(&calls[0]), add(&calls[1])], ["10.1.0.1/24", "10.2.0.1/24"]);

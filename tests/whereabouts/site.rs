@@ -1,9 +1,12 @@
 //! One installation of Whereabouts: a namespace on the suite's API server, and the nodes that use it.
+//!
+//! Each node has a token that is bound to a pod there, under the chart's roles and policies. So a write that they do not
+//! allow fails its test, unless the node goes through a relay.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once, PoisonError};
 
 use braid_testkit::{ApiServer, Cni, Daemon, Host, braid};
 use serde_json::{Value, json};
@@ -15,6 +18,10 @@ pub const FLAT_FILE: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
 pub const STATE: &str = "/var/lib/cni/whereabouts";
 pub const HINT: &str = "whereabouts.braid/hint";
 pub const RESERVATIONS: &str = "overlappingrangeipreservations";
+/// The account of every site's nodes, and its namespace.
+pub const AGENT: &str = "agent";
+pub const NODES_NAMESPACE: &str = "nodes";
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
 
 /// Bursts take turns, since each has all the processors busy.
 pub fn burst() -> MutexGuard<'static, ()> {
@@ -30,6 +37,54 @@ pub fn no_nodes() -> MutexGuard<'static, ()> {
     turn
 }
 
+fn rules_of(program: &str) -> Value {
+    let file = braid_testkit::project().join("charts/braid/files/whereabouts-rules.yaml");
+    serde_saphyr::from_str::<Value>(&std::fs::read_to_string(file).unwrap()).unwrap()[program].take()
+}
+
+/// Gives the nodes' account one scope's rules.
+fn agent_binding(scope: &str) -> Value {
+    let name = format!("{AGENT}-{scope}");
+    json!({"metadata": {"name": name}, "roleRef": {"kind": "ClusterRole", "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": AGENT, "namespace": NODES_NAMESPACE}]})
+}
+
+/// Makes the nodes' account, and waits until the policies bind it.
+fn restrict_nodes() {
+    API.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": NODES_NAMESPACE}})));
+    let accounts = format!("/api/v1/namespaces/{NODES_NAMESPACE}/serviceaccounts");
+    API.must("POST", &accounts, Some(&json!({"metadata": {"name": AGENT}})));
+    for scope in ["cluster", "namespace"] {
+        let role = json!({"metadata": agent_binding(scope)["metadata"], "rules": rules_of(AGENT)[scope]});
+        API.must("POST", &format!("{RBAC}/clusterroles"), Some(&role));
+    }
+    API.must("POST", &format!("{RBAC}/clusterrolebindings"), Some(&agent_binding("cluster")));
+    let values = json!({"enabled": true, "namespaceOverride": NODES_NAMESPACE, "serviceAccount": {"name": AGENT}});
+    API.apply_templates(NODES_NAMESPACE, &["own-addresses.yaml"], &json!({"whereabouts": values}));
+    let (site, token) = (Site { namespace: NODES_NAMESPACE.to_owned() }, API.pod_token(NODES_NAMESPACE, AGENT, "any"));
+    site.admit_nodes();
+    for (plural, kind, spec) in [
+        ("ippools", "IPPool", json!({"range": "", "allocations": {}})),
+        (RESERVATIONS, "OverlappingRangeIPReservation", json!({"podref": ""})),
+    ] {
+        let object = json!({"apiVersion": "whereabouts.cni.cncf.io/v1alpha1", "kind": kind, "spec": spec,
+            "metadata": {"name": "refused", "finalizers": ["example.com/stay"]}});
+        braid_testkit::wait_until("the policies to take effect", || {
+            let answer = API.request_as(&token, "POST", &format!("{}?dryRun=All", site.path(plural)), &object);
+            answer.is_err_and(|refusal| refusal.contains("nodeRestriction"))
+        });
+    }
+}
+
+fn wait_until_allowed(namespace: &str, account: &str, attributes: &Value) {
+    let user = format!("system:serviceaccount:{namespace}:{account}");
+    let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
+    braid_testkit::wait_until("the roles to take effect", || {
+        API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review))["status"]["allowed"]
+            == true
+    });
+}
+
 pub struct Site {
     pub namespace: String,
 }
@@ -37,6 +92,7 @@ pub struct Site {
 pub struct Node {
     pub host: Host,
     pub name: String,
+    pub token: String,
     namespace: String,
 }
 
@@ -45,15 +101,38 @@ impl Site {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let namespace = format!("site{}", COUNT.fetch_add(1, Ordering::Relaxed));
         API.must("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": namespace}})));
-        Self { namespace }
+        static RESTRICT: Once = Once::new();
+        RESTRICT.call_once(restrict_nodes);
+        let site = Self { namespace };
+        site.admit_nodes();
+        site
+    }
+
+    /// The RoleBinding that gives the nodes their permissions in the site's namespace.
+    pub fn nodes_binding(&self) -> String {
+        format!("{RBAC}/namespaces/{}/rolebindings/{AGENT}-namespace", self.namespace)
+    }
+
+    pub fn admit_nodes(&self) {
+        API.must("POST", self.nodes_binding().rsplit_once('/').unwrap().0, Some(&agent_binding("namespace")));
+        self.wait_until_nodes_may("list");
+    }
+
+    pub fn wait_until_nodes_may(&self, verb: &str) {
+        wait_until_allowed(NODES_NAMESPACE, AGENT, &self.on_pools(verb));
+    }
+
+    fn on_pools(&self, verb: &str) -> Value {
+        json!({"verb": verb, "group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": self.namespace})
     }
 
     /// A node with what the installer leaves, and no agent.
     pub fn node(&self, name: &str) -> Node {
-        let node = Node { host: API.host().sibling(), name: name.to_owned(), namespace: self.namespace.clone() };
+        let token = API.pod_token(NODES_NAMESPACE, AGENT, name);
+        let node = Node { host: API.host().sibling(), name: name.to_owned(), token, namespace: self.namespace.clone() };
         node.host.write(FLAT_FILE, json!({"kubernetes": {"kubeconfig": KUBECONFIG}}).to_string());
         node.host.write("/etc/cni/net.d/whereabouts.d/nodename", name);
-        node.point_at(ApiServer::URL, ApiServer::TOKEN);
+        node.point_at(ApiServer::URL, &node.token);
         node
     }
 
@@ -77,34 +156,22 @@ impl Site {
 
     /// A token of a new account that has the chart's permissions for `program`, and no more.
     pub fn token_of(&self, program: &str) -> String {
-        let rules = std::fs::read_to_string(braid_testkit::project().join("charts/braid/files/whereabouts-rules.yaml"))
-            .unwrap();
-        let rules: Value = serde_saphyr::from_str(&rules).unwrap();
-        let (namespace, name, rbac) =
-            (&self.namespace, format!("{}-{program}", self.namespace), "/apis/rbac.authorization.k8s.io/v1");
+        let (namespace, name, rules) = (&self.namespace, format!("{}-{program}", self.namespace), rules_of(program));
         let accounts = format!("/api/v1/namespaces/{namespace}/serviceaccounts");
         API.must("POST", &accounts, Some(&json!({"metadata": {"name": program}})));
         for (scope, kind, roles) in [
-            ("cluster", "ClusterRole", format!("{rbac}/clusterrole")),
-            ("namespace", "Role", format!("{rbac}/namespaces/{namespace}/role")),
+            ("cluster", "ClusterRole", format!("{RBAC}/clusterrole")),
+            ("namespace", "Role", format!("{RBAC}/namespaces/{namespace}/role")),
         ] {
-            let role = json!({"metadata": {"name": name}, "rules": rules[program][scope]});
+            let role = json!({"metadata": {"name": name}, "rules": rules[scope]});
             API.must("POST", &format!("{roles}s"), Some(&role));
             let binding = json!({"metadata": {"name": name}, "roleRef": {"kind": kind, "name": name},
                 "subjects": [{"kind": "ServiceAccount", "name": program, "namespace": namespace}]});
             API.must("POST", &format!("{roles}bindings"), Some(&binding));
         }
-        for resource in [
-            json!({"group": "k8s.cni.cncf.io", "resource": "network-attachment-definitions"}),
-            json!({"group": "whereabouts.cni.cncf.io", "resource": "ippools", "namespace": namespace}),
-        ] {
-            let mut review = json!({"spec": {"user": format!("system:serviceaccount:{namespace}:{program}"), "resourceAttributes": resource}});
-            review["spec"]["resourceAttributes"]["verb"] = "list".into();
-            braid_testkit::wait_until("the roles to take effect", || {
-                API.must("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", Some(&review))["status"]["allowed"]
-                    == true
-            });
-        }
+        let networks =
+            json!({"verb": "list", "group": "k8s.cni.cncf.io", "resource": "network-attachment-definitions"});
+        [networks, self.on_pools("list")].iter().for_each(|each| wait_until_allowed(namespace, program, each));
         let token = API.must("POST", &format!("{accounts}/{program}/token"), Some(&json!({"spec": {}})));
         text(&token["status"]["token"])
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use braid_testkit::{ApiServer, Tunnel, wait_until};
+use braid_testkit::{Tunnel, wait_until};
 use serde_json::json;
 
 use crate::site::*;
@@ -12,7 +12,7 @@ fn a_watch_whose_connection_stays_open_and_carries_nothing_is_noticed_and_replac
     let site = Site::new();
     let node = site.node("n");
     let tunnel = Tunnel::to(&API);
-    node.point_at(&tunnel.url, ApiServer::TOKEN);
+    node.point_at(&tunnel.url, &node.token);
     let config = network(json!({"range": "10.0.0.0/24", "storage": "per-address"}));
     let agent = node.agent();
     assert_eq!(add(&node.pod("p", &config)), "10.0.0.1/24");

@@ -58,5 +58,5 @@ braid-controller:
     - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [get, list, watch, create, patch]}
-    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, delete]}
+    - {apiGroups: [whereabouts.cni.cncf.io], resources: [overlappingrangeipreservations], verbs: [get, list, watch, create, patch, delete]}
     - {apiGroups: [whereabouts.cni.cncf.io], resources: [nodeslicepools], verbs: [get, create, update]}

@@ -19,6 +19,7 @@ derives from them: name, fullname, namespace and account.
 {{- $_ := set $w "confDir" ($w.cniConf.confDir | default .Values.config.cni_conf.confDir | clean) }}
 {{- $_ := set $w "binDir" ($w.cniConf.binDir | default .Values.config.cni_conf.binDir | clean) }}
 {{- $_ := set $w "imagePullSecrets" ($w.imagePullSecrets | default .Values.imagePullSecrets) }}
+{{- $_ := set $w "trustedNodes" ((.Values.nodeRestriction | default dict).trustedNodes | default dict) }}
 {{- toJson $w }}
 {{- end }}
 
@@ -96,5 +97,6 @@ which is when they are needed most, so the wildcard ones give way to the taints 
 }}
 {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
 {{- end }}
-{{- include "whereabouts.placement" (set (deepCopy .) "tolerations" $tolerations) }}
+{{- $placed := set (deepCopy .) "tolerations" $tolerations }}
+{{- include "whereabouts.placement" (set $placed "nodeSelector" (merge $placed.trustedNodes (.nodeSelector | default dict))) }}
 {{- end }}

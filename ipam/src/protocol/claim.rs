@@ -115,7 +115,12 @@ impl Claim {
             (right, None) => entry_is_ours || (*right == Right::Adopt && entry.is_none()),
             (_, Some(_)) => false,
         };
-        found.holder.is(&requester.holder) || (passes_on && found.holder.is_namesake(&requester.holder))
+        let is_holder = found.holder.is(&requester.holder);
+        // A successor's interface has the address, so no further interface may get it.
+        if found.successor.is_some() {
+            return is_holder && requester.attachment.as_ref().is_none_or(|ours| found.has_attachment(ours));
+        }
+        is_holder || (passes_on && found.holder.is_namesake(&requester.holder))
     }
 
     fn may_take_entry(&self, requester: &Requester, entry: &Holder) -> bool {

@@ -76,7 +76,8 @@ impl Detach {
         }
         // An entry beside another holder's reservation is what a lost race leaves, and goes in any case.
         let is_displaced = reservation.is_some() && owned.is_none();
-        if self.disposal == Disposal::Park && !is_displaced && self.is_listed != Some(false) {
+        let has_successor = owned.is_some_and(|found| found.successor.is_some());
+        if self.disposal == Disposal::Park && !is_displaced && !has_successor && self.is_listed != Some(false) {
             return self.is_listed.is_none().then_some(Request::ReadIpamClaim);
         }
         match self.known.complete(requester.mode) {
@@ -84,6 +85,7 @@ impl Detach {
             Ok((_, Some(entry))) if entry.holder.is(&requester.holder) => {
                 Some(Request::SwapEntry { from: Some(entry.holder.clone()), to: None })
             }
+            Ok(_) if has_successor => owned.map(|found| Request::HandOver(found.version.clone())),
             Ok(_) => owned.map(|found| Request::DeleteReservation(found.version.clone())),
         }
     }
@@ -98,7 +100,9 @@ impl Machine for Detach {
 
     fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply) {
         match (&request, &reply) {
-            (Request::DeleteReservation(_), Reply::Done) => (self.outcome, self.finished) = (Released::Freed, true),
+            (Request::DeleteReservation(_), Reply::Done) | (Request::HandOver(_), Reply::Written(_)) => {
+                (self.outcome, self.finished) = (Released::Freed, true)
+            }
             (Request::ReadIpamClaim, Reply::Found(is_listed)) => self.is_listed = Some(*is_listed),
             (Request::Detach(_), Reply::Written(version)) => {
                 self.outcome = Released::Parked;

@@ -16,6 +16,7 @@ pub mod mirror;
 mod model;
 mod release;
 mod repair;
+pub mod succession;
 
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,7 @@ pub use self::ipam_claim::IpamClaimId;
 pub(crate) use self::release::{Collect, Release};
 pub use self::release::{Disposal, Released};
 pub(crate) use self::repair::Repair;
+pub(crate) use self::succession::NameSuccessor;
 
 /// Stands in place of the container ID while a sticky address waits for its next pod.
 pub const PARKED: &str = "parked";
@@ -127,6 +129,8 @@ pub(crate) struct ReservationState {
     pub(crate) left_by: Option<String>,
     /// If the holder is an IPAMClaim, the interfaces that share the address.
     pub(crate) attachments: Vec<Holder>,
+    /// The holder on another node that has the address on a live interface, and [waits](succession) for the reservation.
+    pub(crate) successor: Option<Box<Holder>>,
 }
 
 impl ReservationState {
@@ -155,6 +159,7 @@ impl Requester {
             mode,
             left_by: None,
             attachments: Vec::from_iter(self.attachment.clone()),
+            successor: None,
         }
     }
 }
@@ -174,9 +179,10 @@ pub(crate) enum Request {
     CreateReservation(Mode),
     /// Creates a reservation in upstream's form, which names no node.
     CreateBareReservation,
-    /// Rewrites the reservation as the requester's. This always makes a new version. An IPAMClaim's attachments stay.
+    /// Rewrites the reservation as the requester's. This always makes a new version. An IPAMClaim's attachments stay,
+    /// and a successor does not.
     TakeReservation(Version, Mode),
-    /// The same, if it is the requester's IPAMClaim's in this mode and pool, at whatever version.
+    /// The same, if it is the requester's IPAMClaim's in this mode and pool and has no successor, at whatever version.
     Attach(Mode),
     /// Removes the requester's attachment.
     Detach(Version),
@@ -188,6 +194,10 @@ pub(crate) enum Request {
     LeaveReservation(Version, Holder),
     ParkReservation(Version, Mode),
     DeleteReservation(Version),
+    /// Notes the requester as the successor, and changes nothing else.
+    NameSuccessor(Version),
+    /// Rewrites the reservation as its successor's.
+    HandOver(Version),
     ReadEntry,
     /// The guard compares the holder, and cannot tell whether the entry is a copy.
     SwapEntry {

@@ -46,7 +46,7 @@ impl Release {
 
     fn next(&self, us: &Holder, reservation: Option<&ReservationState>, entry: Option<&Holder>) -> Option<Request> {
         let owned = reservation.filter(|found| found.holder.is(us));
-        let parking = owned.filter(|_| self.disposal == Disposal::Park);
+        let parking = owned.filter(|found| self.disposal == Disposal::Park && found.successor.is_none());
         let namesake = entry.filter(|entry| entry.is_namesake(us));
         let parked = owned.is_some() && namesake.is_some_and(Holder::is_parked);
 
@@ -63,6 +63,7 @@ impl Release {
         let left = reservation.filter(|found| found.left_by.as_ref() == Some(&us.id) && found.holder.is_namesake(us));
         let version = owned.or(left)?.version.clone();
         match (namesake, parking) {
+            _ if owned.is_some_and(|found| found.successor.is_some()) => Some(Request::HandOver(version)),
             (Some(heir), _) if !parked => owned.map(|_| Request::LeaveReservation(version, heir.clone())),
             (_, Some(found)) => Some(Request::ParkReservation(version, found.mode)),
             (_, None) => Some(Request::DeleteReservation(version)),
@@ -88,7 +89,9 @@ impl Machine for Release {
     fn absorb(&mut self, requester: &Requester, request: Request, reply: Reply) {
         let succeeded = reply != Reply::Refused;
         match request {
-            Request::DeleteReservation(_) if succeeded => (self.outcome, self.finished) = (Released::Freed, true),
+            Request::DeleteReservation(_) | Request::HandOver(_) if succeeded => {
+                (self.outcome, self.finished) = (Released::Freed, true)
+            }
             Request::ParkReservation(..) if succeeded => (self.outcome, self.finished) = (Released::Parked, true),
             Request::SwapEntry { .. } if succeeded => {
                 self.outcome = Released::Freed;

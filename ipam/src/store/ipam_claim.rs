@@ -70,7 +70,8 @@ impl Ownership {
         let stored = annotations.iter().filter(|(key, _)| key.starts_with(ATTACHMENT));
         let all = stored.filter_map(|(_, text)| serde_json::from_str::<Self>(text).ok());
         let own = all.filter(|each| each.attached_to.as_ref() == Some(&id));
-        own.map(|each| Self { pool: self.pool.clone(), mode: self.mode, ..each }).collect()
+        own.map(|each| Self { pool: self.pool.clone(), mode: self.mode, successor: self.successor.clone(), ..each })
+            .collect()
     }
 
     /// The sandboxes that have the address of the reservation that it owns: an IPAMClaim's attachments, or else itself.

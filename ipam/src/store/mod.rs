@@ -25,8 +25,8 @@ use self::ownership::Ownership;
 pub use self::pool_names::PoolNames;
 use crate::Error;
 use crate::protocol::{
-    Claim, Claimed, Collect, Detach, Disposal, Machine, Receipt, Release, Released, Repair, Reply, Request, Step,
-    Version,
+    Claim, Claimed, Collect, Detach, Disposal, Holder, Machine, NameSuccessor, Receipt, Release, Released, Repair,
+    Reply, Request, Step, Version,
 };
 
 /// How long one address may keep a machine busy.
@@ -50,6 +50,16 @@ impl Store {
 
     pub(crate) async fn claim(&self, claim: Claim, owner: &Ownership, address: IpAddr) -> Result<Claimed, Error> {
         self.run(claim, owner, address).await
+    }
+
+    /// Asks that the reservation of `other` be handed to `owner` when it is released. Says whether `other` still has it.
+    pub(crate) async fn name_successor(
+        &self,
+        owner: &Ownership,
+        address: IpAddr,
+        other: Holder,
+    ) -> Result<bool, Error> {
+        self.run(NameSuccessor::Read(other), owner, address).await
     }
 
     /// Releases an address if `owner.holder` still has it, and never touches a newer holder's records. An IPAMClaim's
@@ -115,7 +125,12 @@ impl Store {
                 }
                 Request::CreateReservation(mode) => reservation.create(&owner.in_mode(*mode)).await?,
                 Request::CreateBareReservation => reservation.create_bare(&owner.holder).await?,
-                Request::TakeReservation(version, mode) => reservation.take(version, &owner.in_mode(*mode)).await?,
+                Request::TakeReservation(version, mode) => {
+                    let taken = reservation.take(version, &owner.in_mode(*mode)).await;
+                    taken.map_err(|error| reservations::explain_refusal(error, &last_read, &owner.node))?
+                }
+                Request::NameSuccessor(version) => reservation.name_successor(version, owner).await?,
+                Request::HandOver(version) => reservation.hand_over(version, &last_read).await?,
                 Request::ParkReservation(version, mode) => {
                     reservation.take(version, &owner.in_mode(*mode).parked()).await?
                 }

@@ -32,6 +32,8 @@ pub const STICKY: &str = "whereabouts.braid/sticky";
 pub const IPAM_CLAIM: &str = "whereabouts.braid/ipam-claim";
 /// The annotation with the [`Ownership`] as JSON.
 pub const OWNER: &str = "whereabouts.braid/v1";
+/// The annotation with the [`Ownership`] of the [successor](crate::protocol::succession).
+pub(crate) const SUCCESSOR: &str = "whereabouts.braid/successor";
 /// The annotation with the container ID of a sandbox that left the reservation to a pod of upstream's.
 pub(crate) const LEFT_BY: &str = "whereabouts.braid/left-by";
 /// The annotation with the time of the last claim. It makes each claim a new version of the object.
@@ -42,6 +44,8 @@ pub const RENUMBER: &str = "whereabouts.braid/renumber";
 pub(crate) const LABELS: [&str; 6] = [NODE, POD_UID, SANDBOX, STORAGE, STICKY, IPAM_CLAIM];
 
 /// Who holds a reservation. It is stored: keys may be added, but never changed.
+///
+/// The chart's `own-addresses.yaml` reads the text, and refuses it unless the keys up to `node` come in this order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ownership {
@@ -74,6 +78,9 @@ pub struct Ownership {
     /// Present if no pod has the address, and a foreign host does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set_aside: Option<SetAside>,
+    /// Who waits for the reservation, if this was read from one.
+    #[serde(skip)]
+    pub successor: Option<Box<Ownership>>,
 }
 
 /// Why, and for how long, an address is kept from pods. It is stored.
@@ -91,12 +98,19 @@ impl Ownership {
     }
 
     pub fn in_annotations(annotations: &BTreeMap<String, String>) -> Option<Self> {
-        serde_json::from_str(annotations.get(OWNER)?).ok()
+        let read = |key: &str| serde_json::from_str::<Self>(annotations.get(key)?).ok();
+        let owner = read(OWNER)?;
+        // Release 0.1.0 leaves the annotation in place when it rewrites a reservation.
+        let is_another = |other: &Self| {
+            other.pool.network_name == owner.pool.network_name && !other.recorded().holder.is(&owner.holder)
+        };
+        Some(Self { successor: read(SUCCESSOR).filter(is_another).map(Box::new), ..owner })
     }
 
     /// For a holder of whom only the records in upstream's form are known.
     pub fn bare(holder: Holder, pool: PoolId) -> Self {
-        let (pod_uid, node, network, sandbox, stateful_set, attached_to, joins_another, set_aside) = Default::default();
+        let (pod_uid, node, network, sandbox, stateful_set, attached_to, joins_another, set_aside, successor) =
+            Default::default();
         Self {
             holder,
             pod_uid,
@@ -109,6 +123,7 @@ impl Ownership {
             attached_to,
             joins_another,
             set_aside,
+            successor,
         }
     }
 
@@ -235,12 +250,13 @@ pub(crate) fn state_of(Reservation { metadata, spec }: Reservation) -> Reservati
     let owner = Ownership::of(&metadata);
     let attachments = owner.iter().zip(&metadata.annotations).flat_map(|(owner, stored)| owner.attachments(stored));
     let attachments = attachments.map(|attachment| attachment.holder).collect();
+    let successor = owner.as_ref().and_then(|owner| Some(Box::new(owner.successor.as_ref()?.recorded().holder)));
     let (holder, pod_uid, mode) = match owner {
         Some(owner) => (owner.holder, Some(owner.pod_uid), owner.mode),
         // An owner that cannot be read still says that the reservation is not for inheriting by name.
         None => (holder_in(spec), annotation(&metadata, OWNER).map(|_| "unreadable".to_owned()), Mode::Pool),
     };
-    ReservationState { version, holder, pod_uid, mode, left_by, attachments }
+    ReservationState { version, holder, pod_uid, mode, left_by, attachments, successor }
 }
 
 #[cfg(test)]

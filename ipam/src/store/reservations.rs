@@ -112,6 +112,7 @@ impl ReservationApi<'_> {
         let labels: Value = ownership::LABELS.into_iter().map(|key| (key, labels.get(key).cloned())).collect();
         let mut annotations = Value::from_iter(owner.annotations());
         annotations[ownership::LEFT_BY] = Value::Null;
+        annotations[ownership::SUCCESSOR] = Value::Null;
         let patch =
             json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec(&owner.recorded().holder)});
         self.patch(version, patch).await
@@ -127,8 +128,11 @@ impl ReservationApi<'_> {
         // A reservation with no attachment has no such label, and removing what is absent fails the patch.
         let label = path("labels", ownership::NODE);
         let has_another = attachment.joins_another.then(|| json!({"op": "remove", "path": label}));
-        let patch =
-            annotations.chain(has_another).chain([json!({"op": "add", "path": label, "value": node})]).collect();
+        let no_successor = json!({"op": "test", "path": path("annotations", ownership::SUCCESSOR), "value": null});
+        let patch = annotations
+            .chain(has_another)
+            .chain([no_successor, json!({"op": "add", "path": label, "value": node})])
+            .collect();
         let (api, options) = (self.api.of::<Reservation>(), PatchParams::default());
         let call = async {
             let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
@@ -147,6 +151,19 @@ impl ReservationApi<'_> {
         let node = all.find(|other| !other.holder.is(leaver)).map(|other| ownership::digest(&other.node));
         let metadata = json!({"labels": {ownership::NODE: node}, "annotations": {attachment_key(leaver): null}});
         self.patch(version, json!({"metadata": metadata})).await
+    }
+
+    pub(super) async fn name_successor(&self, version: &Version, successor: &Ownership) -> Result<Reply, Error> {
+        let text = json!(successor).to_string();
+        self.patch(version, json!({"metadata": {"annotations": {ownership::SUCCESSOR: text}}})).await
+    }
+
+    /// `read` is the reservation at that version, or before the detaching that made it.
+    pub(super) async fn hand_over(&self, version: &Version, read: &ObjectMeta) -> Result<Reply, Error> {
+        match Ownership::of(read).and_then(|owner| owner.successor) {
+            Some(successor) => self.take(version, &successor).await,
+            None => Ok(Reply::Refused),
+        }
     }
 
     pub(super) async fn touch(&self, version: &Version) -> Result<Reply, Error> {
@@ -194,6 +211,17 @@ impl ReservationApi<'_> {
 
 fn spec(holder: &Holder) -> ReservationSpec {
     ReservationSpec { podref: holder.podref.clone(), ifname: holder.ifname.clone(), containerid: holder.id.clone() }
+}
+
+/// Tells a refusal to take the reservation that was `read` from other failures, if another node than `ours` has it.
+pub(super) fn explain_refusal(error: Error, read: &ObjectMeta, ours: &str) -> Error {
+    let users = Ownership::of(read).into_iter().zip(&read.annotations).flat_map(|(owner, all)| owner.users(all));
+    match (error, users.map(|user| user.node).find(|node| !node.is_empty() && node != ours)) {
+        (Error::Api(refusal), Some(node)) if refusal.failure == Failure::Forbidden => {
+            Error::OfOtherNode { node, refusal }
+        }
+        (error, _) => error,
+    }
 }
 
 fn guarded(answer: Result<Reply, ApiError>) -> Result<Reply, Error> {

@@ -271,18 +271,23 @@ impl ApiServer {
     }
 
     fn try_request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value), ureq::Error> {
-        let kind = match (method, body) {
-            ("PATCH", Some(Value::Array(_))) => "application/json-patch+json",
-            ("PATCH", _) => "application/merge-patch+json",
-            _ => "application/json",
-        };
         let request = ureq::http::Request::builder().method(method).uri(format!("{PROXY}{path}"));
-        let request = request.header("Content-Type", kind).body(body.map(Value::to_string).unwrap_or_default())?;
+        let request = request
+            .header("Content-Type", content_type(method, body))
+            .body(body.map(Value::to_string).unwrap_or_default())?;
         self.host.enter(|| {
             let mut response = self.agent.run(request)?;
             let text = response.body_mut().with_config().read_to_string()?;
             Ok((response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text))))
         })
+    }
+}
+
+pub(crate) fn content_type(method: &str, body: Option<&Value>) -> &'static str {
+    match (method, body) {
+        ("PATCH", Some(Value::Array(_))) => "application/json-patch+json",
+        ("PATCH", _) => "application/merge-patch+json",
+        _ => "application/json",
     }
 }
 

@@ -7,6 +7,7 @@ mod cluster_shared;
 mod cni;
 mod host;
 mod json;
+mod node_tokens;
 mod process;
 mod programs;
 mod relay;

@@ -172,7 +172,12 @@ impl Allocation<'_> {
         // The controller mirrors only what lies in a pool's subnet.
         let mode = if pool.subnet.contains(&address) { search.mode } else { search.mode.unmirrored() };
         let owner = self.record.ownership(&node.name, pool, mode);
-        let receipt = match node.store.claim(claim, &owner, address).await? {
+        let claimed = match node.store.claim(claim, &owner, address).await {
+            // A namesake with no UID may still run there.
+            Err(Error::OfOtherNode { .. }) => Claimed::Contested,
+            claimed => claimed?,
+        };
+        let receipt = match claimed {
             Claimed::Held(receipt) => Some(receipt),
             Claimed::Taken => None,
             Claimed::Contested => {

@@ -132,6 +132,7 @@ impl Record {
             stateful_set: self.stateful_set.clone(),
             attached_to: self.attached_to().cloned(),
             joins_another: self.is_migration_target(),
+            successor: None,
             set_aside: None,
         }
     }

@@ -21,7 +21,7 @@ use crate::node::Node;
 use crate::node::agent::wire::span;
 use crate::node::record::{Holding, Record};
 use crate::protocol::conflict::{PodState, Resolution};
-use crate::protocol::{Claim, Claimed, Entry, Holder, Mode};
+use crate::protocol::{Claim, Claimed, Entry, Holder, Mode, succession};
 use crate::store::absence;
 use crate::store::ownership::{self, Ownership};
 use crate::store::pools::Entries;
@@ -44,6 +44,8 @@ enum Found {
     Whole,
     Part,
     Nothing,
+    /// The reservation, for which a successor waits.
+    Successor,
 }
 
 /// How a repair ended.
@@ -51,6 +53,7 @@ enum Repaired {
     Kept,
     GivenUp,
     Undecided,
+    AwaitsHandover,
 }
 
 impl Found {
@@ -74,6 +77,7 @@ impl Found {
     /// cannot be seen would leave no way to release its address.
     fn was_rightly_released(self, pod: PodState, liveness: Liveness) -> bool {
         matches!((pod, liveness, self), (PodState::Finished, ..) | (PodState::Gone, Liveness::Unknown, Self::Nothing))
+            || (self == Self::Successor && succession::holder_gives_way(pod))
     }
 }
 
@@ -109,7 +113,12 @@ impl Node {
                 let reserved = owner.map(|owner| owner.mode);
                 let entry = entries.as_ref().map(|entries| entries.get(&holding.address));
                 let mode = reserved.unwrap_or(record.mode_of(holding));
-                let found = Found::of(&record.recorded_holder(), mode, reserved.is_some(), entry);
+                let found = match Found::of(&record.recorded_holder(), mode, reserved.is_some(), entry) {
+                    _ if owner.is_some_and(|owner| owner.successor.is_some()) => Found::Successor,
+                    // A handover writes no entry, and leaves the record's receipt out of date.
+                    Found::Whole if self.sweep.handovers.contains(record, holding.address) => Found::Part,
+                    found => found,
+                };
                 if found != Found::Whole {
                     let repair =
                         self.repair(record, holding, found).instrument(span(&record.holder, &record.network.name));
@@ -121,13 +130,17 @@ impl Node {
             }
         }
         // A repair that is dropped may have a write on its way, so all are waited for.
-        let (mut given_up, mut open, mut away) = (0, HashSet::new(), Ok(()));
+        let (mut given_up, mut open, mut waiting, mut away) = (0, HashSet::new(), HashSet::new(), Ok(()));
         while let Some((key, outcome)) = repairs.next().await {
             given_up += usize::from(matches!(outcome, Ok(Repaired::GivenUp)));
+            waiting.extend(
+                matches!(outcome, Ok(Repaired::AwaitsHandover | Repaired::Undecided) | Err(_)).then(|| key.clone()),
+            );
             open.extend(matches!(outcome, Ok(Repaired::Undecided)).then_some(key));
             away = away.and(round.note(outcome.map(drop)));
         }
         *lock(&self.sweep.open_conflicts) = open;
+        self.sweep.handovers.keep_only(&waiting);
         away?;
         if depth == Depth::Pools {
             let live = self.live_records()?;
@@ -173,20 +186,31 @@ impl Node {
             tracing::info!("{address} was released, and its pod has finished or is gone");
             self.take_down(&record, *address);
         } else {
-            let mut claim = Claim::of_own_address();
+            let mut displaced = None::<Holder>;
             // The entry and the reservation can name two different holders.
             for _ in 0..3 {
-                if let Claimed::Held(receipt) = store.claim(claim, &owner, *address).await? {
+                let claim = displaced.clone().map_or_else(Claim::of_own_address, Claim::displacing);
+                let claimed = match (store.claim(claim, &owner, *address).await, displaced.take()) {
+                    (Err(Error::OfOtherNode { node, .. }), Some(other)) => {
+                        let is_named = self.await_handover(&record, holding, &owner, (other, &node)).await?;
+                        if is_named {
+                            return Ok(Repaired::AwaitsHandover);
+                        }
+                        continue;
+                    }
+                    (claimed, _) => claimed?,
+                };
+                if let Claimed::Held(receipt) = claimed {
                     tracing::warn!("the records of {address} were missing or incomplete, and are written again");
                     self.sweep.metrics.repaired.inc();
                     record.hold(pool, *address, Some(receipt));
                     return self.records.update(&record).map(|()| Repaired::Kept);
                 }
                 match self.resolve_conflict(&record, holding, our_pod).await? {
-                    Some((Resolution::TakeOver, other)) => claim = Claim::displacing(other),
+                    Some((Resolution::TakeOver, other)) => displaced = Some(other),
                     Some((Resolution::GiveUp, _)) => return self.give_up(record, holding, &owner).await,
                     Some((Resolution::Wait, _)) => break,
-                    None => claim = Claim::of_own_address(),
+                    None => {}
                 }
             }
             return Ok(Repaired::Undecided);
@@ -260,6 +284,8 @@ mod tests {
             (Found::Part, PodState::Gone, Liveness::Unknown, false),
             (Found::Nothing, PodState::Gone, Liveness::Unknown, true),
             (Found::Nothing, PodState::Finished, Liveness::Alive, true),
+            (Found::Successor, PodState::Gone, Liveness::Alive, true),
+            (Found::Successor, PodState::Starting, Liveness::Unknown, false),
         ] {
             assert_eq!(found.was_rightly_released(pod, liveness), expected, "{found:?} {pod:?} {liveness:?}");
         }

@@ -27,6 +27,8 @@ pub(super) struct OtherHolder {
     owner: Option<Ownership>,
     /// When its reservation was written. A time from the API server is rounded down to the second.
     claimed: Option<Timestamp>,
+    /// Whether it has only an entry, and the reservation is this node's sandbox's.
+    is_outranked: bool,
 }
 
 impl Node {
@@ -46,6 +48,8 @@ impl Node {
         let claimed = match other.claimed {
             Some(time) if time.subsec_nanosecond() == 0 => Some(time.as_second().cmp(&ours.as_second())),
             Some(time) => Some(time.cmp(&ours)),
+            // Any node can write any entry, so one alone must not cost a pod the address that is reserved for it.
+            None if other.is_outranked && our_pod != PodState::Gone => None,
             // An entry has no time, but is no older than its pod.
             None => pod
                 .as_ref()
@@ -96,7 +100,7 @@ impl Node {
             let attachments = owner.iter().zip(&metadata.annotations).flat_map(|(owner, all)| owner.attachments(all));
             let owner = self.likeliest_to_run(attachments.collect(), address).await?.or(owner);
             let holder = owner.as_ref().map_or(&recorded, |owner| &owner.holder).clone();
-            reserved = Some(OtherHolder { recorded, holder, owner, claimed });
+            reserved = Some(OtherHolder { recorded, holder, owner, claimed, is_outranked: false });
         }
         let entry = self.store.entries(pool).await?.remove(&address);
         let entry = entry.filter(|entry| (!entry.is_copy || record.is_pool_only()) && !entry.holder.is(us));
@@ -105,7 +109,8 @@ impl Node {
                 Some(OtherHolder { recorded: holder.clone(), holder, ..reserved })
             }
             (Some(holder), reserved) if reserved.as_ref().is_none_or(|reserved| !reserved.recorded.is(&holder)) => {
-                Some(OtherHolder { recorded: holder.clone(), holder, owner: None, claimed: None })
+                let is_outranked = reserved.is_some_and(|reserved| reserved.recorded.is(us));
+                Some(OtherHolder { recorded: holder.clone(), holder, owner: None, claimed: None, is_outranked })
             }
             (_, reserved) => reserved.filter(|reserved| !reserved.recorded.is(us)),
         })

@@ -12,6 +12,7 @@ mod conflicts;
 mod departures;
 mod entries;
 mod garbage;
+mod handovers;
 mod interface;
 mod node_labels;
 mod trust;
@@ -61,6 +62,7 @@ pub(super) struct State {
     audit_seconds: AtomicU64,
     /// The sandboxes and addresses of the conflicts that the last audit left open.
     open_conflicts: Mutex<HashSet<(String, IpAddr)>>,
+    handovers: handovers::Awaited,
     /// The sandboxes and addresses whose ranges no longer applied to the node at the last audit.
     misplaced: Mutex<HashSet<(String, IpAddr)>>,
     interrupted: Notify,

@@ -102,7 +102,10 @@ impl Node {
             true => self.store.entries(&newest.pool).await?.get(&newest.address).is_some_and(|it| is_ours(&it.holder)),
             false => {
                 let reservation = self.store.reservation(&newest.pool.network_name, newest.address).await?;
-                reservation.map(state_of).is_some_and(|it| is_ours(&it.holder) || it.has_attachment(&record.holder))
+                reservation.map(state_of).is_some_and(|it| {
+                    let is_successor = it.successor.as_ref().is_some_and(|named| named.is(&record.recorded_holder()));
+                    is_ours(&it.holder) || it.has_attachment(&record.holder) || is_successor
+                })
             }
         })
     }

@@ -29,6 +29,8 @@ pub(super) enum Bug {
     AddBeforeAudit,
     RecordTrusted,
     NeverGivesUp,
+    SuccessorIgnored,
+    HolderNeverGivesWay,
     AttachUnguarded,
     AttachKeepsVersion,
     OtherAttachmentsIgnored,
@@ -110,5 +112,7 @@ fn bugs_in_the_audit_after_a_restore_are_found() {
         (Bug::AddBeforeAudit, restored(audit_first, 0, Pool), EXCLUSIVE),
         (Bug::RecordTrusted, restored(audit_first, 0, Pool), UNDISTURBED),
         (Bug::NeverGivesUp, restored(Audit::AtAnyTime, 0, PerAddress), SETTLES),
+        (Bug::SuccessorIgnored, restored_beside_a_third(PerAddress), EXCLUSIVE),
+        (Bug::HolderNeverGivesWay, restricted(restored(Audit::AtAnyTime, 0, PerAddress)), SETTLES),
     ]);
 }

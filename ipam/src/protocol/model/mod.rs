@@ -74,6 +74,8 @@ struct Scenario {
     task: Option<Task>,
     /// The store is restored from a snapshot once, and the nodes audit at this time.
     restore: Option<Audit>,
+    /// Each sandbox is on a node of its own, which may not take another's reservation.
+    restricts_nodes: bool,
     /// The IPAMClaim is never deleted.
     keeps_ipam_claim: bool,
     bug: Option<Bug>,

@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use super::server::{Client, Server};
 use super::upstream::Upstream;
-use super::{Bug, Program, Scenario, World};
+use super::{Bug, Program, Sandbox, Scenario, World};
 use crate::protocol::conflict::PodState;
-use crate::protocol::{Claim, Claimed, Collect, Detach, Disposal, Machine, Mode, Receipt, Release, Request, Step};
+use crate::protocol::{
+    Claim, Claimed, Collect, Detach, Disposal, Machine, Mode, NameSuccessor, Receipt, Release, Request, Step,
+    succession,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Life {
@@ -29,6 +32,7 @@ pub(super) enum Call {
     Audit(Claim),
     /// The audit has found another holder.
     Resolve,
+    NameSuccessor(NameSuccessor),
     Del(Release),
     RemoveCopy(Collect),
     /// The last step of an ADD with an IPAMClaim.
@@ -179,6 +183,10 @@ impl Scenario {
                 Call::Add(Claim::inheriting(sandbox.after.map(|before| self.sandboxes[before].holder.id.clone())))
             }
             Start::Adopt => Call::Adopt(Claim::adopting()),
+            Start::Audit if self.gives_way_to_successor(world, who) => {
+                (world.node(who).life, world.node(who).receipt) = (Life::Stopped, None);
+                return self.start(world, who, Start::Del, mode.unmirrored());
+            }
             Start::Audit => Call::Audit(Claim::of_own_address()),
             Start::RemoveCopy => Call::RemoveCopy(Collect::new(true, None)),
             _ if sandbox.ipam_claim.is_some() => Call::Detach(Detach::new(Disposal::Park)),
@@ -187,11 +195,23 @@ impl Scenario {
         Some((client, call))
     }
 
+    fn gives_way_to_successor(&self, world: &World, who: usize) -> bool {
+        let store = &world.server.store;
+        store.shows(&self.sandboxes[who])
+            && store.successor().is_some()
+            && succession::holder_gives_way(self.pod_state(world, who))
+            && !self.has(Bug::HolderNeverGivesWay)
+    }
+
     fn request(&self, world: &mut World, who: usize) {
         let (mut client, mut call) = world.node(who).call.take().unwrap();
         let (server, node) = (Arc::make_mut(&mut world.server), Arc::make_mut(&mut world.nodes[who]));
         let has_ipam_claim = self.sandboxes[who].ipam_claim.is_some();
         let next = match &mut call {
+            Call::Audit(claim) if self.is_forbidden(server, client, claim) => {
+                server.store.reserved_for().map(|other| Call::NameSuccessor(NameSuccessor::Read(other.clone())))
+            }
+            Call::NameSuccessor(naming) => server.serve(self, client, naming).is_none().then_some(call),
             Call::Upstream(writer) => match writer.next(self, server, who) {
                 Continue(writer) => Some(Call::Upstream(writer)),
                 Break(life) => {
@@ -243,6 +263,16 @@ impl Scenario {
         world.node(who).call = next.map(|call| (client, call));
     }
 
+    /// Whether the claim is about to take a reservation that a sandbox of another pod has.
+    fn is_forbidden(&self, server: &Server, client: Client, claim: &Claim) -> bool {
+        let (us, store) = (&self.sandboxes[client.who], &server.store);
+        let is_anothers =
+            |other: &Sandbox| other.pod_uid != us.pod_uid && other.recorded() != us.recorded() && store.shows(other);
+        self.restricts_nodes
+            && matches!(self.pending(client, claim), Some(Request::TakeReservation(..)))
+            && self.sandboxes.iter().any(is_anothers)
+    }
+
     fn serve_claim(&self, server: &mut Server, node: &mut Node, client: Client, claim: &mut Claim) -> Option<Claimed> {
         let skips_last_read =
             self.has(Bug::SurvivalAssumed) && matches!(self.pending(client, claim), Some(Request::ReadLease { .. }));
@@ -273,6 +303,7 @@ impl Scenario {
                 Call::Withdraw(release) | Call::Del(release) => self.pending(client, release)?,
                 Call::RemoveCopy(collect) => self.pending(client, collect)?,
                 Call::Detach(detach) => self.pending(client, detach)?,
+                Call::NameSuccessor(naming) => self.pending(client, naming)?,
                 Call::Upstream(_) | Call::Resolve | Call::WriteStatus => return None,
             };
             use Request::{FindEntry, FindOverlap, ReadEntry, ReadIpamClaim, ReadLease, ReadReservation};
@@ -294,6 +325,7 @@ impl Scenario {
         match store.reservation.as_ref().filter(|_| store.shows(sandbox)).map(|found| found.mode) {
             _ if mode == Mode::PoolOnly => pool.holder() == Some(us),
             None => false,
+            _ if store.successor().is_some() => false,
             Some(Mode::Mirrored) if mode == Mode::Mirrored => true,
             Some(Mode::PerAddress) => pool.holder().is_none_or(|holder| holder == us),
             Some(_) => pool.entry.as_ref() == Some(us),

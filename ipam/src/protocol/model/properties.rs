@@ -105,6 +105,12 @@ fn settles(scenario: &Scenario, world: &World) -> bool {
     let is_whole = |world: &World, who: usize| scenario.is_whole(world, who, scenario.sandboxes[who].storage);
     let mut after = world.clone();
     for who in world.live().chain(world.live()) {
+        // A reservation that no other node may take waits for its own node's sweep.
+        for gone in
+            (0..world.nodes.len()).filter(|gone| scenario.restricts_nodes && world.nodes[*gone].life == Life::Deleted)
+        {
+            scenario.run_alone(&mut after, gone, Start::Sweep);
+        }
         if after.nodes[who].life == Life::Live && !is_whole(&after, who) {
             scenario.run_alone(&mut after, who, Start::Audit);
         }

@@ -13,7 +13,8 @@ use crate::protocol::conflict::{Conflict, PodState, Resolution};
 /// When the nodes audit after a restore.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Audit {
-    /// No call outlasts the restore, and no ADD starts until each live sandbox has its records again.
+    /// No call outlasts the restore, and no ADD starts until each live sandbox has its records again, or is
+    /// named as the successor.
     BeforeNextAdd {
         on_one_node: bool,
     },
@@ -36,7 +37,7 @@ pub(super) enum Event {
 
 impl Scenario {
     /// A pod is reported as running until its DEL has ended, although its sandbox has stopped.
-    fn pod_state(&self, world: &World, who: usize) -> PodState {
+    pub(super) fn pod_state(&self, world: &World, who: usize) -> PodState {
         let of_sandbox = |node: &Node| match node.life {
             Life::New | Life::Deleted => PodState::Gone,
             _ if node.receipt.is_some() => PodState::Running,
@@ -83,7 +84,11 @@ impl Scenario {
         matches!(self.restore, Some(Audit::BeforeNextAdd { .. }))
             && world.backup == Backup::Restored
             && !self.has(Bug::AddBeforeAudit)
-            && world.live().any(|who| !self.is_whole(world, who, self.sandboxes[who].storage))
+            && world.live().any(|who| {
+                let sandbox = &self.sandboxes[who];
+                !self.is_whole(world, who, sandbox.storage)
+                    && world.server.store.successor() != Some(sandbox.recorded())
+            })
     }
 
     /// Decides between a live sandbox and the other holder that the records name, and returns the call that follows.

@@ -107,6 +107,18 @@ pub(super) fn restored(audit: Audit, kills: u8, storage: Mode) -> Scenario {
     Scenario { restore: Some(audit), ..strangers(kills, [storage; 2]) }
 }
 
+pub(super) fn restricted(scenario: Scenario) -> Scenario {
+    Scenario { restricts_nodes: true, sweep: true, ..scenario }
+}
+
+/// The third sandbox is a later one of the first's pod, which may inherit the reservation or find the address free.
+pub(super) fn restored_beside_a_third(storage: Mode) -> Scenario {
+    let mut scenario = restricted(restored(Audit::BeforeNextAdd { on_one_node: false }, 0, storage));
+    let again = Sandbox { after: Some(0), ..scenario.sandboxes[0].clone() };
+    scenario.sandboxes.push(Sandbox { holder: Holder { id: "again".into(), ..again.holder.clone() }, ..again });
+    scenario
+}
+
 /// Two pods on two nodes, which name one IPAMClaim.
 pub(super) fn migration(kills: u8, storage: [Mode; 2]) -> Scenario {
     Scenario::of(
@@ -271,4 +283,21 @@ fn a_restore_settles_on_one_live_interface_in_any_order() {
     restored(Audit::AtAnyTime, 0, Pool).assert_holds();
     restored(Audit::AtAnyTime, 1, PerAddress).assert_holds();
     Scenario { restore: Some(Audit::AtAnyTime), ..strangers(0, [Pool, Auto]) }.assert_holds();
+}
+
+#[test]
+fn a_handover_after_a_restore_never_leaves_the_address_to_another_sandbox() {
+    let audit = Audit::BeforeNextAdd { on_one_node: false };
+    restored_beside_a_third(PerAddress).assert_holds();
+    restricted(restored(audit, 1, PerAddress)).assert_holds();
+    restricted(restored(audit, 0, Pool)).assert_holds();
+    let beside_a_stranger = [ours("a", "A", 0, PerAddress).of_ipam_claim(0), ours("c", "C", 0, PerAddress)];
+    restricted(Scenario { restore: Some(audit), ..Scenario::of(0, beside_a_stranger) }).assert_holds();
+}
+
+#[test]
+fn nodes_that_may_not_take_each_others_reservations_settle_on_one_live_interface() {
+    for storage in [PerAddress, Pool] {
+        restricted(restored(Audit::AtAnyTime, 0, storage)).assert_holds();
+    }
 }

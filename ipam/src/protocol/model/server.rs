@@ -48,6 +48,10 @@ impl Store {
         self.reservation.as_ref().map(|found| &found.holder)
     }
 
+    pub(super) fn successor(&self) -> Option<&Holder> {
+        self.reservation.as_ref()?.successor.as_deref()
+    }
+
     pub(super) fn covers(&self, entry: &Entry) -> bool {
         mirror::is_covered(self.reservation.as_ref().map(|found| (&found.holder, found.mode)), entry)
     }
@@ -93,6 +97,7 @@ impl Server {
             mode: Mode::Pool,
             left_by,
             attachments: Vec::new(),
+            successor: None,
         })
     }
 
@@ -115,6 +120,8 @@ impl Server {
             Request::TakeReservation(version, _)
             | Request::TouchReservation(version)
             | Request::Detach(version)
+            | Request::NameSuccessor(version)
+            | Request::HandOver(version)
             | Request::LeaveReservation(version, _)
             | Request::ParkReservation(version, _)
             | Request::DeleteReservation(version) => {
@@ -123,7 +130,8 @@ impl Server {
             }
             Request::Attach(mode) => {
                 let Some(found) = reservation else { return false };
-                (found.holder == *scenario.sandboxes[by.who].recorded() && found.mode == *mode, Bug::AttachUnguarded)
+                let is_same = found.holder == *scenario.sandboxes[by.who].recorded() && found.mode == *mode;
+                (is_same && found.successor.is_none(), Bug::AttachUnguarded)
             }
             Request::SwapEntry { from, .. } => {
                 (pools[scenario.sandboxes[by.who].pool].entry == *from, Bug::EntryUnguarded(by.program))
@@ -146,6 +154,7 @@ impl Server {
             Request::ReadReservation => Reply::Reservation(self.store.reservation.clone().map(|found| {
                 let mut found = found;
                 found.attachments.retain(|it| *it == sandbox.holder || !scenario.has(Bug::OtherAttachmentsIgnored));
+                found.successor.take_if(|_| scenario.has(Bug::SuccessorIgnored));
                 ReservationState { mode: if knows_mirror { found.mode } else { found.mode.unmirrored() }, ..found }
             })),
             Request::CreateReservation(mode) | Request::TakeReservation(_, mode) | Request::Attach(mode) => {
@@ -168,6 +177,17 @@ impl Server {
                 let mut found = self.store.reservation.take().unwrap();
                 found.attachments.retain(|it| *it != sandbox.holder);
                 self.write_reservation(who, |version| ReservationState { version, ..found })
+            }
+            Request::NameSuccessor(_) => {
+                let (found, successor) =
+                    (self.store.reservation.take().unwrap(), Some(Box::new(sandbox.recorded().clone())));
+                self.write_reservation(who, |version| ReservationState { version, successor, ..found })
+            }
+            Request::HandOver(_) => {
+                let successor = self.store.reservation.take().unwrap().successor.unwrap();
+                let who = scenario.sandboxes.iter().position(|it| *it.recorded() == *successor).unwrap();
+                let mode = scenario.sandboxes[who].storage.unmirrored();
+                self.answer(scenario, Client { who, mode, ..by }, &Request::CreateReservation(mode))
             }
             Request::ReadIpamClaim => Reply::Found(match (scenario.bug, self.store.listed_by()) {
                 (Some(Bug::StatusIgnored), _) => false,

@@ -4,7 +4,7 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use braid_cni::json::{self, Object};
-use braid_cni::{Code, Error, Finding, Result, Version};
+use braid_cni::{Error, Finding, Result, Version};
 use braid_host::file;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -56,6 +56,8 @@ pub(super) struct Config {
     pub(super) overlay: Object,
 }
 
+/// Upstream's way to keep a node to its own pods. The chart's admission policies do that with the service account's
+/// token, so no certificate is asked for, and the other keys are not read.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct PerNodeCertificate {
@@ -98,10 +100,6 @@ impl Config {
             object.retain(|_, value| !is_blank(value));
         }
         let config = Self { overlay: value.as_object().cloned().unwrap_or_default(), ..json::decode(&value)? };
-        if config.per_node_certificate.enabled {
-            let message = "\"perNodeCertificate\" is not supported; remove it, and the service account is used";
-            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
-        }
         if config.connection_limit.is_some_and(|limit| limit <= 0) {
             return Err(Error::config("\"connectionLimit\" must be 1 or more"));
         }
@@ -112,7 +110,14 @@ impl Config {
         config.settings(&Value::Null).map(|_| config)
     }
 
-    /// The keys that are ignored and look like a misspelling of one that is not.
+    /// The keys that are ignored, and that their author may count on.
+    pub(super) fn warnings(&self) -> Vec<Finding> {
+        let replaced = "\"perNodeCertificate\" has no effect: the service account is used, and the chart's nodeRestriction keeps it to this node's pods";
+        let replaced = self.per_node_certificate.enabled.then(|| Finding::warning(replaced));
+        self.misspellings().into_iter().chain(replaced).collect()
+    }
+
+    /// The keys that look like a misspelling of one that is not ignored.
     pub(super) fn misspellings(&self) -> Vec<Finding> {
         let (config, mut findings) = (Value::from(self.overlay.clone()), Vec::new());
         // Values of the wrong type have been refused by now.
@@ -195,5 +200,15 @@ mod tests {
         let findings = Config::new(config).unwrap().misspellings();
         let meant: Vec<_> = findings.iter().filter_map(|finding| finding.message.split('"').nth(3)).collect();
         assert_eq!(meant, ["socketDir", "namespaceIsolation", "logLevel"]);
+    }
+
+    #[test]
+    fn upstreams_per_node_certificate_is_accepted_with_a_warning_that_names_its_replacement() {
+        let warnings = |enabled: bool| {
+            let keys = json!({"enabled": enabled, "bootstrapKubeconfig": "/a", "certDir": "/b", "certDuration": "24h"});
+            Config::new(json!({"perNodeCertificate": keys})).unwrap().warnings()
+        };
+        assert_eq!(warnings(false), []);
+        assert!(matches!(&warnings(true)[..], [only] if only.message.contains("nodeRestriction")));
     }
 }

@@ -104,7 +104,7 @@ fn start(flags: &Flags) -> Result<(), StartError> {
     let options = LogKeys::new(&config.overlay.clone().into())?.options("verbose", true, &host);
     log::init(&log::Options { format: flags.log_format, ..options });
     log::announce("multus-daemon");
-    for finding in config.misspellings() {
+    for finding in config.warnings() {
         tracing::warn!("{finding} (in {})", flags.config.display());
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
