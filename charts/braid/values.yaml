@@ -37,7 +37,7 @@ cniplugins:
     repository: localhost/braid/cni-plugins
     tag: ""
     pullPolicy: IfNotPresent
-  # Plugins not to install on the nodes, separated by commas.
+  # Plugins not to install on the nodes, separated by commas. Flannel and k3s install their own flannel.
   skipcnis: flannel
   # Install every plugin, those of Multus and Whereabouts too, as a whole executable in place of a `#!` launcher.
   fullCopies: false

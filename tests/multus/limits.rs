@@ -16,8 +16,8 @@ const LIMIT: usize = 4 << 20;
 const PLUGIN_CAPS: &str = "--data=33554432 --cpu=5";
 /// A daemon's allowance also holds the stacks of its threads, which it hardly touches.
 const DAEMON_CAPS: &str = "--data=134217728 --cpu=30";
-const PLUGINS: &str = "bandwidth bond bridge dhcp dummy firewall host-device host-local ipvlan loopback macvlan multus \
-                       multus-shim passthru portmap ptp sbr static tap tuning vlan vrf whereabouts";
+const PLUGINS: &str = "bandwidth bond bridge dhcp dummy firewall flannel host-device host-local ipvlan loopback macvlan \
+                       multus multus-shim passthru portmap ptp sbr static tap tuning vlan vrf whereabouts";
 
 /// Too deep only at its very end, after as many values as 4 MiB can hold.
 fn wide_then_deep() -> String {

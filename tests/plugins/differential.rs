@@ -82,7 +82,7 @@ impl Case {
 }
 
 /// Old releases print an empty `dns` at every version.
-fn comparable(result: &Value) -> Value {
+pub fn comparable(result: &Value) -> Value {
     let mut result: Value = serde_json::from_str(&mask(&result.to_string())).unwrap();
     if !*GO_IS_RECENT && result["dns"] == json!({}) {
         result.as_object_mut().unwrap().remove("dns");

@@ -142,8 +142,9 @@ fn a_refused_chained_plugin_leaves_the_attachment_as_it_was() {
 fn every_plugin_refuses_broken_json_and_the_nodes_own_namespace() {
     let node = Node::new();
     let pod = node.pod("pod");
-    let plugins = "bandwidth bond bridge dummy firewall host-device host-local ipvlan loopback macvlan portmap ptp sbr \
-                   static tap tuning vlan vrf";
+    let plugins = "bandwidth bond bridge dummy firewall flannel host-device host-local ipvlan loopback macvlan portmap \
+                   ptp sbr static tap tuning vlan vrf";
+    node.host.write(crate::flannel::SUBNET_FILE, crate::flannel::IPV4);
     for plugin in plugins.split_whitespace() {
         let call = Cni::new(&pod, &config(plugin, json!({})));
         assert_eq!(call.clone().stdin("{\"name\": ").must_fail("ADD").code, 6, "{plugin}");

@@ -7,7 +7,7 @@ use crate::lifecycle::{add_all, del_all, node_state, stateful_plugins};
 use crate::rig::{BACKENDS, Node};
 
 /// Uses up `/run` and `/var/lib/cni`, which are the test host's own and in memory.
-fn fill(host: &Host) {
+pub fn fill(host: &Host) {
     host.sh("for disk in /run /var/lib/cni; do
             mkdir -p $disk/filler
             mount -o remount,nr_inodes=$(($(df --output=iused $disk | tail -1) + 8)) $disk

@@ -6,6 +6,7 @@ mod chained;
 mod differential;
 mod failures;
 mod firewall;
+mod flannel;
 mod full_disk;
 mod guest;
 mod ipam;

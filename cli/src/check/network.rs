@@ -66,7 +66,7 @@ impl Network {
         Self {
             plugin: plugin.to_owned(),
             segment: segment(plugin, config),
-            has_ipam: definition.ipam_sections().any(|ipam| !text(ipam, "type").is_empty()),
+            has_ipam: plugin == "flannel" || definition.ipam_sections().any(|ipam| !text(ipam, "type").is_empty()),
             is_node_local: node_path == NodePath::Gateway && definition.uses_ipam("host-local"),
             gateways,
             node_path,

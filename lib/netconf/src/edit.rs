@@ -7,7 +7,7 @@ use braid_cni::{Finding, json, quote};
 use serde_json::Value;
 
 use crate::routing::{ipam_type, overlap, subnets};
-use crate::{issued_addresses, whereabouts};
+use crate::{flannel, issued_addresses, whereabouts};
 
 /// The keys of a network's first plugin that choose its link.
 const LINK_KEYS: [&str; 4] = ["master", "bridge", "vlanId", "vlan"];
@@ -56,12 +56,13 @@ fn moved_subnet(old: &Network, new: &Network) -> Option<String> {
 
 fn changed_link(old: &Network, new: &Network) -> Option<String> {
     // A list, a subnet or no name at all may well stand for the same link as a name does.
-    let value = |network: &Network, key: &str| match json::get(&network.plugins.first()?.config, key) {
-        Some(Value::String(name)) => Some(quote(name)).filter(|_| !name.is_empty() && !name.contains('/')),
-        Some(Value::Number(id)) => Some(id.to_string()),
-        None if key.starts_with("vlan") => Some("0".to_owned()),
-        _ => None,
-    };
+    let value =
+        |network: &Network, key: &str| match json::get(&flannel::or_delegate(network.plugins.first()?).config, key) {
+            Some(Value::String(name)) => Some(quote(name)).filter(|_| !name.is_empty() && !name.contains('/')),
+            Some(Value::Number(id)) => Some(id.to_string()),
+            None if key.starts_with("vlan") => Some("0".to_owned()),
+            _ => None,
+        };
     LINK_KEYS.into_iter().find_map(|key| {
         let (before, after) = (value(old, key)?, value(new, key)?);
         (before != after).then(|| {

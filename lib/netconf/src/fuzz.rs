@@ -17,6 +17,8 @@ fn configs() -> Vec<Value> {
             "vlanTrunk": [{"id": 5}, {"minID": 10, "maxID": 20}], "ipMasqBackend": "nftables"}),
         json!({"type": "dummy", "ipam": {"type": "static"}}),
         json!({"type": "firewall", "backend": "iptables", "iptablesAdminChainName": "ADMIN", "ingressPolicy": "same-bridge"}),
+        json!({"type": "flannel", "subnetFile": "/run/a.env", "dataDir": "/var/lib/a", "runtimeConfig": {"mac": mac},
+            "delegate": {"type": "bridge", "mtu": 1400}, "ipam": {"routes": [{"dst": "10.96.0.0/12"}]}}),
         json!({"type": "host-device", "device": "eth1", "runtimeConfig": {"deviceID": "0000:01:00.1"}}),
         json!({"ipam": {"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0", "gw": "10.0.0.1"}]}}),
         json!({"type": "ipvlan", "master": "eth1", "mode": "l3s", "mtu": 1500, "vlanId": 5, "nodeAccess": true}),
@@ -53,5 +55,5 @@ fn a_config_gets_findings_of_one_short_line_and_gives_out_only_runs_of_one_famil
         }
         findings.is_empty()
     };
-    configs().chunks(6).for_each(|samples| check(json(samples.to_vec()), parse));
+    configs().chunks(7).for_each(|samples| check(json(samples.to_vec()), parse));
 }

@@ -12,6 +12,7 @@ pub mod dhcp;
 pub mod dummy;
 mod edit;
 pub mod firewall;
+pub mod flannel;
 #[cfg(test)]
 mod fuzz;
 pub mod host_device;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::ipam_claim::ALLOW_KEY;
 use crate::master::{self, SharedLinks};
 use crate::reference::{self, reference_plugin_names};
-use crate::{dhcp, routing, whereabouts};
+use crate::{dhcp, flannel, routing, whereabouts};
 
 const WHEREABOUTS: &str = "whereabouts";
 const DHCP: &str = "dhcp";
@@ -45,7 +45,12 @@ pub fn lint_primary_network(network: &Network) -> Vec<Finding> {
     for (index, plugin) in network.plugins.iter().enumerate() {
         let place = if network.is_list { format!(" (plugins[{index}])") } else { String::new() };
         let placed = |finding: Finding| Finding { message: finding.message + &place, ..finding };
-        findings.extend(lint_plugin(plugin).into_iter().chain(master::lint_unset(plugin, index > 0)).map(placed));
+        findings.extend(
+            lint_plugin(plugin)
+                .into_iter()
+                .chain(master::lint_unset(&flannel::or_delegate(plugin), index > 0))
+                .map(placed),
+        );
     }
     findings
 }
@@ -53,6 +58,9 @@ pub fn lint_primary_network(network: &Network) -> Vec<Finding> {
 /// Checks one plugin's config and its `ipam` section, each by the parser of its `type`, as far as that is possible
 /// away from a node. Plugins that are not Braid's draw no findings.
 pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
+    if plugin.kind == flannel::TYPE {
+        return lint_flannel(plugin);
+    }
     let mut config = plugin.config.clone();
     let ipam = json::get(&config, "ipam").and_then(Value::as_object).cloned().unwrap_or_default();
     let ipam_kind = json::get(&ipam, "type").and_then(Value::as_str).unwrap_or_default().to_owned();
@@ -79,6 +87,15 @@ pub fn lint_plugin(plugin: &PluginConfig) -> Vec<Finding> {
         _ => {}
     }
     findings.extend(routing::lint_gateways(plugin));
+    findings
+}
+
+fn lint_flannel(plugin: &PluginConfig) -> Vec<Finding> {
+    let mut findings = lint_runtime_keys(&plugin.config);
+    findings.extend(reference::lint(&plugin.config.clone().into()));
+    findings.extend(flannel::lint_ignored_keys(&plugin.config));
+    let placed = |finding: Finding| Finding { message: finding.message + " (flannel's delegate)", ..finding };
+    findings.extend(flannel::delegate_of(plugin).iter().flat_map(lint_plugin).map(placed));
     findings
 }
 

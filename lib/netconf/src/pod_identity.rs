@@ -28,7 +28,7 @@ impl IdentityKeys {
     }
 
     fn checked_against(self, network: &Network) -> Result<Self> {
-        for plugin in network.plugins.iter().filter(|_| self.stable_mac) {
+        for plugin in network.plugins.iter().filter(|_| self.stable_mac).map(crate::flannel::or_delegate) {
             if plugin.kind == "ipvlan" {
                 return Err(Error::config(
                     "stableMac cannot be used with ipvlan, which has its parent's MAC address; use macvlan, or remove \

@@ -8,18 +8,19 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::{
-    bandwidth, bond, bridge, dummy, firewall, host_device, host_local, ipvlan, loopback, macvlan, portmap, ptp, sbr,
-    static_ipam, tap, tuning, vlan, vrf,
+    bandwidth, bond, bridge, dummy, firewall, flannel, host_device, host_local, ipvlan, loopback, macvlan, portmap,
+    ptp, sbr, static_ipam, tap, tuning, vlan, vrf,
 };
 
 type Lint = fn(&Value, &mut Vec<Finding>);
 
-const PLUGINS: [(&str, Lint); 18] = [
+const PLUGINS: [(&str, Lint); 19] = [
     ("bandwidth", lint_as::<bandwidth::Bandwidth>),
     ("bond", lint_as::<bond::Bond>),
     ("bridge", lint_as::<bridge::Bridge>),
     ("dummy", lint_as::<dummy::Dummy>),
     ("firewall", lint_as::<firewall::Firewall>),
+    ("flannel", lint_as::<flannel::Flannel>),
     ("host-device", lint_as::<host_device::HostDevice>),
     ("host-local", lint_as::<host_local::HostLocalConfig>),
     ("ipvlan", lint_as::<ipvlan::Ipvlan>),
@@ -43,7 +44,10 @@ pub fn reference_plugin_names() -> impl Iterator<Item = &'static str> {
 /// Checks one plugin's config, and its `ipam` section. Other types than the reference plugins' draw no findings.
 pub(crate) fn lint(config: &Value) -> Vec<Finding> {
     let member = |value: &Value, key| value.as_object().and_then(|object| json::get(object, key)).cloned();
-    let types = [member(config, "type"), member(config, "ipam").and_then(|ipam| member(&ipam, "type"))];
+    let kind = member(config, "type");
+    // flannel's section is only the start of its delegate's.
+    let ipam = member(config, "ipam").filter(|_| kind.as_ref().is_none_or(|kind| kind != flannel::TYPE));
+    let types = [kind, ipam.and_then(|ipam| member(&ipam, "type"))];
     let mut findings = Vec::new();
     for kind in types.iter().flatten() {
         PLUGINS.iter().filter(|(name, _)| kind == name).for_each(|(_, lint)| lint(config, &mut findings));

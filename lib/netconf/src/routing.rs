@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::host_local::HostLocalConfig;
 use crate::static_ipam::StaticConfig;
-use crate::{cluster_routes, dhcp, whereabouts};
+use crate::{cluster_routes, dhcp, flannel, whereabouts};
 
 const MAIN_TABLE: u32 = 254;
 /// Plugins that take the routes of those before them out of the main table, or rewrite them.
@@ -130,6 +130,7 @@ pub(crate) fn lint_default_route(network: &Network) -> Option<Finding> {
 
 /// What gives the plugin's interface a default route, and how to do without it.
 fn default_route_source(plugin: &PluginConfig) -> Option<(&'static str, &'static str)> {
+    let plugin = &*flannel::or_delegate(plugin);
     // A route with a higher metric than the primary's takes nothing from it.
     let competes = |route: &Route| {
         route.dst.prefix_len() == 0 && route.priority == 0 && route.table.is_none_or(|table| table == MAIN_TABLE)

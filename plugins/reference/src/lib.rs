@@ -2,11 +2,12 @@
 //!
 //! `interface` has those that give a pod a link, `chained` those that adjust it afterwards, and `ipam` those that
 //! choose addresses. The first two folders each hold one skeleton, so a plugin's file says only what is its own.
-//! Their configs are parsed and checked in `braid_netconf`.
+//! `flannel` only configures and calls another. Their configs are parsed and checked in `braid_netconf`.
 
 mod altname;
 mod announce;
 mod chained;
+mod flannel;
 mod install;
 mod interface;
 mod ipam;
@@ -26,12 +27,13 @@ use braid_netconf::{
     bandwidth, bond, bridge, dummy, firewall, host_device, ipvlan, macvlan, portmap, ptp, sbr, tap, tuning, vlan, vrf,
 };
 
-const PLUGINS: [(&str, &dyn Plugin); 18] = [
+const PLUGINS: [(&str, &dyn Plugin); 19] = [
     ("bandwidth", &chained::Skeleton::<bandwidth::Bandwidth>::NEW),
     ("bond", &interface::Skeleton::<bond::Bond>::NEW),
     ("bridge", &interface::Skeleton::<bridge::Bridge>::NEW),
     ("dummy", &interface::Skeleton::<dummy::Dummy>::NEW),
     ("firewall", &chained::Skeleton::<firewall::Firewall>::NEW),
+    ("flannel", &flannel::Flannel),
     ("host-device", &interface::Skeleton::<host_device::HostDevice>::NEW),
     ("host-local", &ipam::HostLocal),
     ("ipvlan", &interface::Skeleton::<ipvlan::Ipvlan>::NEW),

@@ -34,6 +34,14 @@ impl<'a> Pod<'a> {
         Ok(self.netlink.find_link(&self.call.ifname)?)
     }
 
+    pub(crate) fn refuse_existing_link(&self) -> Result<()> {
+        if self.find_link()?.is_none() {
+            return Ok(());
+        }
+        let ifname = quote(&self.call.ifname);
+        Err(Error::other(format!("interface {ifname} already exists in the pod; ask for another name")))
+    }
+
     /// The other end of a veth of the pod, if the node seems to have it. Indexes repeat across namespaces.
     pub(crate) fn peer_on_node(&self, link: &Link) -> Result<Option<Link>> {
         let index = link.parent.filter(|_| link.kind == LinkKind::Veth && link.parent_is_foreign);

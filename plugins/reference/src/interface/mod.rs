@@ -113,10 +113,7 @@ impl<D: Driver> Plugin for Skeleton<D> {
             None => {}
         }
         let pod = Pod::open(call)?;
-        if pod.find_link()?.is_some() {
-            let message = format!("interface {} already exists in the pod; ask for another name", quote(&call.ifname));
-            return Err(Error::other(message));
-        }
+        pod.refuse_existing_link()?;
 
         let called_ipam = Cell::new(None);
         let mut result = Undo::on_failure(|after_teardown| {
