@@ -12,6 +12,7 @@ mod install;
 mod limits;
 mod node_ranges;
 mod ordinals;
+mod overlapping_ranges;
 mod ownership;
 mod site;
 mod slices;

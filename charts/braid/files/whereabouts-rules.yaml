@@ -4,7 +4,7 @@ agent:
     - {apiGroups: [""], resources: [pods, nodes], verbs: [get]}
     - {apiGroups: [""], resources: [events], verbs: [create]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
-    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list]}
+    - {apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [get, list]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims], verbs: [get]}
     - {apiGroups: [k8s.cni.cncf.io], resources: [ipamclaims/status], verbs: [patch]}
   namespace:
