@@ -118,3 +118,30 @@ pub(crate) struct Grant {
     /// Only in the first acquisition.
     pub(crate) ip_settings: Option<IpSettings>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seconds_left_are_rounded_up_and_stop_at_zero() {
+        let (end, server) = (Duration::from_secs(10), Server::Router(Ipv6Addr::LOCALHOST));
+        let lease = Lease { server, renew_at: end / 2, rebind_at: end / 2, expires_at: end };
+        assert_eq!([0, 9_999, 10_000, 99_000].map(|now| lease.seconds_left(Duration::from_millis(now))), [10, 1, 0, 0]);
+    }
+
+    #[test]
+    fn a_duid_is_a_type_and_1_to_128_bytes() {
+        for (length, is_valid) in [(2, false), (3, true), (130, true), (131, false)] {
+            let bytes = Vec::from_iter(0..length);
+            assert_eq!(Duid::new(&bytes).as_ref().map(Duid::as_bytes), is_valid.then_some(&bytes[..]), "{length}");
+        }
+        assert_eq!(format!("{:?}", Duid::new(&[0, 4, 0xab]).unwrap()), "0004ab");
+    }
+
+    #[test]
+    fn a_server_prints_as_its_own_address_and_not_its_relays() {
+        let server = Server::Dhcpv4 { address: [198, 51, 100, 2].into(), via: [192, 0, 2, 1].into() };
+        assert_eq!(server.to_string(), "198.51.100.2");
+    }
+}

@@ -17,6 +17,8 @@ mod model;
 mod release;
 mod repair;
 pub mod succession;
+#[cfg(test)]
+mod tests;
 
 use serde::{Deserialize, Serialize};
 

@@ -4,6 +4,8 @@ mod definitions;
 mod evidence;
 mod held;
 mod origin;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 pub use self::definitions::{Definition, identify_pool, uses_reservations};

@@ -90,6 +90,11 @@ impl Advertisement {
         usable.min_by_key(|prefix| prefix.net.addr().is_unique_local()).copied()
     }
 
+    /// Whether it points to DHCPv6 or has a prefix for SLAAC.
+    pub(crate) fn leads_to_address(&self) -> bool {
+        self.managed || self.slaac_prefix().is_some()
+    }
+
     /// The settings of a pod with `address`. An address implies no subnet (RFC 5942), so it gets the length of an on-link
     /// prefix that covers it, and is otherwise alone.
     pub(crate) fn ip_settings(&self, address: Ipv6Addr, nameservers: &[Ipv6Addr], search: &[String]) -> IpSettings {

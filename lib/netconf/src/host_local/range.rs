@@ -216,6 +216,24 @@ mod tests {
         }
     }
 
+    #[test]
+    fn each_range_has_its_own_prefix_length_and_gateway_and_a_set_prints_its_first_two() {
+        let ip = |text: &str| text.parse::<IpAddr>().unwrap();
+        let ranges = [
+            json!({"subnet": "10.0.0.0/24"}),
+            json!({"subnet": "10.1.0.0/16", "rangeStart": "10.1.0.5", "rangeEnd": "10.1.0.9", "gateway": "10.1.9.9"}),
+            json!({"subnet": "10.2.0.0/24"}),
+        ];
+        let [two, three] = [2, 3].map(|count| sets(json!([ranges[..count]])).unwrap().remove(0));
+        assert!(two.bounds().eq([ip("10.0.0.1")..=ip("10.0.0.254"), ip("10.1.0.5")..=ip("10.1.0.9")]));
+        let subnets = [("10.0.0.0/24", "10.0.0.1"), ("10.1.0.0/16", "10.1.9.9")];
+        assert!(two.subnets().eq(subnets.map(|(subnet, gateway)| (subnet.parse().unwrap(), Some(ip(gateway))))));
+        let describe = |text| two.describe(ip(text)).map(|found| (found.address.to_string(), found.gateway));
+        assert_eq!(["10.1.0.9", "10.1.0.10"].map(describe), [Some(("10.1.0.9/16".into(), Some(ip("10.1.9.9")))), None]);
+        assert_eq!(two.to_string(), "10.0.0.1-10.0.0.254,10.1.0.5-10.1.0.9");
+        assert_eq!(three.to_string(), format!("{two},…"));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
 

@@ -130,6 +130,21 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn addresses_and_whole_sets_go_in_and_out_and_neighbours_make_one_run() {
+        let host = |last: u8| IpAddr::from([10, 0, 0, last]);
+        let run = |first, last| (number(host(first)), number(host(last)));
+        let mut set = AddressSet::from_iter([1, 2, 4, 5, 9].map(host));
+        set.insert(host(3));
+        set.remove(host(2));
+        assert_eq!(Vec::from_iter(set.runs()), [run(1, 1), run(3, 5), run(9, 9)]);
+        let ends = [0, 3, 8, 9].map(|limit| set.end_of_last_run(number(host(limit))).map(address));
+        assert_eq!(ends, [None, Some(host(5)), Some(host(5)), Some(host(9))]);
+        assert!(!set.is_empty());
+        set.remove_all(&AddressSet::from_iter([run(0, 5), run(9, 20)]));
+        assert!(set.is_empty());
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

@@ -198,6 +198,37 @@ mod tests {
         assert_eq!(range("10.0.0.0/24", "", "", &["::/0"]).unwrap().capacity(), 254);
     }
 
+    #[test]
+    fn a_whole_subnet_has_no_bounds_or_exclusions_of_its_own() {
+        assert_eq!(Range::whole("10.0.0.0/24".parse().unwrap()), range("10.0.0.0/24", "10.0.0.1", "10.0.0.254", &[]));
+    }
+
+    #[test]
+    fn the_lowest_address_from_a_given_one_is_in_bounds_not_excluded_and_of_its_family() {
+        let range = range("10.0.0.0/24", "10.0.0.5", "10.0.0.20", &["10.0.0.8/30"]).unwrap();
+        assert_eq!(range.excluded(), ["10.0.0.8/30".parse().unwrap()]);
+        for (from, expected) in [
+            ("9.0.0.0", Some("10.0.0.5")),
+            ("10.0.0.8", Some("10.0.0.12")),
+            ("10.0.0.20", Some("10.0.0.20")),
+            ("10.0.0.21", None),
+            ("::1", None),
+        ] {
+            assert_eq!(range.lowest_from(from.parse().unwrap()), expected.map(|text| text.parse().unwrap()), "{from}");
+        }
+    }
+
+    #[test]
+    fn a_range_applies_to_the_nodes_that_have_every_label_of_its_selector() {
+        let everywhere = range("10.0.0.0/24", "", "", &[]).unwrap();
+        assert!(everywhere.applies_to(|_| None));
+        let selector = BTreeMap::from([("rack".into(), "1".into()), ("zone".into(), "a".into())]);
+        let selected = everywhere.on_nodes(selector.clone());
+        assert_eq!((selected.node_selector(), selected.node_selector_text()), (&selector, "rack=1,zone=a".into()));
+        let applies = |zone| selected.applies_to(|key| if key == "zone" { zone } else { Some("1") });
+        assert_eq!([Some("a"), Some("b"), None].map(applies), [true, false, false]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

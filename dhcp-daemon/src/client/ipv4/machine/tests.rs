@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::*;
+use crate::client::{Checksum, ClientProfile, Sender};
 use crate::seeded;
 
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 9);
@@ -285,6 +286,99 @@ fn an_early_rebind_can_extend_a_lease_and_cannot_end_it() {
     assert_eq!(run.answer(ReplyKind::Nak, Ipv4Addr::UNSPECIFIED), []);
     run.wait(300);
     assert_eq!((run.sent().count(), run.first("renew"), run.outcomes()), (2, seconds(400), vec![]));
+}
+
+#[test]
+fn t1_and_t2_are_the_servers_if_they_are_in_order_and_otherwise_a_half_and_seven_eighths() {
+    for (named, expected) in [
+        ([100_u32, 200], [100, 200]),
+        ([0, 0], [400, 700]),
+        ([100, 800], [100, 700]),
+        ([600, 600], [400, 600]),
+        ([0, 300], [300, 300]),
+    ] {
+        let mut ack = reply(ReplyKind::Ack, ADDRESS, SERVER);
+        ack.options.extend([58, 59].into_iter().zip(named.map(|time| time.to_be_bytes().to_vec())));
+        let [renew_at, rebind_at] = expected.map(seconds);
+        let actions = Run::resumed(0, LeaseState::Adopted).answer_with(ack);
+        assert_eq!(actions, [Action::Extended(Lease { renew_at, rebind_at, ..lease(0) })], "{named:?}");
+    }
+}
+
+#[test]
+fn a_lease_for_which_no_server_has_named_a_time_lasts_an_hour() {
+    let mut run = Run::acquiring(1);
+    let [mut offer, mut ack] = [ReplyKind::Offer, ReplyKind::Ack].map(|kind| reply(kind, ADDRESS, SERVER));
+    offer.options.insert(51, vec![0; 4]);
+    ack.options.remove(&51);
+    run.answer_with(offer);
+    assert!(matches!(run.answer_with(ack)[..], [Action::Acquired(_, got)] if got.expires_at == seconds(3600)));
+}
+
+#[test]
+fn only_the_chosen_server_can_answer_a_request_and_only_once() {
+    let mut run = Run::acquiring(1);
+    run.answer(ReplyKind::Offer, ADDRESS);
+    for kind in [ReplyKind::Ack, ReplyKind::Nak] {
+        assert_eq!(run.answer_with(reply(kind, ADDRESS, OTHER_SERVER)), []);
+    }
+    assert!(matches!(run.answer(ReplyKind::Ack, ADDRESS)[..], [Action::Acquired(..)]));
+    assert_eq!([ReplyKind::Ack, ReplyKind::Nak].map(|kind| run.answer(kind, ADDRESS)), [[], []]);
+}
+
+#[test]
+fn a_link_that_returns_hastens_an_unanswered_request_and_not_a_lease_at_rest() {
+    for (now, expected) in [(100, 400), (400, 400), (700, 700)] {
+        let mut run = Run::resumed(now, LeaseState::Held(lease(0)));
+        run.machine.on_link_return(run.now);
+        assert_eq!(run.machine.deadline(), seconds(expected));
+    }
+}
+
+#[test]
+fn an_adopted_address_is_not_expiring_while_its_first_discover_may_be_answered() {
+    let mut run = Run::resumed(0, LeaseState::Adopted);
+    run.until(Duration::from_millis(10_500));
+    assert_eq!((run.last_sent().kind.name(), run.machine.is_expiring()), ("discover", false));
+}
+
+#[test]
+fn a_lease_of_another_protocol_is_not_resumed() {
+    let settings = reply(ReplyKind::Ack, ADDRESS, SERVER).ip_settings().unwrap();
+    let state = LeaseState::Held(Lease { server: Server::Router(std::net::Ipv6Addr::LOCALHOST), ..lease(0) });
+    assert!(StateMachine::resume(TIMING, 1, seconds(0), &settings, state).is_none());
+}
+
+#[test]
+fn a_lease_has_run_out_at_the_very_moment_of_its_end() {
+    let run = Run::resumed(800, LeaseState::Held(lease(0)));
+    assert_eq!((run.last_sent().kind, run.outcomes()), (Kind::Reboot { address: ADDRESS }, vec![]));
+}
+
+#[test]
+fn a_frame_counts_under_its_kind_and_is_acted_on_if_it_has_the_clients_mac() {
+    use dhcproto::Encodable;
+    use dhcproto::v4::{DhcpOption, Message, MessageType, Opcode};
+
+    let (mac, nobody) = ([2, 0, 0, 0, 0, 1], Ipv4Addr::UNSPECIFIED);
+    let profile = &ClientProfile { client_id: b"id".into(), options: BTreeMap::new(), outlives_sandbox: false };
+    let client = Client { profile, sender: Sender { mac, address: None, link_local: None, broadcast: false } };
+    for (kind, to, expected) in [
+        (MessageType::Offer, mac, Some(("offer", 1))),
+        (MessageType::Ack, mac, Some(("ack", 0))),
+        (MessageType::Nak, mac, Some(("nak", 0))),
+        (MessageType::Offer, [2; 6], None),
+    ] {
+        let mut run = Run::acquiring(1);
+        let mut message = Message::new_with_id(run.last_sent().xid, nobody, ADDRESS, nobody, nobody, &to);
+        message.set_opcode(Opcode::BootReply).opts_mut().insert(DhcpOption::MessageType(kind));
+        message.opts_mut().insert(DhcpOption::ServerIdentifier(SERVER));
+        let (mut bytes, builder) = (Vec::new(), etherparse::PacketBuilder::ethernet2(mac, mac));
+        let builder = builder.ipv4(SERVER.octets(), ADDRESS.octets(), 64).udp(67, 68);
+        builder.write_to_vec(&mut bytes, &message.to_vec().unwrap()).unwrap();
+        let heard = run.machine.on_frame(run.now, Frame { bytes: &bytes, checksum: Checksum::Unverified }, client);
+        assert_eq!(heard.map(|(name, actions)| (name, actions.len())), expected);
+    }
 }
 
 #[derive(Debug, Clone)]

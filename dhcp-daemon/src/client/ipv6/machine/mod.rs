@@ -33,6 +33,8 @@ pub(crate) enum Failure {
     NoRouter { solicitations: u32 },
     #[error("IPv6 router {router} advertises neither DHCPv6 (flag M) nor a /64 prefix for SLAAC (flag A)")]
     NoPrefix { router: Ipv6Addr },
+    #[error("IPv6 router {router} answered too late")]
+    LateRouter { router: Ipv6Addr },
     #[error("no DHCPv6 server answered {solicits} Solicits")]
     NoServer { solicits: u32 },
     #[error("DHCPv6 server {server} has no free address ({explanation:?})")]
@@ -54,6 +56,7 @@ impl client::Failure for Failure {
             Self::NoServer { .. } => format!(
                 " from {mac} in {limit:?}; the router's flag M points to one, so check that a server or relay is on that link"
             ),
+            Self::LateRouter { .. } => format!(" for a limit of {limit:?}; check that it answers solicitations"),
             Self::NoPrefix { .. } => "; correct the router's configuration".to_owned(),
             Self::NoAddress { .. } => "; check its pool".to_owned(),
             Self::NoReply { .. } | Self::Refused { .. } => "; see the server's log".to_owned(),
@@ -284,8 +287,7 @@ impl StateMachine {
             Some(heard) => heard.merge(advertisement),
             None => self.heard = Some(Box::new(advertisement)),
         }
-        let is_complete =
-            |heard: &Advertisement| heard.gateway.is_some() && (heard.managed || heard.slaac_prefix().is_some());
+        let is_complete = |heard: &Advertisement| heard.gateway.is_some() && heard.leads_to_address();
         if self.phase == Phase::Discovering {
             let wait = if self.heard.as_deref().is_some_and(is_complete) { Duration::ZERO } else { OTHER_ROUTERS_WAIT };
             self.phase_ends = self.phase_ends.min(now.saturating_add(wait));
@@ -344,7 +346,10 @@ impl StateMachine {
     fn fail(&mut self) -> Vec<Action> {
         let failure = self.last_failure.take().unwrap_or(match (&self.phase, self.heard.as_deref()) {
             (Phase::Discovering, None) => Failure::NoRouter { solicitations: self.sent },
-            (Phase::Discovering, Some(heard)) if !heard.managed => Failure::NoPrefix { router: heard.router },
+            (Phase::Discovering, Some(heard)) if heard.leads_to_address() => {
+                Failure::LateRouter { router: heard.router }
+            }
+            (Phase::Discovering, Some(heard)) => Failure::NoPrefix { router: heard.router },
             _ => Failure::NoServer { solicits: self.sent },
         });
         let release = self.release().map(Action::Send);

@@ -1,12 +1,15 @@
 //! The machine on a clock that only the test moves.
 
+mod dhcp;
+mod slaac;
+
 use proptest::prelude::*;
 
 use super::*;
-use crate::client::Request as _;
 use crate::client::ipv6::advertisement::tests::{AUTONOMOUS, ON_LINK, ROUTER, frame, prefix};
-use crate::client::ipv6::reply::tests::ADDRESS;
+use crate::client::ipv6::reply::tests::{ADDRESS, DUID, sample};
 use crate::client::ipv6::reply::{LeasedAddress, Status};
+use crate::client::{Checksum, ClientProfile, Request as _, Sender};
 use crate::lease::Duid;
 use crate::seeded;
 
@@ -91,6 +94,15 @@ impl Run {
         run
     }
 
+    /// Hands the lease to a new machine at `now`.
+    fn resume(&mut self, now: u64) {
+        let settings = Advertisement::parse(&frame(ROUTER, 0, 30, &[])).unwrap().ip_settings(ADDRESS, &[], &[]);
+        let settings = IpSettings { autoconfigured: self.machine.autoconfigured, ..settings };
+        self.now = seconds(now);
+        self.machine = StateMachine::resume(TIMING, 1, self.now, &settings, self.machine.claim.unwrap().1).unwrap();
+        self.wait(0);
+    }
+
     fn perform(&mut self, actions: Vec<Action>) {
         for action in actions {
             match action {
@@ -137,6 +149,10 @@ impl Run {
         self.sent.last().unwrap().1.message().unwrap()
     }
 
+    fn last_name(&self) -> &'static str {
+        self.sent.last().unwrap().1.name()
+    }
+
     fn first(&self, name: &str) -> Duration {
         self.sent.iter().find(|(_, request)| request.name() == name).unwrap().0
     }
@@ -171,129 +187,67 @@ fn a_router_that_is_no_gateway_leaves_time_for_one_that_is() {
 }
 
 #[test]
-fn offers_are_collected_for_the_first_wait_unless_one_has_the_highest_preference() {
-    let offer = |id, preference| Reply { kind: ReplyKind::Advertise, server: server(id), preference, ..grant() };
-    let mut run = Run::soliciting();
-    [offer(1, 3), offer(2, 7), offer(3, 7), offer(4, 0)].into_iter().for_each(|offer| run.answer(offer));
-    run.wait(2);
-    assert!(run.first("request") > seconds(1));
-    assert_eq!(run.last().server, Some(server(2).duid));
-    run.answer(grant());
-    assert_eq!(run.outcomes, [], "only the chosen server's Reply counts");
-
-    let mut run = Run::soliciting();
-    run.answer(grant());
-    assert_eq!(run.outcomes, [], "a Reply to a Solicit needs Rapid Commit");
-    run.answer(offer(1, 255));
-    assert_eq!(run.first("request"), Duration::ZERO);
+fn a_router_that_answers_in_the_last_moment_is_blamed_only_for_what_it_lacks() {
+    for (flags, options, expected) in [
+        (0, Vec::new(), "advertises neither"),
+        (0, slaac("2001:db8::/64", 900, 600), "answered too late"),
+        (MANAGED, Vec::new(), "answered too late"),
+    ] {
+        let mut run = Run::new();
+        run.wait(207);
+        run.now += Duration::from_millis(900);
+        run.advertise(flags, 0, &options);
+        let failure = run.failure();
+        assert!(failure.contains(expected), "{failure}");
+    }
 }
 
 #[test]
-fn a_lease_is_renewed_rebound_and_lost_on_time_and_only_its_address_is_taken_again() {
-    let mut run = Run::leased();
-    run.wait(799);
-    let renewal = run.last().clone();
-    assert_eq!((renewal.elapsed > seconds(200), run.machine.is_expiring()), (true, false));
-    assert!(run.sent.iter().filter_map(|(_, sent)| sent.message()).skip(1).all(|sent| sent.xid == renewal.xid));
-    run.wait(100);
-    assert!(run.machine.is_expiring());
-    run.wait(102);
-    assert_eq!((run.first("renew"), run.first("rebind")), (seconds(500), seconds(800)));
-    assert_eq!(run.outcomes, [(seconds(1000), Action::Lost(LossReason::Expired))]);
-
-    run.advertise(0, 30, &slaac("2001:db8::/64", 900, 600));
-    run.answer(Reply { preference: 255, ..reply(ReplyKind::Advertise, &[(OTHER, 1000)]) });
-    assert_eq!((run.last().kind, run.last().address, run.outcomes.len()), (Kind::Solicit, Some(ADDRESS), 1));
-    run.answer(Reply { kind: ReplyKind::Advertise, preference: 255, ..grant() });
-    run.answer(grant());
-    assert!(matches!(run.outcomes[1], (_, Action::Extended(_))));
+fn a_lost_address_is_asked_for_by_its_own_protocol_for_ever_also_after_a_restart() {
+    for (mut run, expected) in [(Run::leased(), "solicit"), (Run::autoconfigured(900, 600), "router-solicitation")] {
+        run.wait(1000);
+        run.resume(1000);
+        run.wait(1000);
+        assert_eq!((run.last_name(), run.outcomes.len()), (expected, 1));
+        assert!(run.sent.last().unwrap().0 > seconds(1900));
+    }
 }
 
 #[test]
-fn a_renewal_that_leaves_the_address_out_changes_nothing_and_an_early_one_cannot_lose_it() {
-    let mut run = Run::leased();
-    let early = run.machine.extend_early(run.now);
-    run.perform(early);
-    run.answer(reply(ReplyKind::Reply, &[(ADDRESS, 0)]));
-    run.wait(500);
-    run.answer(reply(ReplyKind::Reply, &[(OTHER, 1000)]));
-    run.answer(refusal(1));
-    assert_eq!((run.last().kind, &run.outcomes[..]), (Kind::Renew, &[][..]));
-}
-
-#[test]
-fn a_link_that_returns_is_confirmed_and_silence_keeps_the_lease() {
-    let confirming = || {
-        let mut run = Run::leased();
+fn a_link_that_returns_has_the_routers_asked_or_the_last_message_repeated() {
+    for (mut run, expected) in [(Run::autoconfigured(900, 600), "router-solicitation"), (Run::soliciting(), "solicit")]
+    {
+        run.wait(20);
         run.machine.on_link_return(run.now);
         run.wait(0);
-        assert_eq!((run.last().kind, run.last().server), (Kind::Confirm, None));
-        run
+        assert_eq!((run.last_name(), run.sent.last().unwrap().0), (expected, seconds(20)));
+    }
+}
+
+#[test]
+fn frames_count_under_their_kind_and_a_slaac_address_ends_as_the_link_local_one() {
+    let (mac, link_local) = ([2; 6], "fe80::a".parse().ok());
+    let profile = &ClientProfile { client_id: DUID.into(), options: [].into(), outlives_sandbox: false };
+    let client = Client { profile, sender: Sender { mac, address: None, link_local, broadcast: false } };
+    let from_server = |kind: u8| {
+        let (mut bytes, builder) = (Vec::new(), etherparse::PacketBuilder::ethernet2(mac, mac));
+        let builder = builder.ipv6(ROUTER.octets(), ADDRESS.octets(), 1).udp(547, 546);
+        builder.write_to_vec(&mut bytes, &[&[kind], &sample()[1..]].concat()).unwrap();
+        bytes
     };
-    let mut run = confirming();
-    run.wait(11);
-    assert_eq!((run.machine.deadline(), run.outcomes), (seconds(500), vec![]));
-    let mut run = confirming();
-    run.answer(refusal(Status::NOT_ON_LINK));
-    assert_eq!(run.outcomes, [(Duration::ZERO, Action::Lost(LossReason::Refused))]);
-}
-
-#[test]
-fn a_lease_that_ran_out_unwatched_is_asked_for_before_it_is_lost() {
-    let mut run = Run::leased();
-    let settings = Advertisement::parse(&frame(ROUTER, MANAGED, 30, &[])).unwrap().ip_settings(ADDRESS, &[], &[]);
-    run.now = seconds(2000);
-    run.machine = StateMachine::resume(TIMING, 1, run.now, &settings, run.machine.claim.unwrap().1).unwrap();
-    run.wait(10);
-    assert_eq!(run.first("rebind"), seconds(2000));
-    assert_eq!(run.outcomes, [(seconds(2010), Action::Lost(LossReason::Expired))]);
-}
-
-#[test]
-fn a_slaac_address_that_is_taken_gives_way_to_a_random_one() {
-    let mut run = Run { taken: Some(ADDRESS), ..Run::new() };
-    for _ in 0..2 {
-        run.advertise(0, 30, &slaac("2001:db8::/64", 900, 600));
-        run.wait(1);
+    let mut run = Run::new();
+    run.machine.identifier = None;
+    for (bytes, expected) in [
+        (from_server(1), None),
+        (from_server(2), Some("advertise")),
+        (from_server(7), Some("reply")),
+        (frame(ROUTER, 0, 30, &slaac("2001:db8::/64", 900, 600)), Some("router-advertisement")),
+    ] {
+        let heard = run.machine.on_frame(run.now, Frame { bytes: &bytes, checksum: Checksum::Unverified }, client);
+        assert_eq!(heard.map(|(name, _)| name), expected);
     }
-    let [(_, Action::Acquired(got, _))] = &run.outcomes[..] else { panic!("{:?}", run.outcomes) };
-    assert!(got.address.addr() != ADDRESS && got.address.trunc().to_string() == "2001:db8::/64");
-}
-
-#[test]
-fn a_withdrawn_prefix_is_stale_at_once_and_keeps_its_address_for_two_hours() {
-    let mut run = Run::autoconfigured(86_400, 14_400);
-    run.wait(300);
-    run.advertise(0, 30, &slaac("2001:db8::/64", 0, 0));
-    run.wait(8000);
-    assert!(matches!(run.outcomes[0], (at, Action::Stale(_)) if at == seconds(300)));
-    assert_eq!(run.outcomes[1..], [(seconds(7500), Action::Lost(LossReason::Expired))]);
-    run.advertise(MANAGED, 30, &slaac("2001:db8::/64", 900, 600));
-    assert!(matches!(run.outcomes[2], (_, Action::Extended(_))));
-}
-
-#[test]
-fn a_lost_address_that_had_to_wait_does_not_return_on_an_old_advertisement() {
-    let mut run = Run::autoconfigured(900, 600);
-    run.wait(1000);
-    let offered = Advertisement::parse(&frame(ROUTER, 0, 30, &slaac("2001:db8::/64", 900, 600))).unwrap();
-    run.machine.on_advertisement(run.now, offered);
-    // Neither accepted nor declined, as when another host has the address.
-    assert!(run.machine.on_time(run.now).iter().any(|action| matches!(action, Action::Verify(_))));
-    run.advertise(0, 30, &slaac("2001:db8:1::/64", 900, 600));
-    assert_eq!(run.outcomes, [(seconds(900), Action::Lost(LossReason::Expired))]);
-}
-
-#[test]
-fn a_prefix_that_is_left_out_is_stale_only_if_no_other_advertisement_has_it() {
-    let mut run = Run::autoconfigured(86_400, 14_400);
-    for rest in [slaac("2001:db8::/64", 86_400, 14_400), Vec::new()] {
-        run.wait(300);
-        run.advertise(0, 30, &slaac("2001:db8:1::/64", 900, 600));
-        run.advertise(0, 30, &rest);
-        run.wait(5);
-    }
-    assert!(matches!(run.outcomes[..], [(_, Action::Extended(_)), (_, Action::Stale(_))]), "{:?}", run.outcomes);
+    run.wait(0);
+    assert_eq!(run.machine.address(), Some(OTHER));
 }
 
 proptest! {
