@@ -8,6 +8,7 @@ shopt -s inherit_errexit
 . "$ROOT/scripts/cargo.sh"
 
 EXECUTABLES=${EXECUTABLES:-$(build_products)}
+[[ " $* " == *" --upgrade-after"[\ =]"0 "* ]] || "$ROOT/scripts/last-release.sh" >/dev/null
 # Built as under `make test`, so that neither build repeats the other.
 harness=$(PROFILE=dev cargo_build --workspace --examples --bin=braid-soak)
 # The cluster's Go programs are what limits the pace, and memory is cheaper than their garbage collection.

@@ -58,10 +58,18 @@ start_apiserver() {
 }
 
 run_controller_manager() { # on the fabric
+    local flags=()
     record_pid controller-manager /run/hostproc
+    [[ ! -e $STATE/controller-manager.flags ]] || mapfile -t flags <"$STATE/controller-manager.flags"
     exec kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
         --kube-api-qps 200 --kube-api-burst 300 --root-ca-file "$STATE/pki/ca.crt" \
-        --service-account-private-key-file "$STATE/pki/sa.key"
+        --service-account-private-key-file "$STATE/pki/sa.key" "${flags[@]}"
+}
+
+restart_controller_manager() { # FLAG...
+    printf '%s\n' "$@" >"$STATE/controller-manager.flags"
+    stop controller-manager
+    start_on_fabric controller-manager
 }
 
 run_scheduler() { # on the fabric

@@ -18,6 +18,7 @@
 #   lab.sh stop-etcd | start-etcd
 #   lab.sh snapshot-etcd FILE | restore-etcd FILE    a restore also restarts the control plane and the kubelets
 #   lab.sh restart-kubelet NODE
+#   lab.sh restart-controller-manager FLAG...    it keeps these flags from then on
 #   lab.sh start-dns                       CoreDNS, for cluster.local
 #
 # The fabric has its own network, mount and PID namespaces and no uplink. It runs the control
@@ -136,6 +137,7 @@ stop-etcd) stop etcd ;;
 snapshot-etcd) on_fabric "$ROOT/tests/lab/etcd-snapshot.sh" save "$1" ;;
 restore-etcd) restore_etcd "$1" ;;
 restart-kubelet) restart_kubelet "$1" ;;
+restart-controller-manager) restart_controller_manager "$@" ;;
 start-dns) start_dns ;;
 _fabric-init) fabric_init ;;
 _etcd) run_etcd ;;

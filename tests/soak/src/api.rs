@@ -18,15 +18,22 @@ pub(crate) struct Proxy {
     agent: ureq::Agent,
 }
 
+pub(crate) struct Reply {
+    status: u16,
+    body: Value,
+    pub(crate) warnings: Vec<String>,
+}
+
 impl Proxy {
     pub(crate) fn start(cluster: &Cluster) -> Self {
         let process = cluster.spawn_on_fabric(&["kubectl", "proxy", "--port=8001"]);
         let fabric = File::open(kernel::first_process(cluster, "fabric").join("ns/net")).expect("the fabric is up");
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let config = config.max_idle_connections(64).max_idle_connections_per_host(64);
         Self { _process: process, fabric, agent: config.timeout_global(Some(Duration::from_secs(20))).build().into() }
     }
 
-    fn send(&self, method: &str, path: &str, body: &Value) -> Option<(u16, Value)> {
+    pub(crate) fn send(&self, method: &str, path: &str, body: &Value) -> Option<Reply> {
         let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let request = ureq::http::Request::builder().method(method).uri(format!("{PROXY}{path}"));
         let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -35,7 +42,9 @@ impl Proxy {
             setns(&self.fabric, CloneFlags::CLONE_NEWNET).expect("the fabric is entered");
             let mut reply = self.agent.run(request).ok()?;
             let text = reply.body_mut().read_to_string().ok()?;
-            Some((reply.status().as_u16(), serde_json::from_str(&text).ok()?))
+            let warnings = reply.headers().get_all("Warning").iter().flat_map(|each| each.to_str().map(str::to_owned));
+            let (status, body) = (reply.status().as_u16(), serde_json::from_str(&text).ok()?);
+            Some(Reply { status, body, warnings: warnings.collect() })
         })
     }
 }
@@ -44,7 +53,7 @@ impl Soak {
     /// Gives the reply, or `None` if the object is absent or in conflict. A try that got no answer may have been applied.
     pub(crate) fn request(&self, method: &str, path: &str, body: &Value) -> Option<Value> {
         self.wait(&format!("an answer to {method} {path}"), || {
-            match self.proxy.send(method, path, body) {
+            match self.proxy.send(method, path, body).map(|reply| (reply.status, reply.body)) {
                 Some((..300, reply)) => return Some(Some(reply)),
                 Some((404 | 409, _)) => return Some(None),
                 Some((400 | 422, reply)) => panic!("{method} {path} is invalid: {}", reply["message"]),

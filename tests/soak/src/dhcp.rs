@@ -1,4 +1,4 @@
-//! The DHCP server, and what its log says is leased.
+//! The DHCP server and router, and what its log says is leased.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -26,6 +26,7 @@ pub(crate) struct Server {
 pub(crate) struct Leases {
     held: BTreeMap<IpAddr, Lease>,
     losses: Vec<Loss>,
+    pub(crate) declines: usize,
 }
 
 /// A fault that can take a node's clients away before they have said goodbye.
@@ -36,7 +37,8 @@ pub(crate) struct Loss {
 }
 
 struct Lease {
-    mac: String,
+    /// A MAC address, or in IPv6 a DUID.
+    client: String,
     /// Unknown until it has been seen on an interface.
     node: Option<&'static str>,
     /// When it was last acknowledged, or seen on an interface.
@@ -44,12 +46,14 @@ struct Lease {
 }
 
 impl Server {
-    /// Leases are renewed every few seconds, and outlast any outage of the soak's.
+    /// IPv4 leases are renewed every few seconds. All outlast any outage of the soak's.
     pub(crate) fn start(cluster: &Cluster) -> Self {
         let log = cluster.folder().join("log/dnsmasq.log");
-        cluster.on_fabric("ip address add 10.50.0.1/16 dev br-secondary");
         let flags = "--keep-in-foreground --user=root --pid-file= --conf-file=/dev/null --port=0 --no-ping --leasefile-ro \
-                     --interface=br-secondary --dhcp-range=10.50.1.0,10.50.16.255,255.255.0.0,1h --dhcp-lease-max=4096 \
+                     --interface=br-secondary --dhcp-range=10.50.1.0,10.50.16.255,255.255.0.0,1h --dhcp-lease-max=8192 \
+                     --interface=br-dhcpv6 --dhcp-range=10.62.1.0,10.62.2.255,255.255.0.0,1h \
+                     --enable-ra --quiet-ra --ra-param=*,0,0 --dhcp-range=fd00:62::1:0,fd00:62::1:ffff,64,10m \
+                     --interface=br-slaac --dhcp-range=fd00:63::,ra-only,64,1h \
                      --dhcp-option=option:router --dhcp-option=option:T1,5 --dhcp-option=option:T2,10";
         let (program, facility) = (tool("dnsmasq"), format!("--log-facility={}", log.display()));
         let argv = [program.to_str().expect("a plain path"), &facility].into_iter().chain(flags.split_whitespace());
@@ -69,19 +73,25 @@ impl Server {
 impl Leases {
     fn follow(&mut self, line: &str, now: Instant) {
         let words: Vec<_> = line.split_whitespace().skip_while(|word| !word.starts_with("DHCP")).collect();
-        let [event, address, mac, remark @ ..] = &words[..] else { return };
-        let Ok(address) = address.parse() else { return };
-        if event.starts_with("DHCPACK(") {
-            let node = self.held.get(&address).filter(|lease| lease.mac == *mac).and_then(|lease| lease.node);
-            self.held.insert(address, Lease { mac: (*mac).to_owned(), node, last_sign: now });
-        } else if event.starts_with("DHCPRELEASE(") && remark.is_empty() {
-            self.held.remove(&address);
+        let Some((event, _)) = words.first().and_then(|word| word.split_once('(')) else { return };
+        match (event, words.get(1).and_then(|word| word.parse().ok()), &words[1..]) {
+            ("DHCPACK" | "DHCPREPLY", Some(address), [_, client, ..]) => {
+                let node = self.held.get(&address).filter(|lease| lease.client == *client).and_then(|lease| lease.node);
+                self.held.insert(address, Lease { client: (*client).to_owned(), node, last_sign: now });
+            }
+            ("DHCPRELEASE", Some(address), [_, _]) | ("DHCPDECLINE", Some(address), _) => {
+                self.held.remove(&address);
+            }
+            ("DHCPRELEASE" | "DHCPDECLINE", None, [duid]) => self.held.retain(|_, lease| lease.client != *duid),
+            _ => {}
         }
+        self.declines += usize::from(event == "DHCPDECLINE");
     }
 
     /// Notes that an interface has the address, and says whether the server has leased it to that interface.
+    /// A DUID does not tell the interface, so any lease of an IPv6 address will do.
     pub(crate) fn observe(&mut self, address: IpAddr, mac: &str, node: &'static str, now: Instant) -> bool {
-        let lease = self.held.get_mut(&address).filter(|lease| lease.mac == mac);
+        let lease = self.held.get_mut(&address).filter(|lease| address.is_ipv6() || lease.client == mac);
         lease.map(|lease| (lease.node, lease.last_sign) = (Some(node), now)).is_some()
     }
 
@@ -110,6 +120,22 @@ impl Leases {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_release_ends_the_ipv6_lease_of_its_duid_and_a_decline_ends_any() {
+        let mut leases = Leases::default();
+        for line in [
+            "DHCPREPLY(br) fd00:62::1:1 00:04:aa",
+            "DHCPREPLY(br) fd00:62::1:2 00:04:bb",
+            "DHCPREPLY(br) 00:04:cc no addresses available",
+            "DHCPRELEASE(br) 00:04:aa",
+            "DHCPACK(br) 10.62.1.8 02:aa",
+            "DHCPDECLINE(br) 10.62.1.8 02:aa",
+        ] {
+            leases.follow(&format!("Jan  1 00:00:00 dnsmasq-dhcp[9]: {line}\n"), Instant::now());
+        }
+        assert_eq!((leases.unreleased().0, leases.declines), (vec!["fd00:62::1:2".parse().unwrap()], 1));
+    }
 
     #[test]
     fn a_lease_is_excused_only_if_its_last_sign_of_life_was_during_a_loss_on_its_node() {

@@ -3,16 +3,19 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Display};
 use std::fs::{self, File};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use braid_testkit::{Cluster, NODES};
+use ipnet::IpNet;
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 use nix::sched::{CloneFlags, setns};
 
+use crate::Network;
 use crate::pod::{self, Tag};
+use crate::segments::FOREIGN_HOST;
 
 /// A network namespace on a node, at one moment.
 #[derive(Clone, Debug)]
@@ -27,14 +30,35 @@ pub struct Sandbox {
 }
 
 /// An interface that is up.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
     pub mac: String,
-    /// Without link-local ones.
+    /// In order, and without link-local ones.
     pub addresses: Vec<IpAddr>,
 }
 
 impl Sandbox {
+    pub fn addresses(&self, interface: &str) -> &[IpAddr] {
+        self.interfaces.get(interface).map_or(&[], |interface| &interface.addresses)
+    }
+
+    /// Whether the interface has one address from each of the network's subnets on this node.
+    pub(crate) fn has_addresses_of(&self, network: Network, interface: &str) -> bool {
+        let count = |subnet: &IpNet| self.addresses(interface).iter().filter(|each| subnet.contains(*each)).count();
+        network.subnets(self.node).iter().all(|subnet| count(subnet) == 1)
+    }
+
+    /// How many frames have left the interface of the running pod so far.
+    pub(crate) fn frames_sent(&self, interface: &str) -> Option<u64> {
+        let counters = fs::read_to_string(self.pod.as_ref()?.1.join("net/dev")).ok()?;
+        let line = counters.lines().find_map(|line| line.trim_start().strip_prefix(interface)?.strip_prefix(':'))?;
+        line.split_whitespace().nth(9)?.parse().ok()
+    }
+
+    pub(crate) fn first_process_of_node(&self) -> Option<PathBuf> {
+        Some(self.pod.as_ref()?.1.with_file_name("1"))
+    }
+
     /// Whether the interface has the address at this moment.
     pub(crate) fn still_has(&self, interface: &str, address: IpAddr) -> bool {
         let now = on_thread(|| interfaces_in(&File::open(&self.namespace).ok()?));
@@ -58,10 +82,14 @@ impl Display for Sandbox {
     }
 }
 
-/// Every namespace that has a running pod of the soak's or a name. They are read one after another, not at one moment.
+/// The foreign host, and every namespace that has a running pod of the soak's or a name.
+/// They are read one after another, not at one moment.
 pub(crate) fn sandboxes(cluster: &Cluster) -> Vec<Sandbox> {
     on_thread(|| {
         let (mut seen, mut sandboxes) = (HashSet::new(), Vec::new());
+        let namespace = first_process(cluster, "fabric").join("root/run/netns").join(FOREIGN_HOST);
+        let interfaces = File::open(&namespace).ok().and_then(|file| interfaces_in(&file)).expect("the foreign host");
+        sandboxes.push(Sandbox { node: "the fabric", namespace, pod: None, interfaces });
         for node in NODES {
             let Some(root) = root(cluster, node) else { continue };
             let running = processes(&root).filter_map(|(_, process)| Some((tag_of(&process)?, process)));
@@ -98,11 +126,39 @@ pub(crate) fn processes(root: &Path) -> impl Iterator<Item = (u32, PathBuf)> + u
     entries(&root.join("proc")).filter_map(|path| Some((path.file_name()?.to_str()?.parse().ok()?, path)))
 }
 
-/// The id on its node of the process whose command line starts so. A daemon's child looks the same until it becomes a
+/// The id on its node of the process whose command line has that text. A daemon's child looks the same until it becomes a
 /// plugin, but comes later.
 pub(crate) fn process_id(root: &Path, command: &str) -> Option<u32> {
-    let runs = |process: &Path| fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.starts_with(command));
+    let runs = |process: &Path| fs::read_to_string(process.join("cmdline")).is_ok_and(|line| line.contains(command));
     processes(root).find(|(_, process)| runs(process)).map(|(id, _)| id)
+}
+
+/// Whether the most specific route to the address, in the namespace of that process, is by a link that passes the test.
+pub(crate) fn routes_by(process: &Path, address: IpAddr, is_right: impl Fn(&str) -> bool) -> bool {
+    let file = process.join(if address.is_ipv4() { "net/route" } else { "net/ipv6_route" });
+    // A listing can skip routes if the table changes meanwhile.
+    (0..5).any(|_| {
+        let table = fs::read_to_string(&file).unwrap_or_default();
+        let routes = table.lines().filter_map(parse_route).filter(|(to, ..)| to.contains(&address));
+        let best = routes.max_by_key(|(to, metric, _)| (to.prefix_len(), std::cmp::Reverse(*metric)));
+        best.is_some_and(|(.., link)| is_right(link))
+    })
+}
+
+/// The destination, metric and link in a line of `/proc/net/route` or `ipv6_route`.
+fn parse_route(line: &str) -> Option<(IpNet, u32, &str)> {
+    let hex = |digits| u32::from_str_radix(digits, 16).ok();
+    match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [link, to, _, _, _, _, metric, mask, _, _, _] => {
+            let (to, length) = (Ipv4Addr::from(hex(to)?.to_ne_bytes()), hex(mask)?.count_ones());
+            Some((IpNet::new(to.into(), length.try_into().ok()?).ok()?, metric.parse().ok()?, link))
+        }
+        [to, length, _, _, _, metric, _, _, _, link] => {
+            let to = Ipv6Addr::from(u128::from_str_radix(to, 16).ok()?);
+            Some((IpNet::new(to.into(), hex(length)?.try_into().ok()?).ok()?, hex(metric)?, link))
+        }
+        _ => None,
+    }
 }
 
 pub(crate) fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -139,5 +195,6 @@ fn interfaces_in(namespace: &File) -> Option<BTreeMap<String, Interface>> {
             interface.addresses.push(v6.ip().into());
         }
     }
+    interfaces.values_mut().for_each(|interface| interface.addresses.sort());
     Some(interfaces)
 }

@@ -1,14 +1,17 @@
 //! What must be gone once no pod is left.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 
-use braid_testkit::{Cluster, NODES};
+use braid_testkit::{Cluster, NODES, text};
+use ipnet::IpNet;
 
 use crate::api::name;
 use crate::networks::BRIDGE;
 use crate::pod::PODS;
-use crate::{Soak, kernel};
+use crate::segments::foreign_addresses_of_whereabouts;
+use crate::{Soak, kernel, lock};
 
 const POOLS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system/ippools";
 pub(crate) const RESERVATIONS: &str =
@@ -68,20 +71,45 @@ fn list_files(root: &Path, dir: &Path, files: &mut Vec<String>) {
     }
 }
 
+/// Whether a leftover is a record of an address of `Network::Sticky`.
+pub(crate) fn is_parked(leftover: &str) -> bool {
+    leftover.starts_with("reservation 10.60.0.") || leftover.contains(" in pool 10.60.0.0-24 ")
+}
+
+/// Whereabouts sets the foreign host's addresses aside for a quarter of an hour.
+fn is_foreign(address: Option<IpAddr>) -> bool {
+    foreign_addresses_of_whereabouts().any(|foreign| Some(foreign) == address)
+}
+
 impl Soak {
-    /// Describes each pod, address, lease, link, rule and file that was not there before the first pod.
+    /// After an upgrade: what the installers have put on the nodes is no pod's.
+    pub(crate) fn accept_installed_files(&self) {
+        let is_installed = |thing: &String| thing.starts_with("file /opt/") || thing.starts_with("file /etc/");
+        lock(&self.inventory).extend(inventory(&self.cluster).into_iter().filter(is_installed));
+    }
+
+    pub(crate) fn count_addresses_set_aside(&self) {
+        let set_aside = self.list(RESERVATIONS).iter().filter(|each| is_foreign(name(each).parse().ok())).count();
+        self.count("features.set-aside-at-end", set_aside);
+    }
+
+    /// Describes each pod, address, endpoint, lease, link, rule and file that was not there before the first pod.
     pub fn leftovers(&self) -> Vec<String> {
         let mut left: Vec<_> = self.list(PODS).iter().map(|pod| format!("pod {}", name(pod))).collect();
-        for reservation in self.list(RESERVATIONS) {
-            left.push(format!("reservation {} of {}", name(&reservation), reservation["spec"]));
+        for reservation in self.list(RESERVATIONS).iter().filter(|each| !is_foreign(name(each).parse().ok())) {
+            left.push(format!("reservation {} of {}", name(reservation), reservation["spec"]));
         }
         for pool in self.list(POOLS) {
+            let range: IpNet = text(&pool["spec"]["range"]).parse().expect("a pool's range");
+            let address = |offset: &str| range.hosts().nth(offset.parse::<usize>().ok()?.checked_sub(1)?);
             let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
+            let entries = entries.filter(|(offset, _)| !is_foreign(address(offset)));
             left.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
         }
+        left.extend(self.endpoints().iter().map(|(pod, address)| format!("endpoint {address} of pod {pod}")));
         let (leaked, _) = self.checker.server().leases.unreleased();
         left.extend(leaked.iter().map(|address| format!("lease {address} on the DHCP server")));
-        left.extend(inventory(&self.cluster).difference(&self.inventory).cloned());
+        left.extend(inventory(&self.cluster).difference(&lock(&self.inventory)).cloned());
         left
     }
 }

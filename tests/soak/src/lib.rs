@@ -9,29 +9,37 @@ mod kernel;
 mod leftovers;
 mod networks;
 mod pod;
+mod report;
 mod run;
+mod segments;
+mod service;
 mod site;
+mod vm;
+mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use braid_testkit::Cluster;
+use serde_json::Value;
 
 pub use faults::Fault;
 pub use kernel::{Interface, Sandbox};
 pub use networks::Network;
 pub use pod::Pod;
-pub use run::Report;
+pub use report::Report;
 
 /// How much to do.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     /// Decides each pod's node, networks and fate, and the order and details of the faults.
     pub seed: u64,
-    /// The churn ends once this many pods have run, and every fault has been injected.
+    /// How many pods run on the last release before the upgrade. With none, this build is installed from the start.
+    pub upgrade_after: usize,
+    /// The churn ends once this many pods have run on this build, and every fault has been injected.
     pub lifecycles: usize,
     /// It also ends after this long.
     pub limit: Duration,
@@ -49,15 +57,24 @@ pub struct Soak {
     proxy: api::Proxy,
     checker: checker::Checker,
     /// What the nodes had before the first pod.
-    inventory: BTreeSet<String>,
+    inventory: Mutex<BTreeSet<String>>,
     started: Instant,
     serials: AtomicU64,
-    pod_counts: churn::PodCounts,
-    faults: Mutex<BTreeMap<Fault, usize>>,
+    counts: Mutex<BTreeMap<String, usize>>,
+    /// Whether the nodes run this build, and its networks exist.
+    is_current: AtomicBool,
     /// Held during each fault of a node.
     node_fault: Mutex<()>,
-    /// The pods that have been created and not deleted, by their numbers.
-    pods: Mutex<BTreeMap<u64, pod::Wanted>>,
+    /// Written during a restore of etcd, and read during each change of what is wanted.
+    restoring: RwLock<()>,
+    /// Written during an edit of `network_name`, and read while a pod of that network is created.
+    renaming: RwLock<()>,
+    /// The objects that have been created and not deleted, by their numbers.
+    wanted: Mutex<BTreeMap<u64, wanted::Wanted>>,
+    /// The replicas' reference to their owner.
+    stateful_set: Value,
+    /// The Service's endpoints at the last comparison.
+    published: Mutex<BTreeSet<service::Endpoint>>,
     /// One pod on each node that stays through the faults.
     residents: Mutex<Vec<Pod>>,
     over: AtomicBool,
@@ -70,23 +87,33 @@ impl Soak {
     /// Starts a cluster with the executables in that folder. `oci_runtime` is `runc`, or a like program in `/usr`.
     pub fn start(executables: &Path, oci_runtime: &str, plan: Plan) -> Self {
         let started = Instant::now();
-        let cluster = site::build(executables, oci_runtime);
-        Self {
+        let cluster = site::build(executables, oci_runtime, plan.upgrade_after > 0);
+        let mut soak = Self {
             plan,
             proxy: api::Proxy::start(&cluster),
             checker: checker::Checker::new(dhcp::Server::start(&cluster)),
-            inventory: leftovers::inventory(&cluster),
+            inventory: Mutex::new(leftovers::inventory(&cluster)),
             started,
             serials: AtomicU64::default(),
-            pod_counts: churn::PodCounts::default(),
-            faults: Mutex::default(),
+            counts: Mutex::default(),
+            is_current: AtomicBool::default(),
             node_fault: Mutex::default(),
-            pods: Mutex::default(),
+            restoring: RwLock::default(),
+            renaming: RwLock::default(),
+            wanted: Mutex::default(),
+            stateful_set: Value::Null,
+            published: Mutex::default(),
             residents: Mutex::default(),
             over: AtomicBool::default(),
             failures: Mutex::default(),
             cluster,
+        };
+        soak.stateful_set = soak.create_stateful_set();
+        soak.create_old_networks();
+        if plan.upgrade_after == 0 {
+            soak.use_new_features();
         }
+        soak
     }
 
     /// Looks at both nodes once, and describes each promise that is broken at this moment.
@@ -94,8 +121,8 @@ impl Soak {
         self.checker.scan(&self.cluster)
     }
 
-    fn lifecycles(&self) -> usize {
-        self.pod_counts.lifecycles.load(Ordering::Relaxed)
+    fn is_current(&self) -> bool {
+        self.is_current.load(Ordering::Relaxed)
     }
 
     fn say(&self, what: impl std::fmt::Display) {

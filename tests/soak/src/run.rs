@@ -1,76 +1,38 @@
 //! The course of a soak, and how its threads end at the first failure.
 
-use std::collections::BTreeMap;
-use std::fmt::{self, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use braid_testkit::NODES;
 
+use crate::leftovers::is_parked;
 use crate::pod::PODS;
-use crate::{Fault, Network, Soak, lock};
+use crate::{Fault, Network, Report, Soak, lock};
 
 const SCAN_PAUSE: Duration = Duration::from_millis(400);
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 /// Longer than any back-off of a kubelet's, with faults in between.
-const WAIT_TIMEOUT: Duration = Duration::from_secs(420);
+pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(420);
 
 /// Unwinds a thread that is waiting when another has failed.
 struct Abandoned;
-
-/// What a clean soak did.
-#[derive(Debug)]
-pub struct Report {
-    pub lifecycles: usize,
-    pub forced: usize,
-    pub cut_short: usize,
-    pub faults: BTreeMap<Fault, usize>,
-    pub scans: usize,
-    /// Leases whose client a power cut or a kill took away. Only the server's clock can end those.
-    pub leases_left_to_expire: BTreeMap<Fault, usize>,
-}
-
-impl Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { lifecycles, forced, cut_short, faults, scans, leases_left_to_expire } = self;
-        let list = |counts: &BTreeMap<Fault, usize>| {
-            counts.iter().map(|(fault, count)| format!("{fault:?} {count}")).collect::<Vec<_>>().join(", ")
-        };
-        writeln!(
-            f,
-            "Lifecycles: {lifecycles}, of which {forced} ended by force; {cut_short} more pods were cut short"
-        )?;
-        writeln!(f, "Faults:     {}", list(faults))?;
-        writeln!(f, "Scans:      {scans}, with no duplicate address and no missing network")?;
-        match list(leases_left_to_expire).as_str() {
-            "" => write!(f, "Left over:  nothing"),
-            leases => write!(f, "Left over:  nothing but DHCP leases that faults left to expire: {leases}"),
-        }
-    }
-}
 
 impl Soak {
     /// Churns under faults, deletes every pod, and waits until nothing is left. The error describes each failure.
     pub fn run(&self) -> Result<Report, Vec<String>> {
         self.checking(|| {
-            let residents = NODES.map(|node| self.create_pod(&format!("resident-of-{node}"), node, &Network::ALL));
+            let residents = NODES.map(|node| self.create_pod(&format!("resident-of-{node}"), node, &Network::GENERAL));
             residents.iter().for_each(|pod| drop(self.wait_running(pod)));
             lock(&self.residents).extend(residents);
             self.churn_under_faults();
             self.say("the churn is over");
             lock(&self.residents).iter().for_each(|pod| drop(self.wait_running(pod)));
+            self.wait_for_none(|| self.service_differences());
+            self.wait("the admission webhook to answer", || self.admission_warns().then_some(()));
             self.settle();
         })?;
-        let count = |counter: &std::sync::atomic::AtomicUsize| counter.load(Ordering::Relaxed);
-        Ok(Report {
-            lifecycles: self.lifecycles(),
-            forced: count(&self.pod_counts.forced),
-            cut_short: count(&self.pod_counts.cut_short),
-            faults: lock(&self.faults).clone(),
-            scans: count(&self.checker.scans),
-            leases_left_to_expire: self.checker.server().leases.unreleased().1,
-        })
+        Ok(self.report())
     }
 
     /// Runs `work` while the checker scans. A violation or a panic ends every wait, and is in the error.
@@ -120,38 +82,66 @@ impl Soak {
     fn churn_under_faults(&self) {
         let mut random = fastrand::Rng::with_seed(self.plan.seed);
         std::thread::scope(|scope| {
-            let lanes = Fault::LANES.map(|lane| {
-                let random = random.fork();
-                scope.spawn(move || self.attempt(|| self.inject_faults(lane, random)))
-            });
             for slot in 0..self.plan.width {
                 let random = random.fork();
                 scope.spawn(move || self.attempt(|| self.churn(slot, random)));
             }
-            lanes.into_iter().for_each(|lane| drop(lane.join()));
-            self.attempt(|| self.wait_for_lifecycles(self.plan.lifecycles));
+            scope.spawn(|| self.attempt(|| self.compare_service_until_over()));
+            self.attempt(|| {
+                if !self.is_current() {
+                    self.inject_faults_until(self.plan.upgrade_after, &mut random);
+                    self.upgrade();
+                }
+                self.inject_faults_until(self.plan.lifecycles, &mut random);
+            });
             self.over.store(true, Ordering::Relaxed);
         });
     }
 
-    /// No reconciler runs now: DEL and the nodes' agents must clean up by themselves.
+    fn inject_faults_until(&self, lifecycles: usize, random: &mut fastrand::Rng) {
+        std::thread::scope(|scope| {
+            for lane in Fault::LANES {
+                let random = random.fork();
+                scope.spawn(move || self.attempt(|| self.inject_faults(lane, lifecycles, random)));
+            }
+        });
+        self.pause(Duration::ZERO);
+        self.wait_for_lifecycles(lifecycles);
+    }
+
+    /// DEL, the nodes' agents and the controller must clean up by themselves. Only then does the reconciler run, to free
+    /// the addresses that are parked for the StatefulSet.
     fn settle(&self) {
-        let start = Instant::now();
-        loop {
-            self.pause(Duration::from_secs(1));
+        self.wait_for_none(|| {
             self.list(PODS).iter().for_each(|pod| self.delete(PODS, pod, None));
-            let left = self.leftovers();
-            if left.is_empty() {
-                return self.say("nothing is left");
+            let left = self.leftovers().into_iter().filter(|thing| !is_parked(thing));
+            left.map(|thing| format!("left over: {thing}")).collect()
+        });
+        self.count_addresses_set_aside();
+        self.scale_stateful_set_to_zero();
+        self.reconcile(NODES[0]);
+        self.wait_for_none(|| self.leftovers().iter().map(|thing| format!("left over: {thing}")).collect());
+        self.say("nothing is left");
+    }
+
+    /// What `find` still gives when the time is up is what the soak fails with.
+    fn wait_for_none(&self, find: impl Fn() -> Vec<String>) {
+        let (start, mut told) = (Instant::now(), false);
+        loop {
+            let found = find();
+            if found.is_empty() {
+                return;
             }
             if start.elapsed() > WAIT_TIMEOUT {
-                return lock(&self.failures).extend(left.iter().map(|thing| format!("left over: {thing}")));
+                lock(&self.failures).extend(found);
+            } else if start.elapsed() > WAIT_TIMEOUT / 14 && !std::mem::replace(&mut told, true) {
+                found.iter().take(10).for_each(|thing| self.say(format_args!("  so far, {thing}")));
             }
-            self.pause((start.elapsed() / 10).min(Duration::from_secs(5)));
+            self.pause((start.elapsed() / 10).clamp(Duration::from_secs(1), Duration::from_secs(5)));
         }
     }
 
-    fn pause(&self, time: Duration) {
+    pub(crate) fn pause(&self, time: Duration) {
         if !lock(&self.failures).is_empty() {
             resume_unwind(Box::new(Abandoned));
         }

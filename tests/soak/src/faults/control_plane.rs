@@ -1,7 +1,5 @@
 //! Faults of the API server, etcd and the daemons' credentials, and the reconciler's runs.
 
-use std::sync::atomic::Ordering;
-
 use braid_testkit::NODES;
 use serde_json::json;
 
@@ -39,13 +37,13 @@ impl Soak {
     }
 
     /// Runs the pod of the reconciler's CronJob on `node`, and again if the other lane's fault makes it fail.
-    pub(super) fn reconcile(&self, node: &str) {
+    pub(crate) fn reconcile(&self, node: &str) {
         let schedules = self.list(&format!("/apis/batch/v1/namespaces/kube-system/cronjobs{BRAID_SELECTOR}"));
         let mut spec = schedules[0]["spec"]["jobTemplate"]["spec"]["template"]["spec"].clone();
         spec["nodeName"] = node.into();
         spec["tolerations"] = json!([{"operator": "Exists"}]);
         self.wait("the reconciler to succeed", || {
-            let name = format!("reconciler-{}", self.serials.fetch_add(1, Ordering::Relaxed));
+            let name = format!("reconciler-{}", self.next_serial());
             let pod = self.create(SYSTEM_PODS, &json!({"metadata": {"name": name}, "spec": spec}));
             let succeeded = self.wait("the reconciler to end", || {
                 std::thread::sleep(std::time::Duration::from_millis(300));

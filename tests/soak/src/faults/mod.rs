@@ -1,15 +1,16 @@
-//! What goes wrong meanwhile. Faults of the nodes and of the control plane run in two lanes, and so overlap.
+//! What goes wrong meanwhile. Faults of the nodes, faults of the control plane and edits run in lanes, and so overlap.
 
 mod control_plane;
 mod controller;
+mod edit;
 mod node;
 mod restore;
 
 use std::time::Duration;
 
-use braid_testkit::{NODES, try_run};
+use braid_testkit::NODES;
 
-use crate::{Soak, lock};
+use crate::{Soak, lock, site};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -17,6 +18,8 @@ pub enum Fault {
     KillDaemons,
     FillDisk,
     CutNode,
+    Upgrade,
+    RemakeParents,
     RebootNode,
     RestartApiServer,
     RestartEtcd,
@@ -24,16 +27,21 @@ pub enum Fault {
     RotateTokens,
     KillController,
     PauseController,
+    ResizeSubnet,
+    MoveRange,
+    ExcludeAddresses,
+    RenameNetwork,
 }
 
 impl Fault {
     /// Each lane's faults, with how often each comes in a round. Kills are cheap, and must hit many different moments.
-    pub const LANES: [&[(Self, usize)]; 2] = [
+    pub const LANES: [&[(Self, usize)]; 3] = [
         &[
-            (Self::KillPlugins, 3),
-            (Self::KillDaemons, 2),
+            (Self::KillPlugins, 5),
+            (Self::KillDaemons, 3),
             (Self::FillDisk, 1),
             (Self::CutNode, 1),
+            (Self::RemakeParents, 2),
             (Self::RebootNode, 1),
         ],
         &[
@@ -41,10 +49,16 @@ impl Fault {
             (Self::RestartEtcd, 1),
             (Self::RestoreEtcd, 1),
             (Self::RotateTokens, 1),
-            (Self::KillController, 1),
+            (Self::KillController, 2),
             (Self::PauseController, 1),
         ],
+        &[(Self::ResizeSubnet, 1), (Self::MoveRange, 1), (Self::ExcludeAddresses, 1), (Self::RenameNetwork, 1)],
     ];
+
+    fn is_survived_by_last_release(self) -> bool {
+        use Fault::{CutNode, FillDisk, KillDaemons, KillPlugins, RebootNode, RestartApiServer, RestartEtcd};
+        matches!(self, KillPlugins | KillDaemons | FillDisk | CutNode | RebootNode | RestartApiServer | RestartEtcd)
+    }
 }
 
 /// The seed's choices for one fault.
@@ -57,18 +71,19 @@ struct Choices {
 }
 
 impl Soak {
-    /// Injects every fault of a lane once, and then round after round until the soak is over.
-    pub(crate) fn inject_faults(&self, lane: &[(Fault, usize)], mut random: fastrand::Rng) {
-        let full_round: Vec<_> = lane.iter().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
-        let mut round: Vec<_> = lane.iter().map(|(fault, _)| *fault).collect();
+    /// Injects a lane's faults round after round, up to that many lifecycles. This build gets each once in any case.
+    pub(crate) fn inject_faults(&self, lane: &[(Fault, usize)], lifecycles: usize, mut random: fastrand::Rng) {
+        let lane = lane.iter().filter(|(fault, _)| self.is_current() || fault.is_survived_by_last_release());
+        let full_round: Vec<_> = lane.clone().flat_map(|(fault, times)| std::iter::repeat_n(*fault, *times)).collect();
+        let mut round: Vec<_> = lane.map(|(fault, _)| *fault).collect();
         // Pacing by pods and not by the clock gives a slow machine the same soak.
-        let pause = self.plan.round / full_round.len();
+        let Some(pause) = self.plan.round.checked_div(full_round.len()) else { return };
         let mut due = 0;
         for number in 0.. {
             random.shuffle(&mut round);
             for fault in round {
                 due += random.usize(pause / 2..=pause + pause / 2).max(1);
-                if number > 0 && due > self.plan.lifecycles {
+                if (number > 0 || !self.is_current()) && due.max(self.lifecycles()) > lifecycles {
                     return;
                 }
                 self.wait_for_lifecycles(due);
@@ -95,17 +110,38 @@ impl Soak {
             Fault::FillDisk => self.fill_disk(&choices),
             Fault::CutNode => self.cut_node(&choices),
             Fault::RebootNode => self.reboot_node(choices),
+            Fault::RemakeParents => self.losing_leases(fault, choices.node, || self.remake_parents(choices)),
             Fault::RestartApiServer => self.restart("apiserver", &choices),
             Fault::RestartEtcd => self.restart("etcd", &choices),
             Fault::RotateTokens => self.rotate_tokens(),
             Fault::RestoreEtcd => self.restore_etcd(&choices),
             Fault::KillController => self.kill_controller(choices),
             Fault::PauseController => self.pause_controller(choices),
+            Fault::ResizeSubnet => self.edit_network(|range| range.resizes += 1),
+            Fault::MoveRange => self.edit_network(|range| range.moves += 1),
+            Fault::ExcludeAddresses => self.edit_network(|range| range.exclusions += 1),
+            Fault::RenameNetwork => self.rename_network(),
+            Fault::Upgrade => self.losing_leases(fault, choices.node, || {
+                self.losing_leases(fault, choices.other_node, || self.roll_out_this_build());
+            }),
         }
-        *lock(&self.faults).entry(fault).or_default() += 1;
+        self.count(&format!("faults.{fault:?}"), 1);
+    }
+
+    pub(crate) fn upgrade(&self) {
+        self.inject(Fault::Upgrade, fastrand::Rng::with_seed(self.plan.seed));
+    }
+
+    /// The DaemonSets roll as they would for an operator, while the pods come and go.
+    fn roll_out_this_build(&self) {
+        self.cluster.install(&site::values());
+        self.accept_installed_files();
+        self.say("  every node runs this build");
+        self.put_counts_down_to_last_release();
+        self.use_new_features();
     }
 
     fn lab(&self, args: &[&str]) {
-        try_run(&mut self.cluster.lab(args), "").unwrap_or_else(|error| panic!("lab.sh {args:?} failed with {error}"));
+        site::must(&mut self.cluster.lab(args));
     }
 }

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use super::{Choices, Fault};
 use crate::dhcp::Loss;
 use crate::site::STATE_DISK;
-use crate::{Network, Soak, kernel, lock};
+use crate::{Network, Soak, kernel, lock, segments};
 
-const DAEMONS: [&str; 3] =
-    ["/usr/src/multus-cni/bin/multus-daemon\0", "/ip-control-loop\0", "/opt/cni/bin/dhcp\0daemon\0"];
+/// Parts of their command lines.
+const DAEMONS: [&str; 3] = ["/multus-daemon\0", "/ip-control-loop\0", "/dhcp\0daemon\0"];
 const PLUGINS_KILLED: usize = 6;
 /// A node whose pods are all waiting to be tried again runs no plugins.
 const PLUGIN_SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -107,9 +107,25 @@ impl Soak {
         }
         std::thread::sleep(choices.outage);
         self.cluster.start_node(choices.node);
+        segments::add_parents(&self.cluster, choices.node);
         // The next fault needs something to break.
         let root = self.root(choices.node);
         self.wait("the node's Multus", || root.join("run/multus/multus.sock").exists().then_some(()));
+    }
+
+    /// The checker wants each running pod's interfaces back as they were, and fails the soak if that takes too long.
+    pub(super) fn remake_parents(&self, Choices { node, outage, .. }: Choices) {
+        self.checker.expectations().parents_will_go(node);
+        segments::delete_parents(&self.cluster, node);
+        std::thread::sleep(outage);
+        segments::add_parents(&self.cluster, node);
+        let returned = Instant::now();
+        self.checker.expectations().parents_are_back(node, self.next_serial());
+        self.wait(&format!("the repairs on {node}"), || {
+            let running = self.checker.running();
+            (!running.iter().any(|sandbox| self.checker.expectations().awaits_repair(sandbox))).then_some(())
+        });
+        self.say(format_args!("  the pods on {node} are whole after {:.1?}", returned.elapsed()));
     }
 
     /// Runs a fault after which a DHCP client may be gone with no way to release its lease.
@@ -127,7 +143,7 @@ impl Soak {
         self.reconcile(choices.other_node);
         for pod in residents.iter_mut() {
             let node = if pod.node == choices.node { choices.other_node } else { choices.node };
-            *pod = self.create_pod(&pod.tag.name, node, &Network::ALL);
+            *pod = self.create_pod(&pod.tag.name, node, &Network::GENERAL);
         }
         residents.iter().filter(|pod| pod.node == choices.other_node).for_each(|pod| drop(self.wait_running(pod)));
     }
