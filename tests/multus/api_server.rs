@@ -54,10 +54,11 @@ fn a_primary_that_is_named_and_on_disk_needs_no_request_while_idle_or_for_a_pod(
     let node = Node::new();
     node.host.sh(&format!("mkdir -p /etc/cni/multus/net.d; cp {PRIMARY} /etc/cni/multus/net.d/"));
     let (_daemon, relay) = daemon_behind_relay(&node, json!({"clusterNetwork": "primary"}));
-    // It may ask once, before its watch has begun.
-    assert!(reads_of(&relay, "primary") <= 1);
-    // The daemon looks its primary up each second.
-    std::thread::sleep(Duration::from_secs(3));
+    // The daemon looks its primary up each second, and asks until its watch has begun.
+    wait_until("three seconds with no request", || {
+        std::thread::sleep(Duration::from_secs(3));
+        reads_of(&relay, "primary") == 0
+    });
     node.pod("p", "").cni.add();
     assert_eq!(reads_of(&relay, "primary"), 0);
     relay.set_down(true);

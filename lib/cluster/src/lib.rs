@@ -28,7 +28,7 @@ pub use pager::{Meta, Object, Pager, Query};
 pub use pod::{BROKEN_INTERFACES, Container, Phase, Pod};
 pub use request::{request, request_until, with_limits};
 pub use resources::*;
-pub use watcher::{Change, watch};
+pub use watcher::{Change, watch, watch_changes};
 
 /// The annotation on a mirror pod that holds the UID by which the runtime knows the static pod.
 pub const MIRROR: &str = "kubernetes.io/config.mirror";

@@ -29,13 +29,8 @@ impl<T> Default for WatchCache<T> {
 impl<T> WatchCache<T> {
     /// The object, unless the watch may have fallen behind.
     pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<Arc<T>> {
-        self.look_up(namespace, name).flatten()
-    }
-
-    /// Whether there is such an object, unless the watch may have fallen behind.
-    pub(crate) fn look_up(&self, namespace: &str, name: &str) -> Option<Option<Arc<T>>> {
         let state = self.state();
-        state.listing.is_none().then(|| state.objects.get(&(namespace.to_owned(), name.to_owned())).cloned())
+        state.objects.get(&(namespace.to_owned(), name.to_owned())).filter(|_| state.listing.is_none()).cloned()
     }
 
     /// Every object as it was last known, even while the watch is down.
@@ -91,11 +86,12 @@ mod tests {
         let changes = [Change::Applied(pod("old")), Change::Listed, Change::Reset, Change::Applied(pod("new"))];
         assert_eq!(changes.map(|change| cache.apply(change)), [false, true, false, false]);
         assert_eq!(names(), ["old"]);
-        assert!(cache.look_up("ns", "old").is_none());
+        assert!(cache.get("ns", "old").is_none());
 
         cache.apply(Change::<Pod>::Listed);
         assert_eq!(names(), ["new"]);
+        assert!(cache.get("ns", "new").is_some());
         cache.apply(Change::Deleted(pod("new")));
-        assert!(matches!(cache.look_up("ns", "new"), Some(None)));
+        assert!(cache.get("ns", "new").is_none());
     }
 }

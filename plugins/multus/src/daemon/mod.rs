@@ -32,7 +32,6 @@ use self::pod_reconciler::PodReconciler;
 use crate::api::Api;
 use crate::autoconfig::{ConfigWriter, HOST_MOUNTS, Health};
 use crate::deadline::Deadline;
-use crate::definitions::DefinitionMetadata;
 use crate::engine::{Engine, sweep};
 use crate::fallback::FallbackConfig;
 use crate::logging::LogKeys;
@@ -179,10 +178,9 @@ fn start_background_work(daemon: &Arc<Daemon>, client: Client, node: &str, hot_p
     let watching = Arc::clone(daemon);
     tokio::spawn(async move {
         let Api { pods, definitions, .. } = &watching.api;
-        let networks = kube::Api::<DefinitionMetadata>::all(client.clone());
         tokio::join!(
-            pods.watch(kube::Api::<Pod>::all(client), own_pods, || changed.notify_one()),
-            definitions.versions.watch(networks, watcher::Config::default().page_size(100), || ()),
+            pods.watch(kube::Api::<Pod>::all(client.clone()), own_pods, || changed.notify_one()),
+            definitions.watch(client),
         )
     });
 
