@@ -25,7 +25,7 @@ pub fn run(bench: &Bench) {
     let rounds = bench.scale(7);
     Row::new(format!("{count} simultaneous DHCP ADDs"), bench.alternating(rounds, |side| burst(side, count)))
         .reference("as many starts of the plugin", Figure::median((0..rounds).map(|_| starts(bench.braid(), count))))
-        .target(Target::TimesBetter(3.0))
+        .target(Target::TimesBetter(3.5))
         .print();
 
     let count = bench.scale(500);

@@ -1,6 +1,7 @@
 //! The benchmark: Braid beside upstream's executables and beside the floors, all in one run.
 
 mod call;
+mod controller;
 mod dhcp;
 mod multus;
 mod plugins;
@@ -20,6 +21,8 @@ use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
 
+const MULTUS: &str = "bridge dhcp host-local ip-control-loop macvlan multus-daemon multus-shim portmap whereabouts";
+
 /// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
 const SECTIONS: &[(&str, Section, &str)] = &[
     ("plugins", plugins::run, "bridge macvlan portmap static"),
@@ -32,11 +35,14 @@ const SECTIONS: &[(&str, Section, &str)] = &[
     ("whereabouts/load", whereabouts::load::run, "whereabouts"),
     ("whereabouts/ipam-claims", whereabouts::ipam_claims::run, "whereabouts"),
     ("whereabouts/large", whereabouts::large::run, "whereabouts"),
-    (
-        "multus",
-        multus::run,
-        "bridge dhcp host-local ip-control-loop macvlan multus-daemon multus-shim portmap whereabouts",
-    ),
+    ("multus/single", multus::single::run, MULTUS),
+    ("multus/bursts", multus::bursts::run, MULTUS),
+    ("multus/many-networks", multus::many_networks::run, MULTUS),
+    ("multus/dead-network", multus::dead_network::run, MULTUS),
+    ("multus/cluster-routes", multus::cluster_routes::run, MULTUS),
+    ("multus/repair", multus::repair::run, MULTUS),
+    ("multus/beside", multus::beside::run, MULTUS),
+    ("multus/kubelets", multus::kubelets::run, MULTUS),
     ("dhcp", dhcp::run, "dhcp"),
     ("reclaim", reclaim::run, "whereabouts"),
     ("services", services::run, "whereabouts"),
@@ -56,7 +62,7 @@ struct Bench {
     #[arg(long)]
     quick: bool,
     /// Run only these sections
-    #[arg(value_parser = SECTIONS.iter().map(|(name, ..)| *name).chain(["whereabouts"]).collect::<Vec<_>>())]
+    #[arg(value_parser = SECTIONS.iter().map(|(name, ..)| *name).chain(["multus", "whereabouts"]).collect::<Vec<_>>())]
     sections: Vec<String>,
 }
 

@@ -20,6 +20,10 @@ impl Figure {
         Self::Time(times[times.len() / 2], Some(times[(times.len() * 95).div_ceil(100) - 1]))
     }
 
+    pub fn largest(figures: impl IntoIterator<Item = Self>) -> Self {
+        figures.into_iter().max_by(|one, other| one.value().total_cmp(&other.value())).expect("there is a figure")
+    }
+
     /// A count, shared among `count` calls, pods or agents.
     pub fn each(total: usize, count: usize) -> Self {
         Self::Count(total as f64 / count as f64)

@@ -8,7 +8,8 @@ use super::stack::{CONF, Ipam, PLUGINS};
 use crate::report::Row;
 use crate::{Bench, Side};
 
-pub(super) fn run(bench: &Bench, api: &ApiServer) {
+pub(crate) fn run(bench: &Bench) {
+    let api = &ApiServer::start();
     let (ours, Some(theirs)) = (bench.braid(), bench.upstream()) else { return };
     for (work, old, new) in
         [("upstream adds pods and Braid", theirs, ours), ("Braid adds pods and upstream", ours, theirs)]

@@ -9,7 +9,8 @@ use super::stack::{self, DAEMON_CONFIG, Ipam};
 use crate::Bench;
 use crate::report::{Figure, Row, Target};
 
-pub(super) fn run(bench: &Bench, api: &ApiServer) {
+pub(crate) fn run(bench: &Bench) {
+    let api = &ApiServer::start();
     let node = Node::new(api, bench.braid());
     let mut config = stack::daemon_config();
     config["clusterCIDR"] = "172.16.0.0/12".into();

@@ -13,7 +13,8 @@ use crate::report::{Figure, Row, Target};
 
 const WAITING: usize = 8;
 
-pub(super) fn run(bench: &Bench, api: &ApiServer) {
+pub(crate) fn run(bench: &Bench) {
+    let api = &ApiServer::start();
     let (side, count) = (bench.braid(), bench.scale(40));
     let node = Node::new(api, side);
     let mut dhcp = node.host.command(side.dir.join("dhcp"));

@@ -7,22 +7,21 @@ use braid_testkit::{Cluster, NODES, project};
 use serde_json::{Value, json};
 
 use super::stack::{self, CONF, DAEMON_CONFIG, FLAT_FILE, Ipam, PLUGINS};
-use crate::report::{Row, Target};
-use crate::{Bench, Side};
+use crate::report::{Figure, Row, Target};
+use crate::{Bench, Side, controller};
 
 const KUBECONFIG: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.kubeconfig";
 const NETWORKS: [&str; 4] = ["a", "b", "c", "d"];
 
-pub(super) fn run(bench: &Bench) {
+pub(crate) fn run(bench: &Bench) {
     let count = bench.scale(100);
-    let plain = until_running(bench.braid(), count, &[]);
-    let (ours, peer) = bench.both(|side| until_running(side, count, &NETWORKS));
-    // Either target will do: the kubelet and runc take most of the time.
-    let twice_as_fast = peer.is_some_and(|peer| peer >= 2 * ours);
+    let round = |_| (until_running(bench.braid(), count, &[]), until_running(bench.braid(), count, &NETWORKS));
+    let (plain, ours): (Vec<_>, Vec<_>) = (0..bench.scale(3)).map(round).unzip();
+    let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS).into());
     let work = format!("{count} pods with 4 Whereabouts networks on the local cluster, until all run");
-    Row::new(work, (ours, peer.map(Into::into)))
-        .reference("with no extra network", plain)
-        .target(if twice_as_fast { Target::TimesBetter(2.0) } else { Target::WithinReference(1.2) })
+    Row::new(work, (Figure::median(ours), peer))
+        .reference("with no extra network", Figure::median(plain))
+        .target(Target::WithinReference(1.1))
         .print();
 }
 
@@ -32,6 +31,17 @@ fn until_running(side: Side<'_>, count: usize, networks: &[&str]) -> Duration {
     for (name, range) in networks.iter().zip(100..) {
         cluster.create_network("default", name, &stack::macvlan(name, "eth1", Ipam::Whereabouts, range));
     }
+    let _controller = side.is_braid.then(|| {
+        let program = side.dir.join("braid-controller");
+        let script = r#"WHEREABOUTS_NAMESPACE=kube-system exec "$0" --kubeconfig "$KUBECONFIG""#;
+        let running = cluster.spawn_on_fabric(&["sh", "-c", script, &program.to_string_lossy()]);
+        cluster.wait("the hints", || {
+            let leases = cluster.get(&["leases", "-n", "kube-system"]);
+            let mirrored = controller::count_mirrored(&controller::hints(leases["items"].as_array()?));
+            (mirrored >= networks.len()).then_some(())
+        });
+        running
+    });
     let pod = |n: usize| Cluster::pod_manifest("default", &format!("p{n}"), NODES[n % 2], &networks.join(","));
     let pods = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter((0..count).map(pod))});
     let watch =

@@ -8,8 +8,8 @@ use braid_testkit::{ApiServer, Cni, Daemon, Host, Sandbox, in_parallel, wait_unt
 use serde_json::{Value, json};
 
 use super::stack::{self, CONF, DAEMON_CONFIG, FLAT_FILE, Ipam, PLUGINS};
-use crate::Side;
 use crate::call::Call;
+use crate::{Side, controller};
 
 const BIN: &str = "/opt/cni/bin";
 const ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
@@ -52,20 +52,29 @@ impl<'a> Node<'a> {
         Self { api, side, host, name, configs: vec![bridge].into() }
     }
 
-    /// Starts the side's daemon, and waits until it has listed the pods and the networks and has written its config.
     pub(super) fn daemon(&self, side: Side<'_>) -> Daemon {
+        self.timed_daemon(side).0
+    }
+
+    /// Starts the side's daemon, and waits until it has written its config and is watching the pods and the networks.
+    pub(super) fn timed_daemon(&self, side: Side<'_>) -> (Daemon, Duration) {
         let mut command = self.host.command(side.dir.join("multus-daemon"));
         command.args(["-config", DAEMON_CONFIG]).env("MULTUS_NODE_NAME", &self.name).env("NODENAME", &self.name);
         command.envs(self.api.mount_service_account(&self.host, ApiServer::TOKEN));
         self.host.sh(&format!("rm -f {CONF}"));
-        let before = self.api.requests().len();
+        let (before, started) = (self.api.requests().len(), Instant::now());
         let daemon = Daemon::start(command);
         wait_until("the daemon's config", || self.host.read(CONF).is_some_and(|text| !text.is_empty()));
         wait_until("the daemon's watches", || {
             let requests = self.api.requests().split_off(before);
             ["watch pods", "watch network-attachment-definitions"].iter().all(|&watch| requests.contains(&watch.into()))
         });
-        daemon
+        (daemon, started.elapsed())
+    }
+
+    /// Waits until it mirrors the pools of that many networks.
+    pub(super) fn controller(&self, side: Side<'_>, networks: usize) -> Option<Daemon> {
+        controller::start_and_wait(self.api, side, "kube-system", |hints| controller::count_mirrored(hints) >= networks)
     }
 
     pub(super) fn agent(&self, side: Side<'_>) -> Option<Daemon> {
@@ -122,6 +131,15 @@ impl<'a> Node<'a> {
     pub(super) fn delegates(&self, sandbox: &Sandbox, extra: usize) -> Vec<Cni> {
         let call = |(n, config)| Cni::new(sandbox, config).path(&[BIN.as_ref()]).ifname(&format!("net{n}"));
         self.configs.borrow().iter().take(1 + extra).enumerate().map(call).collect()
+    }
+
+    /// The calls for all the networks, with fixed addresses that follow from the pod's number.
+    pub(super) fn static_delegates(&self, sandbox: &Sandbox, pod: usize) -> Vec<Cni> {
+        let with_address = |(n, call): (usize, Cni)| {
+            let address = format!("10.{n}.{}.{}/16", pod / 200, 1 + pod % 200);
+            call.with("ipam", json!({"type": "static", "addresses": [{"address": address}]}))
+        };
+        self.delegates(sandbox, self.configs.borrow().len()).into_iter().enumerate().map(with_address).collect()
     }
 }
 

@@ -9,12 +9,14 @@ use super::stack::Ipam;
 use crate::Bench;
 use crate::report::{Row, Target};
 
-pub(super) fn run(bench: &Bench, api: &ApiServer) {
+pub(crate) fn run(bench: &Bench) {
+    let api = &ApiServer::start();
     let (side, count) = (bench.braid(), bench.scale(110));
     let node = Node::new(api, side);
     node.host.install(&side.dir.join("static"));
     let (daemon, _agent) = (node.daemon(side), node.agent(side));
     let pods = node.pods(&node.networks(Ipam::Whereabouts, 1), count);
+    let _controller = node.controller(side, 1);
     in_parallel(&pods, 8, |pod| pod.call.timed("ADD"));
     let addresses = || Vec::from_iter(pods.iter().map(|pod| pod.sandbox.addresses("net1")));
     let (before, parent) = (addresses(), &node.name);

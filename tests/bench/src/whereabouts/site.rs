@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use braid_cluster::{Credentials, Reservation};
-use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel, text};
+use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel};
 use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use crate::Side;
 use crate::call::Call;
+use crate::controller::{self, wait_long};
 
 const RANGE: &str = "10.0.0.0/13";
 const POOL: &str = "10.0.0.0-13";
@@ -87,31 +88,13 @@ impl<'a> Site<'a> {
 
     /// Starts Braid's controller, and waits until the nodes can rely on it. Upstream has none.
     pub(super) fn controller(&self, side: Side<'_>) -> Option<Daemon> {
-        side.is_braid.then(|| {
-            let mut controller = self.start_controller(side, &[]);
-            wait_long("the promise to mirror", || {
-                assert_eq!(controller.exited(), None, "the controller has ended");
-                controller.log().contains("mirroring IPPools")
-            });
-            let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
-            let is_usable = |lease: &Value| {
-                serde_json::from_str::<Value>(text(&lease["metadata"]["annotations"]["whereabouts.braid/hint"]))
-                    .is_ok_and(|hint| {
-                        hint["pool"] == POOL && (hint["mirrored"] == true || self.storage != Storage::Auto)
-                    })
-            };
-            wait_long("the range's hint", || self.api.list(&leases).iter().any(is_usable));
-            controller
-        })
+        let is_usable =
+            |hint: &Value| hint["pool"] == POOL && (hint["mirrored"] == true || self.storage != Storage::Auto);
+        controller::start_and_wait(self.api, side, &self.namespace, |hints| hints.iter().any(is_usable))
     }
 
     pub(super) fn start_controller(&self, side: Side<'_>, flags: &[&str]) -> Daemon {
-        let mut command = self.api.host().command(side.dir.join("braid-controller"));
-        command.arg("--kubeconfig").arg(self.api.controller_kubeconfig()).args(flags);
-        command.env("WHEREABOUTS_NAMESPACE", &self.namespace);
-        let controller = Daemon::start(command);
-        controller.wait_for_log("leading");
-        controller
+        controller::start(self.api, side, &self.namespace, flags)
     }
 
     /// Has each node use the range once, and waits until the controller has caught up with that.
@@ -211,15 +194,6 @@ impl Drop for Site<'_> {
                 format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions", self.namespace);
             self.api.must("DELETE", &networks, None);
         }
-    }
-}
-
-/// Reading the largest range can take longer than a test would wait.
-fn wait_long(what: &str, mut check: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !check() {
-        assert!(started.elapsed() < Duration::from_secs(600), "timed out waiting for {what}");
-        std::thread::sleep(Duration::from_millis(50));
     }
 }
 

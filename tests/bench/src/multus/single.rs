@@ -1,0 +1,72 @@
+//! One pod's ADD at a time, and what the shim and the daemon add to it.
+
+use std::time::Duration;
+
+use braid_testkit::ApiServer;
+
+use super::node::Node;
+use super::stack::Ipam;
+use super::{let_settle, quiet_add};
+use crate::report::{Figure, Row, Target};
+use crate::{Bench, Side};
+
+pub(crate) fn run(bench: &Bench) {
+    let api = &ApiServer::start();
+    single_pods(bench, api);
+    overhead(bench, api);
+}
+
+fn single_pods(bench: &Bench, api: &ApiServer) {
+    let count = bench.scale(40);
+    let (ours, peer) = bench.both(|side| {
+        let node = Node::new(api, side);
+        let _daemons = (node.daemon(side), node.agent(side));
+        let networks = node.networks(Ipam::Whereabouts, 4);
+        let _controller = node.controller(side, networks.len());
+        [1, 4].map(|extra| {
+            let pods = node.pods(&networks[..extra], count + 1);
+            // The first makes the bridge, the pools and the connections.
+            quiet_add(&pods[0]);
+            let before = api.requests().len();
+            let time = Figure::median(pods[1..].iter().map(quiet_add));
+            [time, Figure::Count((api.requests().len() - before) as f64 / count as f64)]
+        })
+    });
+    for (at, (networks, times)) in
+        [("1 Whereabouts network", 5.0), ("4 Whereabouts networks", 6.0)].into_iter().enumerate()
+    {
+        let both = |figure: usize| (ours[at][figure], peer.map(|peer| peer[at][figure]));
+        Row::new(format!("Pod ADD, bridge and {networks}"), both(0)).target(Target::TimesBetter(times)).print();
+        Row::new("… its API requests, with events", both(1)).print();
+    }
+}
+
+/// Each ADD through Multus is paired with the same plugins' ADDs, called directly.
+fn overhead(bench: &Bench, api: &ApiServer) {
+    let count = bench.scale(60);
+    let (ours, peer) = bench.both(|side| {
+        let node = Node::new(api, side);
+        let daemon = node.daemon(side);
+        let networks = node.networks(Ipam::HostLocal, 1);
+        (daemon, networks, node)
+    });
+    let installed = |side: Side<'_>| peer.as_ref().filter(|_| !side.is_braid).unwrap_or(&ours);
+    for (extra, kind) in ["no extra network", "1 extra network"].into_iter().enumerate() {
+        let mut floor = Vec::new();
+        let added = bench.alternating(count, |side| {
+            let (_, networks, node) = installed(side);
+            let (pod, bare) = (node.pods(&networks[..extra], 1).remove(0), node.sandboxes(1).remove(0));
+            let direct = node.delegates(&bare, extra);
+            let_settle();
+            let direct: Duration = direct.iter().map(|call| call.timed("ADD").1).sum();
+            let added = quiet_add(&pod).saturating_sub(direct);
+            let_settle();
+            floor.push(pod.bare_status_write(api));
+            added
+        });
+        Row::new(format!("Shim and daemon on top of the plugins, {kind}"), added)
+            .reference("a write of the pod's status by way of kubectl proxy", Figure::median(floor))
+            .target(Target::TimesBetter(3.0))
+            .print();
+    }
+}
