@@ -1,8 +1,10 @@
-//! An upgrade from the last release and a rollback to it, one node at a time, under pods that come and go.
+//! An upgrade from the last release and a rollback to it, one node at a time, under pods that come and go. Then
+//! the same cluster goes through the manual's page for day two.
 
 mod audit;
 mod kernel;
 mod networks;
+mod operations;
 mod rollout;
 mod wire;
 mod workload;
@@ -79,6 +81,9 @@ fn an_upgrade_and_a_rollback_lose_duplicate_and_interrupt_nothing() {
     }
     auditor.audit(&workload);
     wait_for_equal("what the pods have left", &Vec::new(), || kernel::traces_of_pods(&cluster));
+
+    eprintln!("after {:.0?}, the jobs of day two", start.elapsed());
+    operations::run(&cluster);
 }
 
 /// Starts a pod on each node that stays to the end, and the StatefulSet. The first pings the second on each interface.
