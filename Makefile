@@ -3,7 +3,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: help setup demo test test-fips test-arm64 lint build dist push release bench soak clean
+.PHONY: help setup demo check test test-fips test-arm64 lint build dist push release bench soak clean
 
 ENV := . scripts/env.sh &&
 
@@ -16,6 +16,11 @@ setup: ## Install every tool that the tests need
 demo: ## Show pods on a local cluster talking over an extra network (KEEP=1 leaves it up)
 	@scripts/demo.sh
 
+check: ## Check an edit quickly: rustfmt, clippy and the unit tests, without the model check
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	scripts/cargo-test.sh --locked --workspace --lib --quiet -- --skip protocol::model
+
 test: lint ## Run every check that CI runs
 	cargo build --locked --workspace --bins --tests
 	@scripts/last-release.sh >/dev/null
@@ -27,9 +32,12 @@ test-fips: ## Test the FIPS build, on the local cluster too
 test-arm64: ## Test the arm64 build on an emulated node
 	@tests/builds/arm64.sh
 
-lint: setup ## Run only rustfmt, clippy, shellcheck and helm lint
+lint: setup ## Run only the static checks
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps --lib --document-private-items
+	$(ENV) cargo-deny --locked check licenses sources
+	$(ENV) actionlint
 	$(ENV) shellcheck --external-sources .ci/run scripts/*.sh images/*.sh tests/*/*.sh tests/*/fixtures/*.sh
 	$(ENV) helm lint --strict --quiet charts/braid
 
