@@ -59,8 +59,7 @@ write_helm_chart() { # DISTRIBUTION
 # The chart is also there unpacked, because the manual links to its files.
 copy_sources() {
     mkdir "$DIST/charts" "$DIST/crds"
-    cp -r README.md LICENSE docs examples "$DIST/"
-    [[ ! -e CHANGELOG.md ]] || cp CHANGELOG.md "$DIST/"
+    cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples "$DIST/"
     cp -r charts/braid "$DIST/charts/"
     # Its appVersion is the images' default tag.
     ! is_fips || sed -Ei 's/^(version|appVersion): .*/&-fips/' "$DIST/charts/braid/Chart.yaml"

@@ -45,7 +45,10 @@ fn the_example_gets_its_device_with_no_kubelet_and_del_needs_no_claim() {
     let slice = node.publish("a", &[device("a", "example.com/vf", "0000:03:00.1")], json!({}));
     let claim = node.claim("vf-client-fast-x7k2p", &[node.result("vf", "a")]);
     set_status(&claim, json!({"reservedFor": [{"resource": "pods", "name": "vf-client", "uid": metadata["uid"]}]}));
-    set_status(&path, json!({"resourceClaimStatuses": [{"name": "fast", "resourceClaimName": "vf-client-fast-x7k2p"}]}));
+    set_status(
+        &path,
+        json!({"resourceClaimStatuses": [{"name": "fast", "resourceClaimName": "vf-client-fast-x7k2p"}]}),
+    );
     assert_eq!(node.added(&pod), "net1=0000:03:00.1");
 
     [claim, slice].iter().for_each(|path| drop(API.must("DELETE", path, None)));
@@ -97,7 +100,8 @@ fn a_gpu_is_passed_over_even_while_its_driver_is_away_and_so_is_a_device_for_adm
     node.claim("mixed", &[watched, node.result("gpu", "gpu"), node.result("nic", "b")]);
     node.claim("away", &[away]);
     assert_eq!(node.added(&node.pod_with("p", "vf", claiming(&["away", "mixed"]))), "net1=id-b");
-    let remarks = ["the pod has 1", "Device a of claim mixed is for admin access", "no attribute k8s.cni.cncf.io/deviceID"];
+    let remarks =
+        ["the pod has 1", "Device a of claim mixed is for admin access", "no attribute k8s.cni.cncf.io/deviceID"];
     node.refuses(&node.pod_with("short", "vf,vf", claiming(&["mixed"])), CONFIG, &remarks);
 }
 
@@ -171,7 +175,9 @@ fn only_a_pools_highest_generation_counts_and_a_restarting_driver_means_try_agai
     let pod = node.pod_with("p", "red", claiming(&["spare", "red"]));
     node.refuses(&pod, TRY_AGAIN, &["has published no ResourceSlice of pool main", VF]);
 
-    ["a-stale", "z-stale"].iter().for_each(|name| _ = node.publish(name, &[device("a", VF, "stale")], pool("main", 1, 2)));
+    ["a-stale", "z-stale"]
+        .iter()
+        .for_each(|name| _ = node.publish(name, &[device("a", VF, "stale")], pool("main", 1, 2)));
     node.publish("m", &[vf("b")], pool("main", 2, 2));
     node.refuses(&pod, TRY_AGAIN, &["has published 1 of the 2 ResourceSlices"]);
     node.publish("n", &[vf("a")], pool("main", 2, 2));
@@ -197,7 +203,10 @@ fn slices_for_many_nodes_are_found_and_a_bare_attribute_is_in_its_drivers_domain
         with(node.result(name, name), json!({"pool": name}))
     });
     node.claim("far", &results);
-    assert_eq!(node.added(&node.pod_with("p", "vf,vf,vf", claiming(&["far"]))), "net1=id-all net2=id-selected net3=id-each");
+    assert_eq!(
+        node.added(&node.pod_with("p", "vf,vf,vf", claiming(&["far"]))),
+        "net1=id-all net2=id-selected net3=id-each"
+    );
 
     let bare = [json!({"name": "a", "attributes": {"deviceID": {"string": "bare"}, "resourceName": {"string": VF}}})];
     let in_domain = json!({"driver": "k8s.cni.cncf.io"});
@@ -307,7 +316,14 @@ fn thin_mode_reads_claims_under_the_charts_role_and_names_a_right_that_it_lacks(
     let fewer: Vec<_> = rules.iter().filter(|rule| rule["apiGroups"] != json!(["resource.k8s.io"])).collect();
     API.must("POST", roles, Some(&json!({"metadata": {"name": name}, "rules": fewer})));
     API.kubectl(&["create", "serviceaccount", "-n", name, "multus"]);
-    API.kubectl(&["create", "clusterrolebinding", name, "--clusterrole", name, &format!("--serviceaccount={name}:multus")]);
+    API.kubectl(&[
+        "create",
+        "clusterrolebinding",
+        name,
+        "--clusterrole",
+        name,
+        &format!("--serviceaccount={name}:multus"),
+    ]);
     let token = API.kubectl(&["create", "token", "-n", name, "multus"]);
     let _entrypoint = node.ready(crate::thin::entrypoint(&node, token.trim(), "--skip-multus-binary-copy"));
 
@@ -327,7 +343,8 @@ fn a_pool_of_large_slices_fits_in_the_daemons_usual_memory() {
     let daemon = node.daemon(&json!({"pluginTimeoutSeconds": 200}));
     node.host.sh(&format!("prlimit --pid {} --data={}", daemon.id(), 48 << 20));
     let padding = Value::from_iter((0..30).map(|index| (format!("padding{index}"), json!({"string": "x".repeat(64)}))));
-    let padded = |name: String| json!({"name": name, "attributes": with(vf(&name)["attributes"].take(), padding.clone())});
+    let padded =
+        |name: String| json!({"name": name, "attributes": with(vf(&name)["attributes"].take(), padding.clone())});
     let paths: Vec<_> = (0..SLICES)
         .map(|slice| {
             let devices: Vec<_> = (0..128).map(|index| padded(format!("s{slice}-{index}"))).collect();

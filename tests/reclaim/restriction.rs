@@ -129,7 +129,7 @@ fn an_add_under_a_wrong_node_name_names_the_policy_and_the_way_out_and_leaves_no
 
 #[test]
 fn a_namesake_with_no_uid_on_another_node_keeps_its_address() {
-    let (scene, a, b) = two_nodes();
+    let (_scene, a, b) = two_nodes();
     let config = network(json!({"range": RANGE, "storage": "pool"}));
     let calls = [(&a, "first"), (&b, "second")].map(|(node, sandbox)| node.sandbox_of(sandbox, "p", "", &config));
     assert_eq!(calls.each_ref().map(add), ["10.0.0.1/24", "10.0.0.2/24"]);

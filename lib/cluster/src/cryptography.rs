@@ -3,6 +3,16 @@
 #[cfg(all(feature = "fips", feature = "ring"))]
 compile_error!("a FIPS build must not link ring; add --no-default-features");
 
+#[cfg(feature = "fips")]
+pub use rustls::crypto::default_fips_provider as provider;
+
+/// The same library as the API client's.
+#[cfg(not(feature = "fips"))]
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is small and needs no CMake")]
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 /// Why a program must not run.
 #[derive(Debug, thiserror::Error)]
 pub enum NotFips {
@@ -23,7 +33,7 @@ pub enum NotFips {
 #[cfg(feature = "fips")]
 pub fn start() -> Result<(), NotFips> {
     aws_lc_rs::try_fips_mode().map_err(|_| NotFips::Module)?;
-    let provider = rustls::crypto::default_fips_provider();
+    let provider = provider();
     if !provider.fips() || provider.install_default().is_err() {
         return Err(NotFips::Algorithms);
     }

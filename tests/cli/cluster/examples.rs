@@ -29,7 +29,11 @@ const ROUTER: &str = "192.168.50.1";
 /// Leaves the examples running, and gives the DHCP server that one of them needs.
 pub(super) fn run(lab: &Lab) -> FabricProcess {
     let folder = project().join("examples");
-    assert_eq!(folder.read_dir().unwrap().count(), EXAMPLES.len() + RUN_ELSEWHERE.len(), "each example is to be run here");
+    assert_eq!(
+        folder.read_dir().unwrap().count(),
+        EXAMPLES.len() + RUN_ELSEWHERE.len(),
+        "each example is to be run here"
+    );
     lab.on_fabric("ip address add fd00:50::1/64 dev br-secondary nodad");
     let server = lab.spawn_on_fabric(&[
         tool("dnsmasq").to_str().unwrap(),

@@ -60,7 +60,8 @@ impl Node {
     /// Publishes a slice and returns its path. Unless `keys` say otherwise, it is the whole of this node's pool `main`.
     pub fn publish(&self, name: &str, devices: &[Value], keys: Value) -> String {
         let pool = json!({"name": "main", "generation": 1, "resourceSliceCount": 1});
-        let spec = with(json!({"driver": self.driver(), "nodeName": self.name, "pool": pool, "devices": devices}), keys);
+        let spec =
+            with(json!({"driver": self.driver(), "nodeName": self.name, "pool": pool, "devices": devices}), keys);
         let name = format!("{}-{name}", self.name);
         API.must("POST", SLICES, Some(&json!({"metadata": {"name": name}, "spec": spec})));
         format!("{SLICES}/{name}")
@@ -80,7 +81,11 @@ impl Node {
         let mut requests: Vec<_> = results.iter().map(request).collect();
         requests.dedup();
         let claims = format!("/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims", self.name);
-        API.must("POST", &claims, Some(&json!({"metadata": {"name": name}, "spec": {"devices": {"requests": requests}}})));
+        API.must(
+            "POST",
+            &claims,
+            Some(&json!({"metadata": {"name": name}, "spec": {"devices": {"requests": requests}}})),
+        );
         let path = format!("{claims}/{name}");
         if !results.is_empty() {
             set_status(&path, json!({"allocation": {"devices": {"results": results}}}));
@@ -90,7 +95,8 @@ impl Node {
 
     /// A pod with `keys` in its spec.
     pub fn pod_with(&self, name: &str, networks: &str, keys: Value) -> Pod {
-        let (annotations, spec) = (json!({NETWORKS: networks}), with(limited(json!({})), json!({"nodeName": self.name})));
+        let (annotations, spec) =
+            (json!({NETWORKS: networks}), with(limited(json!({})), json!({"nodeName": self.name})));
         let object = json!({"metadata": {"name": name, "annotations": annotations}, "spec": with(spec, keys)});
         let object = API.must("POST", &format!("/api/v1/namespaces/{}/pods", self.name), Some(&object));
         self.sandbox(name, text(&object["metadata"]["uid"]), &annotations)

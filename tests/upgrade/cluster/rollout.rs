@@ -77,7 +77,7 @@ pub fn change_release(cluster: &Cluster, to: Build) {
     });
 }
 
-/// As docs/migration.md asks, since Helm would take its permissions away before it has written the IPPools.
+/// As docs/operations.md asks, since Helm would take its permissions away before it has written the IPPools.
 fn stop_controller(cluster: &Cluster) {
     let controller =
         ["-n", "kube-system", "-l", "app.kubernetes.io/part-of=braid,app.kubernetes.io/component=controller"];

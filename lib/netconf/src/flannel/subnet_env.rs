@@ -23,11 +23,7 @@ pub struct SubnetEnv {
 impl SubnetEnv {
     /// Reads what flanneld writes, and what a person or a template writes for a shell to source.
     pub fn parse(content: &[u8]) -> Result<Self> {
-        if content.starts_with(&[0xff, 0xfe]) || content.starts_with(&[0xfe, 0xff]) {
-            return Err(Error::config("the subnet file is in UTF-16; save it as UTF-8"));
-        }
-        let text = String::from_utf8_lossy(content);
-        let text = text.trim_start_matches('\u{feff}');
+        let (text, ..) = encoding_rs::UTF_8.decode(content);
         let value =
             |key: &str| text.lines().rev().filter_map(assignment).find(|(name, _)| *name == key).map(|(_, v)| v);
         let filled = |key: &str| value(key).filter(|value| !value.is_empty());
@@ -111,6 +107,8 @@ mod tests {
         ] {
             assert_eq!(parse(&text).as_ref(), Ok(&expected), "{text:?}");
         }
+        let utf16: Vec<_> = format!("\u{feff}{DUAL_STACK}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(SubnetEnv::parse(&utf16), Ok(expected));
     }
 
     #[test]
@@ -132,7 +130,6 @@ mod tests {
             let error = parse(&DUAL_STACK.replace(good, bad)).unwrap_err();
             assert!(error.code == Code::INVALID_CONFIG && error.msg.starts_with(expected), "{error}");
         }
-        assert!(SubnetEnv::parse(b"\xff\xfeF\0").unwrap_err().msg.contains("UTF-16"));
     }
 
     #[test]

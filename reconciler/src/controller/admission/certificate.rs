@@ -4,21 +4,16 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use braid_cluster::cryptography;
 use braid_ipam::node::Fatal;
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use rustls::ServerConfig;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::PrivateKeyDer;
 
 pub(super) struct Certificate {
     pub(super) pem: String,
     pub(super) server: Arc<ServerConfig>,
     issued: SystemTime,
-}
-
-/// The process's own, which the API client uses too.
-pub(super) fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::clone(ServerConfig::builder().crypto_provider())
 }
 
 impl Certificate {
@@ -32,7 +27,7 @@ impl Certificate {
         (params.not_before, params.not_after) = (now - lifetime / 2, now + lifetime);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let certificate = params.self_signed(&key)?;
-        let server = ServerConfig::builder_with_provider(crypto_provider())
+        let server = ServerConfig::builder_with_provider(cryptography::provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_no_client_auth()
             .with_single_cert(vec![certificate.der().clone()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::Webhook;
-use super::certificate::{Certificate, crypto_provider};
+use super::certificate::Certificate;
 
 const CONFIGURATION: &str = "braid";
 const SERVICE: &str = "braid-admission";
@@ -119,7 +119,7 @@ pub(super) async fn keep(webhook: &Webhook, namespace: &str, lifetime: Duration)
 
 fn random_path() -> Result<String, Fatal> {
     let mut bytes = [0; 16];
-    let random = crypto_provider().secure_random;
+    let random = braid_cluster::cryptography::provider().secure_random;
     random.fill(&mut bytes).map_err(|_| "the kernel gives no random numbers")?;
     Ok(format!("/{:032x}", u128::from_ne_bytes(bytes)))
 }
