@@ -93,7 +93,7 @@ impl Owner {
     }
 }
 
-/// A lease. [`format`] says how it is stored.
+/// A lease. [`mod@format`] says how it is stored.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) owner: Owner,

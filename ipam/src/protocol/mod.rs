@@ -3,7 +3,7 @@
 //! Two objects can name an address: its reservation, and its entry in an IPPool. The reservation is taken first and
 //! given up last. An entry also holds the address, unless it is one of the controller's [copies](mirror).
 //!
-//! Each [`Machine`] keeps what it knows of the two objects and names the next request. Every write is guarded by that
+//! Each `Machine` keeps what it knows of the two objects and names the next request. Every write is guarded by that
 //! knowledge, so knowledge may be a guess: the usual ADD guesses that both are absent and needs no read. A refused write
 //! discards the knowledge, and the machine reads and decides again. A machine that starts with no knowledge finishes
 //! what a killed one left.

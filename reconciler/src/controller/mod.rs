@@ -5,13 +5,13 @@
 //!
 //! | Loop | Job |
 //! |---|---|
-//! | [`election`] | Keeps the controller's Lease, with the promise to mirror |
-//! | [`watches`] | Keeps the [`State`] current, and looks out for [`upstream`] |
-//! | [`hints`] | Publishes where each pool's free addresses are |
-//! | [`mirror`] | Copies reservations to the IPPools |
-//! | [`slices`](crate::slices) | Runs while any network has `node_slice_size` |
-//! | [`services`] | Writes the EndpointSlices of Services on extra networks |
-//! | [`admission`] | Serves the webhook. It and the watch of [`networks`] run on every replica |
+//! | `election` | Keeps the controller's Lease, with the promise to mirror |
+//! | `watches` | Keeps the `State` current, and looks out for `upstream` |
+//! | `hints` | Publishes where each pool's free addresses are |
+//! | `mirror` | Copies reservations to the IPPools |
+//! | `slices`(crate::slices) | Runs while any network has `node_slice_size` |
+//! | `services` | Writes the EndpointSlices of Services on extra networks |
+//! | `admission` | Serves the webhook. It and the watch of `networks` run on every replica |
 
 mod admission;
 mod election;

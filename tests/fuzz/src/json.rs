@@ -30,7 +30,7 @@ pub fn json(samples: Vec<Value>) -> impl Strategy<Value = Value> {
     })
 }
 
-/// As a file or a socket gives it: mostly [`json`], and sometimes with the text itself damaged.
+/// As a file or a socket gives it: mostly [`json()`], and sometimes with the text itself damaged.
 pub fn json_bytes(samples: Vec<Value>) -> impl Strategy<Value = Vec<u8>> {
     let encode = |value: &Value| value.to_string().into_bytes();
     let torn = crate::bytes(samples.iter().map(encode).collect());

@@ -141,6 +141,24 @@ impl Server {
         holds || scenario.has(bug)
     }
 
+    fn reserve(&mut self, scenario: &Scenario, by: Client, mode: Mode) -> Reply {
+        let sandbox = &scenario.sandboxes[by.who];
+        self.clock += u8::from(scenario.restore.is_some());
+        self.store.claimed_at = self.clock;
+        let before = self.store.reservation.take().filter(|found| found.holder == *sandbox.recorded());
+        self.write_reservation(by.who, |version| {
+            let mut written = scenario.requester(by).reservation(version, mode);
+            if let Some(before) = before {
+                written.attachments.extend(before.attachments.into_iter().filter(|it| *it != sandbox.holder));
+                written.attachments.sort_by(|a, b| a.id.cmp(&b.id));
+                if scenario.has(Bug::AttachKeepsVersion) {
+                    written.version = before.version;
+                }
+            }
+            written
+        })
+    }
+
     pub(super) fn answer(&mut self, scenario: &Scenario, by: Client, request: &Request) -> Reply {
         if !self.guard_holds(scenario, by, request) {
             return Reply::Refused;
@@ -158,20 +176,7 @@ impl Server {
                 ReservationState { mode: if knows_mirror { found.mode } else { found.mode.unmirrored() }, ..found }
             })),
             Request::CreateReservation(mode) | Request::TakeReservation(_, mode) | Request::Attach(mode) => {
-                self.clock += u8::from(scenario.restore.is_some());
-                self.store.claimed_at = self.clock;
-                let before = self.store.reservation.take().filter(|found| found.holder == *sandbox.recorded());
-                self.write_reservation(who, |version| {
-                    let mut written = scenario.requester(by).reservation(version, *mode);
-                    if let Some(before) = before {
-                        written.attachments.extend(before.attachments.into_iter().filter(|it| *it != sandbox.holder));
-                        written.attachments.sort_by(|a, b| a.id.cmp(&b.id));
-                        if scenario.has(Bug::AttachKeepsVersion) {
-                            written.version = before.version;
-                        }
-                    }
-                    written
-                })
+                self.reserve(scenario, by, *mode)
             }
             Request::Detach(_) => {
                 let mut found = self.store.reservation.take().unwrap();
@@ -187,7 +192,7 @@ impl Server {
                 let successor = self.store.reservation.take().unwrap().successor.unwrap();
                 let who = scenario.sandboxes.iter().position(|it| *it.recorded() == *successor).unwrap();
                 let mode = scenario.sandboxes[who].storage.unmirrored();
-                self.answer(scenario, Client { who, mode, ..by }, &Request::CreateReservation(mode))
+                self.reserve(scenario, Client { who, mode, ..by }, mode)
             }
             Request::ReadIpamClaim => Reply::Found(match (scenario.bug, self.store.listed_by()) {
                 (Some(Bug::StatusIgnored), _) => false,

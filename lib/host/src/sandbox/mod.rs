@@ -3,8 +3,8 @@
 //! Addresses are reissued on the strength of this answer, so "gone" needs proof. A missing name is none: the namespace
 //! and its interfaces last for as long as any process, thread, descriptor, socket or mount holds it. The proofs are:
 //!
-//! - The node has [booted](boot) since.
-//! - The kernel no longer knows the [ID](nsid) that the namespace had on the host. This needs no view of processes.
+//! - The node has booted since.
+//! - The kernel no longer knows the ID that the namespace had on the host. This needs no view of processes.
 //! - A namespace that is known to be another has its inode number or its ID.
 
 mod boot;
