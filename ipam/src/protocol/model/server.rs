@@ -172,7 +172,7 @@ impl Server {
             Request::ReadReservation => Reply::Reservation(self.store.reservation.clone().map(|found| {
                 let mut found = found;
                 found.attachments.retain(|it| *it == sandbox.holder || !scenario.has(Bug::OtherAttachmentsIgnored));
-                found.successor.take_if(|_| scenario.has(Bug::SuccessorIgnored));
+                found.successor.take_if(|it| **it != *sandbox.recorded() && scenario.has(Bug::SuccessorIgnored));
                 ReservationState { mode: if knows_mirror { found.mode } else { found.mode.unmirrored() }, ..found }
             })),
             Request::CreateReservation(mode) | Request::TakeReservation(_, mode) | Request::Attach(mode) => {

@@ -34,7 +34,7 @@ pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T> {
 
 /// Decodes a value that stands at `path` in a larger one, which errors then mention.
 pub fn decode_at<T: DeserializeOwned>(value: &Value, path: &str) -> Result<T> {
-    Ok(T::deserialize(Node { value, path: &Path::Root(path), findings: None })?)
+    T::deserialize(Node { value, path: &Path::Root(path), findings: None }).map_err(|error| error.at_root(path))
 }
 
 /// Like [`decode_at`], and adds a warning for each ignored key that looks like a misspelling of a field.
@@ -42,7 +42,7 @@ pub fn decode_noting<T: DeserializeOwned>(value: &Value, path: &str, findings: &
     let noted = RefCell::default();
     let decoded = T::deserialize(Node { value, path: &Path::Root(path), findings: Some(&noted) });
     findings.append(&mut noted.into_inner());
-    Ok(decoded?)
+    decoded.map_err(|error| error.at_root(path))
 }
 
 enum Path<'a> {
@@ -71,6 +71,14 @@ struct DecodeError {
 }
 
 impl DecodeError {
+    /// `root` is the path of the whole value, which is at fault if no part of it is.
+    fn at_root(self, root: &str) -> Error {
+        match self.path.as_deref().or(Some(root).filter(|root| !root.is_empty())) {
+            Some(path) => Error::new(self.code, format!("{} (in {})", self.cause, quote(path))),
+            None => Error::new(self.code, self.cause),
+        }
+    }
+
     fn mismatch(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
         let found = match found {
             Unexpected::Str(text) => format!("the string {}", quote(text)),
@@ -114,15 +122,6 @@ impl de::Error for DecodeError {
     fn unknown_variant(variant: &str, known: &'static [&'static str]) -> Self {
         let known: Vec<_> = known.iter().copied().filter(|name| !name.is_empty()).collect();
         Self::custom(format_args!("{} is not one of {}", quote(variant), known.join(", ")))
-    }
-}
-
-impl From<DecodeError> for Error {
-    fn from(error: DecodeError) -> Self {
-        match error.path {
-            Some(path) => Self::new(error.code, format!("{} (in {})", error.cause, quote(path))),
-            None => Self::new(error.code, error.cause),
-        }
     }
 }
 
