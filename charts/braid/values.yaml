@@ -180,7 +180,8 @@ nodeRestriction:
   # Admission policies keep each node's tokens to that node's pods and addresses. Needs Kubernetes 1.30, and accounts
   # that the chart makes. It replaces Multus's perNodeCertificate.
   enabled: true
-  # Labels of the nodes that may run the controllers and the reconciler, whose tokens can change any node's addresses.
+  # Labels of the nodes that may run the controllers and the reconciler, whose tokens can change any node's addresses
+  # and add endpoints to any Service. With none, they prefer the control plane's nodes, and may run on any.
   # Use labels that a kubelet cannot set, such as node-role.kubernetes.io/control-plane: "true".
   trustedNodes: {}
 

@@ -550,5 +550,7 @@ fn trusted_nodes_get_the_pods_that_no_policy_binds_and_the_agents_still_go_every
         let Some(selector) = pod_template(object).map(|template| &template["spec"]["nodeSelector"]) else { continue };
         assert_eq!(selector["trusted"] == "true", object["kind"] != "DaemonSet", "{}", object["metadata"]["name"]);
         assert_eq!(selector["kubernetes.io/os"], "linux");
+        let affinity = pod_template(object).unwrap()["spec"]["affinity"].to_string();
+        assert_eq!(affinity.contains("node-role.kubernetes.io/control-plane"), object["kind"] != "DaemonSet");
     }
 }

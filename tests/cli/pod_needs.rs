@@ -33,6 +33,10 @@ fn lint_and_pod_name_the_request_that_a_pod_lacks() {
     create_pod(&scene, "web", asking, &json!({"example.com/vf": 2}));
     run(&scene, "lint").exits(0);
     assert_eq!(run(&scene, "pod web -o json").json()["problem"], Value::Null);
+
+    let naming = json!({"annotations": {NETWORKS: r#"[{"name": "net", "deviceID": "0000:01:00.1"}]"#}});
+    create_pod(&scene, "db", naming, &json!({}));
+    run(&scene, "lint").exits(0);
 }
 
 #[test]

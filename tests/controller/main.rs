@@ -2,6 +2,7 @@
 //! controller manager and CoreDNS. There is no kubelet: the tests write the pods' status, as it and Multus would.
 
 mod admission;
+mod own_objects;
 mod own_pods;
 mod services;
 mod site;

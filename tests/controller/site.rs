@@ -87,10 +87,10 @@ impl Site {
         let charts = items(&deployment["spec"]["template"]["spec"]["containers"][0]["args"]).map(text);
         let all = charts.chain(addresses.iter().map(String::as_str)).chain(flags.iter().copied());
         let by_name: std::collections::BTreeMap<_, _> = all.map(|flag| (flag.split('=').next(), flag)).collect();
-        let token = API.kubectl(&["create", "token", "--namespace", OWN, ACCOUNT]);
+        let token = API.pod_token(OWN, ACCOUNT, "node1");
         let mut command = API.host().command(braid("braid-controller"));
         command.env("WHEREABOUTS_NAMESPACE", OWN).args(by_name.values());
-        command.arg("--kubeconfig").arg(API.kubeconfig_with("chart", token.trim()));
+        command.arg("--kubeconfig").arg(API.kubeconfig_with("chart", &token));
         Controller { process: Daemon::start(command), metrics_port }
     }
 

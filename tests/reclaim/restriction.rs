@@ -203,6 +203,7 @@ fn a_node_writes_the_entries_of_the_largest_pool_and_nothing_else_of_it() {
     for patch in [
         json!({"spec": {"range": "10.0.0.0/8"}}),
         annotate("whereabouts.braid/copies", "AAAA"),
+        annotate("absent.whereabouts.braid/0123456789abcdef", "2020-01-01T00:00:00Z"),
         json!({"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": "gone"}]}}),
     ] {
         assert_refused(send(&a, "PATCH", &path, &patch), cause);

@@ -1,8 +1,9 @@
 {{/* What the policies that keep a node to its own objects share. */}}
 
 {{/*
-ROOT. Whose accounts are restricted, as JSON with the keys "multus" and "whereabouts". An account that the chart does
-not make may serve other programs too. Kubernetes 1.30 is the first with both the policies and the node in a token.
+ROOT. Whose accounts are restricted, as JSON with the keys "multus", "whereabouts" and "controller". An account that
+the chart does not make may serve other programs too. Kubernetes 1.30 is the first with both the policies and the node
+in a token.
 */}}
 {{- define "nodeRestriction.accounts" -}}
 {{- $w := include "whereabouts.values" . | fromJson }}
@@ -13,6 +14,10 @@ not make may serve other programs too. Kubernetes 1.30 is the first with both th
 {{- end }}
 {{- if and $w.enabled $w.serviceAccount.create }}
 {{- $_ := set $accounts "whereabouts" (printf "%s:%s" $w.namespace $w.account) }}
+{{- end }}
+{{- $c := include "controller.values" . | fromJson }}
+{{- if and $c.runs $c.serviceAccount.create }}
+{{- $_ := set $accounts "controller" (printf "%s:%s" $c.namespace $c.account) }}
 {{- end }}
 {{- end }}
 {{- toJson $accounts }}

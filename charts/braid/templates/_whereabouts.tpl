@@ -98,5 +98,9 @@ which is when they are needed most, so the wildcard ones give way to the taints 
 {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
 {{- end }}
 {{- $placed := set (deepCopy .) "tolerations" $tolerations }}
+{{- /* Their tokens can change any node's addresses, and root on a server has more than that anyway. */}}
+{{- $servers := `{weight: 100, preference: {matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]}}` }}
+{{- $preference := printf "{nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [%s]}}" $servers | fromYaml }}
+{{- $_ := set $placed "affinity" (.affinity | default $preference) }}
 {{- include "whereabouts.placement" (set $placed "nodeSelector" (merge $placed.trustedNodes (.nodeSelector | default dict))) }}
 {{- end }}

@@ -14,6 +14,8 @@ in the text is the one that a parser finds.
 {{- $beginning := `^[{]"holder":[{]"id":TEXT,"podref":TEXT(,"ifname":TEXT)?[}],"podUid":TEXT,"node":"` | replace "TEXT" `"([^"\\]|\\.)*"` }}
 {{- /* An owner reference would have the garbage collector delete the object later, whoever has it by then. */}}
 {{- $keepsLifetime := "object.metadata.?ownerReferences == variables.oldMetadata.?ownerReferences && object.metadata.?finalizers == variables.oldMetadata.?finalizers" }}
+{{- /* A backdated note of the reconciler's would cut an address's grace period short. A node may remove one. */}}
+{{- $addsNoNote := "object.metadata.?annotations.orValue({}).all(key, !key.startsWith('absent.whereabouts.braid/') || object.metadata.annotations[?key] == variables.oldMetadata.?annotations[?key])" }}
 {{- $rule := "{apiGroups: [whereabouts.cni.cncf.io], apiVersions: ['*'], operations: [CREATE, UPDATE, DELETE], resources: [%s]}" }}
 {{ include "nodeRestriction.policyHead" (list . "whereabouts" "braid-own-reservations" (printf $rule "overlappingrangeipreservations")) }}
   variables:
@@ -76,9 +78,11 @@ in the text is the one that a parser finds.
         {{- range list "copies" "incomplete" }}
         object.metadata.?annotations[?'whereabouts.braid/{{ . }}'] == variables.oldMetadata.?annotations[?'whereabouts.braid/{{ . }}'] &&
         {{- end }}
+        {{ $addsNoNote }} &&
         (oldObject == null || object.?spec.?range == oldObject.?spec.?range)
       reason: Forbidden
       message: >-
-        a node may write an IPPool's entries, but not delete it, or change its range or what the controller wrote of it.
+        a node may write an IPPool's entries, but not delete it, or change its range or what the controller and the
+        reconciler wrote of it.
         {{ $wayOut }}
 {{- end }}

@@ -96,6 +96,11 @@ impl Selection {
     pub fn ips(&self) -> &[String] {
         &self.request.ips
     }
+
+    /// Whether the annotation itself gives the attachment a device.
+    pub fn names_device(&self) -> bool {
+        !self.request.device_id.is_empty()
+    }
 }
 
 impl Request {

@@ -150,7 +150,7 @@ impl PodSpec {
             return Vec::new();
         }
         let mut needed = BTreeMap::<&String, (String, u64)>::new();
-        for name in selections.iter().map(Selection::qualified_name) {
+        for name in selections.iter().filter(|it| !it.names_device()).map(Selection::qualified_name) {
             if let Some(resource) = catalog.definitions.get(&name).and_then(|each| each.resource.as_ref()) {
                 needed.entry(resource).or_insert((name, 0)).1 += 1;
             }
