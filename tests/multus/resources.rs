@@ -151,16 +151,12 @@ fn an_extended_resource_is_found_while_the_daemons_copy_of_the_pod_is_behind() {
         });
         json!({"extendedResourceClaimStatus": {"resourceClaimName": claim, "requestMappings": Value::from_iter(mappings)}})
     };
-    // Extended resources are behind a feature gate in 1.34, without which the server drops this part of a pod's status.
-    // So the relay puts it into the pod that a GET returns, and the watch never shows it.
-    let serve = |pod: &crate::node::Pod| {
-        let object = with(API.must("GET", &pod.path(), None), json!({"status": status(&pod.sandbox.name)}));
-        relay.answer(&format!("GET {} ", pod.path()), object.to_string());
-    };
     let (good, bad) = (start("good", "vf,vf", &["a", "b"]), start("bad", "vf", &["c"]));
-    serve(&good);
+    // Only a GET shows this pod's status, and the watch does not.
+    let object = with(API.must("GET", &good.path(), None), json!({"status": status("good")}));
+    relay.answer(&format!("GET {} ", good.path()), object.to_string());
     assert_eq!(node.added(&good), "net1=id-a net2=id-b");
-    serve(&bad);
+    set_status(&bad.path(), status("bad"));
     node.refuses(&bad, CONFIG, &["the pod has 0", r#"has "lab.test/other" in its attribute"#]);
 }
 

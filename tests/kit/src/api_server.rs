@@ -87,6 +87,7 @@ impl ApiServer {
              --endpoint-reconciler-type=none --service-cluster-ip-range=10.43.0.0/24,fd00:43::/112
              --tls-cert-file={at}/server.crt --tls-private-key-file={at}/server.key --token-auth-file={at}/tokens
              --authorization-mode=RBAC --disable-admission-plugins=ServiceAccount
+             --feature-gates=DRAExtendedResource=true,DRAPartitionableDevices=true
              --service-account-issuer=https://kubernetes.default.svc --service-account-key-file={at}/accounts.key
              --service-account-signing-key-file={at}/accounts.key
              --audit-policy-file={at}/audit.yaml --audit-log-path={at}/audit.log"

@@ -89,7 +89,7 @@ impl<'a> PodDevices<'a> {
         let all = candidates(need.resource, kubelet.ok(), &claims.allocations);
         let count = all.len();
         let unknown = |cause: &Error| {
-            let msg = format!("{}. The pod needs a device of resource {}", cause.msg, quote(need.resource));
+            let msg = format!("no device of resource {}: {}", quote(need.resource), cause.msg);
             Error { msg, ..cause.clone() }
         };
         let is_relevant =
@@ -140,8 +140,8 @@ fn too_few<'a>(need: &Need<'_>, count: usize, allocations: impl Iterator<Item = 
         Some(format!(". Device {} of claim {} {reason}", each.address.device, each.claim))
     };
     Error::config(format!(
-        "too few devices of resource {}: the pod has {count}, and its networks need more; request one for each \
-         attachment, in a container's resources.limits or in a claim{}",
+        "too few devices of resource {}: the pod has {count}{}. Request one for each attachment, in a container's \
+         resources.limits or in a claim",
         quote(need.resource),
         allocations.filter_map(remark).take(MAX_REMARKS).collect::<String>()
     ))
