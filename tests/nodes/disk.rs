@@ -46,6 +46,7 @@ impl<'a> Image<'a> {
     fn command(&self, installer: &str) -> Command {
         let mut command = self.host.command("chroot");
         command.arg(format!("/run/{}", self.name)).args(installer.split(' ')).env("BRAID_NODE_BIN_DIR", BIN);
+        command.envs([("KUBERNETES_SERVICE_HOST", "127.0.0.1"), ("KUBERNETES_SERVICE_PORT", "6443")]);
         command
     }
 

@@ -119,11 +119,11 @@ fn a_node_reserves_only_in_its_own_name_and_leaves_nothing_that_deletes_the_rese
 }
 
 #[test]
-fn an_add_under_a_wrong_node_name_names_the_policy_and_the_way_out_and_leaves_nothing() {
+fn an_add_under_a_wrong_node_name_names_the_policy_and_the_cause_and_leaves_nothing() {
     let (scene, a, b) = two_nodes();
     a.point_at(braid_testkit::ApiServer::URL, &b.token);
     let refusal = scene.pod("p", &a, &plain()).call.must_fail("ADD").msg;
-    assert_mentions(&refusal, &["'braid-own-reservations'", "NODENAME", "nodeRestriction.enabled=false"]);
+    assert_mentions(&refusal, &["'braid-own-reservations'", "only in its own name", "NODENAME"]);
     scene.assert_empty(&[&a]);
 }
 

@@ -25,7 +25,7 @@ const INSTALL: &str = "
     cd /run/images
     chroot cni-plugins /install-cnis >&2
     chroot multus /install_multus --type=thick >&2
-    chroot whereabouts /install-whereabouts >&2
+    KUBERNETES_SERVICE_HOST=127.0.0.1 KUBERNETES_SERVICE_PORT=6443 chroot whereabouts /install-whereabouts >&2
     du -sB1 /opt/cni/bin | cut -f1";
 
 pub fn run(bench: &Bench) {
