@@ -14,12 +14,12 @@ pub fn run(cluster: &Cluster) {
     let page = Page::read(cluster);
     cluster.kubectl(&["delete", "net-attach-def", "--all"]);
     let example = std::fs::read_to_string(project().join("examples/macvlan-whereabouts.yaml")).unwrap();
-    // Its two pods fill the range.
-    cluster.apply(&example.replace("busybox:1.37", BUSYBOX).replace("192.168.50.10", "192.168.50.48"));
+    // Its two pods leave one address free.
+    cluster.apply(&example.replace("busybox:1.37", BUSYBOX).replace("192.168.50.10", "192.168.50.47"));
     let first = addresses(cluster, 2);
 
     page.run("helm get values");
-    assert!(page.shell("cat networks.yaml").unwrap().contains("192.168.50.49"));
+    assert!(page.shell("cat networks.yaml").unwrap().contains("192.168.50.47"));
     // As the page says, the images' tags are removed, and with them the keys that held nothing else.
     page.shell("sed -i -E '/^ *(tag|image|thickPlugin|cniplugins):/d' values.yaml").unwrap();
     page.repeat("helm upgrade");
@@ -27,38 +27,38 @@ pub fn run(cluster: &Cluster) {
     NODES.into_iter().for_each(|node| rollout::assert_runs(cluster, node, Current));
     assert_eq!(addresses(cluster, 2), first);
 
-    scale(cluster, 3);
+    scale(cluster, 4);
     cluster.wait("a pod that finds the range full", || {
         let events = cluster.kubectl(&["get", "events", "--field-selector=reason=FailedCreatePodSandBox"]);
         events.lines().any(|line| line.contains("storage-client") && line.contains("full")).then_some(())
     });
     page.run("kubectl braid pools");
-    let grown = addresses(cluster, 3);
+    let grown = addresses(cluster, 4);
     assert!(grown.is_superset(&first), "{grown:?}");
 
     page.run("rollout restart");
-    let renumbered = addresses(cluster, 3);
+    let renumbered = addresses(cluster, 4);
     assert!(renumbered.iter().all(|address| address.starts_with("192.168.60.")), "{renumbered:?}");
 
     let snapshot = cluster.snapshot();
-    scale(cluster, 4);
-    addresses(cluster, 4);
+    scale(cluster, 5);
+    addresses(cluster, 5);
     cluster.restore(&snapshot);
-    assert_eq!(addresses(cluster, 3), renumbered);
+    assert_eq!(addresses(cluster, 4), renumbered);
 
     page.run("kubectl drain");
     cluster.stop_node("node2");
     page.run("kubectl delete node");
     cluster.start_node("node2");
     page.repeat("kubectl braid check");
-    let moved = addresses(cluster, 3);
+    let moved = addresses(cluster, 4);
     page.repeat("kubectl braid doctor");
 
     page.run("--replicas=0");
     page.run("helm rollback");
     cluster.wait_for_rollout();
     NODES.into_iter().for_each(|node| rollout::assert_runs(cluster, node, LastRelease));
-    assert_eq!(addresses(cluster, 3), moved);
+    assert_eq!(addresses(cluster, 4), moved);
     assert_eq!(*page.not_run.borrow(), BTreeSet::new(), "each block of the page is to be run here");
 }
 
