@@ -127,8 +127,9 @@ fn large_definitions_cost_the_agent_and_the_slice_controller_little_more_than_th
     );
 
     let agent = node.agent();
+    let kubeconfig = API.kubeconfig_with(&site.namespace, &site.token_of("controller"));
     let mut command = node.host.command(braid("node-slice-controller"));
-    command.args(["-kubeconfig", KUBECONFIG]).env("WHEREABOUTS_NAMESPACE", &site.namespace);
+    command.arg("-kubeconfig").arg(kubeconfig).env("WHEREABOUTS_NAMESPACE", &site.namespace);
     let controller = Daemon::start(command);
     wait_until("the agent to have read them all", || site.entries().len() == 1);
     controller.wait_for_log("wrote NodeSlicePool lean-sliced");

@@ -25,8 +25,13 @@ fn nodes_allocate_from_their_own_slices_within_the_bounds_and_exclusions() {
     let mut six = network(json!({"range": "fd00::/48", "node_slice_size": "/112", "storage": "per-address"}));
     six["name"] = "six".into();
     API.create_network(&site.namespace, "six", &six);
+    let kubeconfig = API.kubeconfig_with(&site.namespace, &site.token_of("controller"));
     let mut command = a.host.command(braid("node-slice-controller"));
-    command.args(["-kubeconfig", KUBECONFIG, "-v=2", "-logtostderr"]).env("WHEREABOUTS_NAMESPACE", &site.namespace);
+    command
+        .arg("-kubeconfig")
+        .arg(kubeconfig)
+        .args(["-v=2", "-logtostderr"])
+        .env("WHEREABOUTS_NAMESPACE", &site.namespace);
     let mut controller = Daemon::start(command);
     let wait_for_slices = |pool: &str, expected: &[&str]| {
         wait_for(&format!("{pool} to be {expected:?}"), || {

@@ -49,7 +49,8 @@ pub(crate) fn node_name(keys: &Keys) -> Result<String> {
     let beside_flat_file = keys.flat_file.as_ref().map(|path| path.with_file_name("nodename"));
     let configured =
         (!keys.configuration_path.is_empty()).then(|| Path::new(&keys.configuration_path).join("nodename"));
-    let files = configured.into_iter().chain(beside_flat_file).chain(["/etc/hostname".into()]);
+    let installed = DIRECTORIES.map(|dir| Path::new(dir).join("nodename"));
+    let files = configured.into_iter().chain(beside_flat_file).chain(installed).chain(["/etc/hostname".into()]);
     let from_files = files.filter_map(|path| std::fs::read_to_string(path).ok());
     let from_kernel = std::iter::once_with(|| nix::unistd::gethostname().ok()?.into_string().ok()).flatten();
     (std::env::var("NODENAME").into_iter().chain(from_files).chain(from_kernel))

@@ -1,7 +1,7 @@
 //! The same configs and subnet files through upstream's `flannel` and ours.
 //!
-//! Neither Debian 12 nor conda-forge packages upstream's. `fixtures/flannel.jsonl` has what its release 1.9.1-flannel1 saved, and gave to
-//! its delegate, for each case. A stand-in replays that, unless `BRAID_GO_FLANNEL` names the real executable.
+//! Neither Debian 12 nor conda-forge packages upstream's. `fixtures/flannel.jsonl` has what its release 1.9.1-flannel1
+//! saved, and gave to its delegate, for each case. A stand-in replays that, unless `BRAID_GO_FLANNEL` names the real one.
 
 use braid_testkit::{Cni, Sandbox, go_plugins_dir};
 use serde_json::{Value, json};
@@ -47,6 +47,7 @@ fn upstream_adds(pod: &Sandbox, network: &str, ifname: &str) -> Cni {
 
 #[test]
 fn both_save_the_same_config_make_the_same_pod_and_delete_the_others() {
+    assert_eq!(cases().count(), 8);
     for case in cases() {
         let (config, what) = (&case["config"], case.to_string());
         let nodes = [(); 2].map(|()| node_with(case["subnetFile"].as_str().unwrap()));
