@@ -22,6 +22,7 @@ pub const FIPS_SUFFIX: &str = "-fips";
 /// Prepares the process, and returns the name that it was started under. Call it before starting any thread.
 pub fn start() -> String {
     use_builtin_resolver();
+    use_one_heap();
     let invoked = std::env::args_os().next().unwrap_or_default();
     Path::new(&invoked).file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -62,5 +63,16 @@ fn use_builtin_resolver() {
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
+/// glibc would give each thread a heap of its own, and keep them all. Braid's threads mostly wait, and seldom contend.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+fn use_one_heap() {
+    // SAFETY: it takes two numbers, and no other thread is running yet.
+    unsafe { nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1) };
+}
+
 #[cfg(not(target_env = "gnu"))]
 fn use_builtin_resolver() {}
+
+#[cfg(not(target_env = "gnu"))]
+fn use_one_heap() {}

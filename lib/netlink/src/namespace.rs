@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::libc::O_NONBLOCK;
@@ -11,6 +12,8 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 
 use crate::{Error, Netlink, Result};
+
+static IS_SHORT_LIVED: AtomicBool = AtomicBool::new(false);
 
 /// An open network namespace. It keeps the namespace, and so its links, alive until it is dropped.
 #[derive(Debug)]
@@ -60,13 +63,25 @@ impl Namespace {
     /// Runs `work` inside the namespace and waits for it. Sockets that it opens stay there, and `/proc/sys/net`
     /// shows that namespace's settings.
     ///
-    /// The work gets a thread of its own, so no failure can strand the caller's (perhaps pooled) thread in a pod.
+    /// The work gets a thread of its own, so no failure can strand the caller's (perhaps pooled) thread in a pod. The
+    /// exception is a [short-lived program](Self::declare_short_lived).
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
-        let operation = format!("entering network namespace {:?}", self.path);
-        on_own_thread(&operation, || {
-            setns(&self.file, CloneFlags::CLONE_NEWNET).map_err(|errno| Error::io(&operation, &errno.into()))?;
-            Ok(work())
-        })
+        if let Some(_way_back) = IS_SHORT_LIVED.load(Ordering::Relaxed).then(WayBack::open).flatten() {
+            return self.enter().map(|()| work());
+        }
+        on_own_thread("entering a network namespace", || self.enter().map(|()| work()))
+    }
+
+    /// Lets [`run`](Self::run) move the caller's own thread, and end the process if it cannot move it back.
+    ///
+    /// A plugin enters its pod several times. On a busy node, a new thread waits for a processor each time.
+    pub fn declare_short_lived() {
+        IS_SHORT_LIVED.store(true, Ordering::Relaxed);
+    }
+
+    fn enter(&self) -> Result<()> {
+        setns(&self.file, CloneFlags::CLONE_NEWNET)
+            .map_err(|errno| Error::io(format!("entering network namespace {:?}", self.path), &errno.into()))
     }
 
     pub fn netlink(&self) -> Result<Netlink> {
@@ -77,6 +92,26 @@ impl Namespace {
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+}
+
+/// Returns the thread to the namespace that it was in.
+struct WayBack(Namespace);
+
+impl WayBack {
+    /// `None` if the thread could not return, as when its user namespace does not own its network namespace.
+    fn open() -> Option<Self> {
+        Namespace::current().ok().filter(|home| home.enter().is_ok()).map(Self)
+    }
+}
+
+impl Drop for WayBack {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.enter() {
+            // Whatever came next would change the pod in place of the node.
+            eprintln!("{error}");
+            std::process::abort();
+        }
     }
 }
 

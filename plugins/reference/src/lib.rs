@@ -52,6 +52,7 @@ const PLUGINS: [(&str, &dyn Plugin); 19] = [
 /// Acts as the program called `name`.
 pub fn run(name: &str) -> ExitCode {
     if let Some((_, plugin)) = PLUGINS.iter().find(|(known, _)| *known == name) {
+        braid_netlink::Namespace::declare_short_lived();
         return braid_cni::run(name, *plugin);
     }
     if program::asked_for_version() {

@@ -32,6 +32,7 @@ pub fn run(bench: &Bench) {
     let (ours, peer) = bench.both(|side| Lan::new(side, count).at_rest());
     let row = |work: String, index: usize| Row::new(work, (ours[index], peer.map(|peer| peer[index])));
     row(format!("DHCP daemon's memory with {count} leases"), 0).target(Target::AtMost(15.0)).print();
+    row("… without its executable's pages".to_owned(), 2).print();
     row(format!("DHCP daemon's threads with {count} leases"), 1).print();
 
     probes_and_ipv6(bench);
@@ -69,7 +70,7 @@ fn probes_and_ipv6(bench: &Bench) {
 
     let count = bench.scale(500);
     let lan = Lan::with(side, count, &json!({"type": "dhcp", "families": ["ipv4", "ipv6"]}), Some(DHCPV6));
-    let [memory, threads] = lan.at_rest();
+    let [memory, threads, _] = lan.at_rest();
     let row =
         |what: &str, figure| Row::new(format!("DHCP daemon's {what} with {count} dual-stack leases"), (figure, None));
     row("memory", memory).target(Target::AtMost(15.0)).print();
@@ -155,13 +156,17 @@ impl Lan {
         Self { calls, daemon, _server: server, host }
     }
 
-    /// The daemon's resident memory and threads, once every pod has its leases.
-    fn at_rest(&self) -> [Figure; 2] {
+    /// The daemon's resident memory, its threads and its anonymous memory, once every pod has its leases.
+    fn at_rest(&self) -> [Figure; 3] {
         self.add_all(8);
         // Probes, and the threads that were started for the ADDs, are given time to end.
         std::thread::sleep(Duration::from_secs(5));
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.daemon.id())).expect("the daemon runs").count();
-        [Figure::Mib(self.daemon.resident_mib()), Figure::Count(threads as f64)]
+        [
+            Figure::Mib(self.daemon.resident_mib()),
+            Figure::Count(threads as f64),
+            Figure::Mib(self.daemon.anonymous_mib()),
+        ]
     }
 
     /// How long it takes to give every pod a lease, `width` at a time.

@@ -117,6 +117,11 @@ impl Daemon {
         self.memory("VmRSS:")
     }
 
+    /// The part of its resident memory that is its own, and not the executable's pages in the kernel's cache, in MiB.
+    pub fn anonymous_mib(&self) -> f64 {
+        self.memory("RssAnon:")
+    }
+
     /// The most resident memory that it has had, in MiB.
     pub fn peak_mib(&self) -> f64 {
         self.memory("VmHWM:")

@@ -21,6 +21,8 @@ const MAX_VISITS: usize = 32;
 const VISIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Between two looks at the links, however many events come.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+/// How long a look may be put off while links only come and change.
+const GATHER_CHANGES: Duration = Duration::from_secs(1);
 /// Between two looks while no event comes and no visit is due.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Before a visit to the pods that may have lost a link of an unknown MAC. They are many, and other pods' DELs cause it.
@@ -69,11 +71,26 @@ impl Repairer {
             self.schedule(&mut parents, &events).unwrap_or_else(|error| tracing::warn!("{error}"));
             let pause = self.start_visits();
             std::thread::sleep(SHORTEST_PAUSE);
-            events = monitor.as_ref().and_then(|monitor| monitor.wait(pause).ok()).unwrap_or_else(|| {
+            events = monitor.as_ref().and_then(|monitor| self.next_events(monitor, pause).ok()).unwrap_or_else(|| {
                 std::thread::sleep(pause);
                 Vec::new()
             });
         }
+    }
+
+    /// Every ADD changes links, and a look costs time for each pod. So while nothing is broken, changes are gathered.
+    fn next_events(&self, monitor: &LinkMonitor, pause: Duration) -> Result<Vec<LinkEvent>> {
+        let (mut events, until) = (monitor.wait(pause)?, Instant::now() + GATHER_CHANGES);
+        let can_wait = |events: &[LinkEvent]| {
+            !events.is_empty()
+                && events.iter().all(|event| matches!(event, LinkEvent::Changed(_)))
+                && self.sandboxes().is_empty()
+        };
+        while Instant::now() < until && can_wait(&events) {
+            std::thread::sleep(SHORTEST_PAUSE);
+            events.extend(monitor.wait(Duration::ZERO)?);
+        }
+        Ok(events)
     }
 
     fn visit_all(&self) -> Result<()> {

@@ -15,6 +15,7 @@ const WIDTH: usize = 8;
 
 struct Burst {
     idle: Figure,
+    idle_anonymous: Figure,
     peak: Figure,
     add: Duration,
     del: Duration,
@@ -24,7 +25,7 @@ impl Burst {
     fn of(api: &ApiServer, side: Side<'_>, count: usize) -> Self {
         let node = Node::new(api, side);
         let daemon = node.daemon(side);
-        let idle = Figure::Mib(daemon.resident_mib());
+        let [idle, idle_anonymous] = [daemon.resident_mib(), daemon.anonymous_mib()].map(Figure::Mib);
         let pods = node.pods(&node.networks(Ipam::HostLocal, 1), count);
         let all = |verb| {
             let started = Instant::now();
@@ -32,7 +33,7 @@ impl Burst {
             started.elapsed()
         };
         let ((add, del), peak) = memory::peak_with_children(&daemon, || (all("ADD"), all("DEL")));
-        Self { idle, peak: Figure::Mib(peak), add, del }
+        Self { idle, idle_anonymous, peak: Figure::Mib(peak), add, del }
     }
 }
 
@@ -71,6 +72,7 @@ pub(crate) fn run(bench: &Bench) {
         Row::new(work, (Figure::largest(large.iter().map(figure)), peer.as_ref().map(figure)))
     };
     memory("The Multus daemon's memory, idle", |burst| burst.idle).target(Target::AtMost(7.6)).print();
+    memory("… without its executable's pages", |burst| burst.idle_anonymous).print();
     memory(&format!("… at its peak, with its children, as {count} pods come and go at once"), |burst| burst.peak)
         .reference("a tenth as many", Figure::largest(small.iter().map(|burst| burst.peak)))
         .target(Target::AtMost(21.0))
