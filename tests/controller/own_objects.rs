@@ -14,7 +14,7 @@ fn the_controller_cannot_write_another_programs_lease_or_endpoint_slice() {
     let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{OWN}/leases");
     let slices = format!("/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices", site.namespace);
     // With Whereabouts its role covers every Lease.
-    install(&json!({"whereabouts": {"enabled": true}}));
+    install(&json!({"whereabouts": {"enabled": true, "namespaceOverride": OWN}}));
     let token = API.pod_token(OWN, ACCOUNT, "node1");
     let is_refused = |method, path: &str, body: &_| {
         let answer = API.request_as(&token, method, &format!("{path}?dryRun=All"), body);

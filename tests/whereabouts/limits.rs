@@ -137,6 +137,7 @@ fn large_definitions_cost_the_agent_and_the_slice_controller_little_more_than_th
     API.must("DELETE", &definitions, None);
     // One of them, parsed, takes 36 MiB.
     for program in [agent, controller] {
-        assert!(program.peak_mib() < 50.0, "{} MiB", program.peak_mib());
+        let executable = program.resident_mib() - program.anonymous_mib();
+        assert!(program.peak_mib() - executable < 30.0, "{} MiB, {executable} of them its code", program.peak_mib());
     }
 }
