@@ -31,8 +31,8 @@ check_executables() {
     for name in braid kubectl-braid; do
         grep -qaE "$RING" "plain/bin/$name" || fail "ring is not found even in the plain $name"
         expect "$name has neither ring nor the ordinary AWS-LC" '^0$' "$(grep -caE "$RING|aws_lc_0_" "fips/bin/$name")"
-        # The text is the input of one of the module's known-answer tests.
-        LC_ALL=C sed 's/BoringCryptoModule FIPS KAT/BoringCryptoModule FIPS kat/' "fips/bin/$name" | install /dev/stdin damaged
+        # The text is inside the module, and only names one of its self-tests.
+        LC_ALL=C sed 's/AES-CBC-decrypt KAT/AES-CBC-decrypt kat/' "fips/bin/$name" | install /dev/stdin damaged
         ! output=$( (./damaged --version) 2>&1) || fail "$name runs with a damaged module"
         expect "$name does not start with a damaged module" "Integrity test failed|integrity test" "$output"
     done
