@@ -5,6 +5,7 @@ mod claim;
 mod mirror;
 mod release;
 mod repair;
+mod succession;
 
 use std::ops::ControlFlow::{self, Break, Continue};
 

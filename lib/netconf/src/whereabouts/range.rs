@@ -186,6 +186,13 @@ mod tests {
     }
 
     #[test]
+    fn the_subnet_has_no_host_bits_and_a_slice_keeps_its_prefix_length() {
+        let whole = range("10.0.7.7/16", "", "", &[]).unwrap();
+        let slice = whole.within("10.0.3.0/24".parse().unwrap()).unwrap();
+        assert_eq!([whole.subnet(), slice.subnet()], ["10.0.0.0/16".parse().unwrap(); 2]);
+    }
+
+    #[test]
     fn a_huge_exclusion_is_jumped_over() {
         let wide = range("2001:db8::/32", "", "", &["2001:db8::/33"]).unwrap();
         assert_eq!(wide.free(&[], 1), ["2001:db8:8000::".parse::<IpAddr>().unwrap()]);
