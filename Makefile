@@ -3,7 +3,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: help setup demo check test test-fips test-arm64 lint build dist push release bench soak clean
+.PHONY: help setup demo check test test-fips test-arm64 lint build dist push release bench soak mutants clean
 
 ENV := . scripts/env.sh &&
 
@@ -58,6 +58,9 @@ bench: setup build ## Print the benchmark table (PEER=DIR adds upstream's execut
 
 soak: setup ## Churn pods under faults on a local cluster (SEED=N repeats a run's choices)
 	@scripts/soak.sh $(if $(SEED),--seed "$(SEED)") $(ARGS)
+
+mutants: ## Put faults in the deciding code, and list those that no unit test notices
+	@scripts/mutants.sh $(ARGS)
 
 clean: ## Remove dist/ and target/
 	rm -rf dist
