@@ -86,7 +86,7 @@ impl Verdict {
         // which was deleted by force and still runs. The end of the later pod says nothing about that.
         let may_be_anothers = held.reservation.is_none() && evidence.pod.is_some_and(|pod| !pod.reports(held));
         if verdict.may_go() && may_be_anothers {
-            return Self::by_name(held, Evidence { pod: None, node: None, ..evidence }, node_timeout, now);
+            return Self::by_name(held, Evidence { pod: None, ..evidence }, node_timeout, now);
         }
         verdict
     }
