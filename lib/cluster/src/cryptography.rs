@@ -7,7 +7,7 @@ compile_error!("a FIPS build must not link ring; add --no-default-features");
 pub use rustls::crypto::default_fips_provider as provider;
 
 /// The same library as the API client's.
-#[cfg(not(feature = "fips"))]
+#[cfg(feature = "ring")]
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is small and needs no CMake")]
 pub fn provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
