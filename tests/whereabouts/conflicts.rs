@@ -172,10 +172,13 @@ fn a_host_that_answers_late_is_named_in_an_event_and_the_pod_keeps_running() {
     std::thread::scope(|scope| {
         scope.spawn(|| answer_late(foreign, &stop));
         assert_eq!(add(&pod), "10.0.0.1/24");
-        wait_until("the event", || !site.events("DuplicateAddress").is_empty());
+        // The pod's own second interface answers at once, and is no other host.
+        pod.clone().ifname("net2").with("name", "second").with("ipam", json!({})).add();
+        wait_until("the event", || site.events("DuplicateAddress").concat().contains(FOREIGN_MAC));
         stop.store(true, Ordering::Relaxed);
     });
-    assert_mentions(&site.events("DuplicateAddress").concat(), &[FOREIGN_MAC, "10.0.0.1 of net1"]);
+    let [event] = site.events("DuplicateAddress").try_into().unwrap();
+    assert_mentions(&event, &["10.0.0.1 of net1"]);
     assert_eq!(site.reserved(), ["10.0.0.1"]);
 }
 

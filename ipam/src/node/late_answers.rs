@@ -82,5 +82,7 @@ fn listen(namespace: &Namespace, ifname: &str, addresses: &[IpNet]) -> Result<Ve
     while !probe.poll()? || started.elapsed() < WINDOW {
         std::thread::sleep(braid_probe::POLL_INTERVAL);
     }
-    Ok(probe.conflicts())
+    // Linux answers for an address on each interface that hears the probe, and the pod may have two on one segment.
+    let own = pod.links()?;
+    Ok(probe.conflicts().into_iter().filter(|conflict| own.iter().all(|link| link.mac != conflict.mac)).collect())
 }
