@@ -18,6 +18,7 @@ boot() {
     mount -t devtmpfs dev /dev
     modprobe -a virtio_net overlay tun
     mkdir -p /etc/cni/net.d /opt/cni/bin /var/lib/cni
+    touch /etc/hosts /etc/resolv.conf # ctr mounts them
     ip link set lo up
     ip link set eth0 up
     ip address add 10.0.2.15/24 dev eth0
@@ -60,7 +61,10 @@ install_braid() {
     run_in cni-plugins /install-cnis
     run_in multus /install_multus --type=thick --dest-dir=/host/opt/cni/bin
     run_in whereabouts /install-whereabouts
-    for image in cni-plugins multus whereabouts; do ctr images mount "localhost/braid/$image:$TAG" "/images/$image" >/dev/null; done
+    for image in cni-plugins multus whereabouts; do
+        mkdir -p "/images/$image"
+        ctr images mount "localhost/braid/$image:$TAG" "/images/$image" >/dev/null
+    done
 }
 
 start_daemons() {
@@ -83,9 +87,6 @@ shim() { # VERB
     echo "ok: $1"
 }
 
-holders() { /kubectl-braid --kubeconfig /admin.conf who 192.168.50.0/24 2>&1 || true; }
-is_released() { ! holders | grep -q default/app; }
-
 check_pod() {
     ip netns add app
     shim ADD
@@ -97,10 +98,10 @@ check_pod() {
     for peer in 10.42.0.1 192.168.50.10 192.168.60.1 fd00:7::1; do
         expect "the pod reaches $peer" "bytes from $peer" "$(ip netns exec app ping -c 1 -w 30 "$peer")"
     done
-    expect "kubectl-braid names the address's holder" '192\.168\.50\.11 .*default/app' "$(holders)"
+    expect "kubectl-braid names the address's holder" '192\.168\.50\.11 .*default/app' \
+        "$(/kubectl-braid --kubeconfig /admin.conf who 192.168.50.0/24)"
     shim DEL
     expect_none "the pod has no interface left" '(eth|net)[0-9]' "$(ip -n app -brief link)"
-    await "the address's release" is_released
 }
 
 boot

@@ -79,6 +79,8 @@ run() {
     boot_guest 1800 -machine virt -cpu max,pauth=off,sve=off -m 2048 -netdev user,id=api -device virtio-net-pci,netdev=api,romfile=
     expect "the API server has the pod's status" '"192\.168\.50\.11"' \
         "$(kubectl get pod app -o 'jsonpath={.metadata.annotations.k8s\.v1\.cni\.cncf\.io/network-status}')"
+    expect "only the other host's address is still reserved" '^192\.168\.50\.10$' \
+        "$(kubectl get overlappingrangeipreservations -A -o 'jsonpath={.items[*].metadata.name}')"
 }
 
 STATE=${2:-}

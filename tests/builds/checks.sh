@@ -17,10 +17,10 @@ expect_none() { # WHAT PATTERN TEXT
 }
 
 await() { # WHAT COMMAND...
-    local what="$1" tries=600
+    local what="$1" deadline=$(($(date +%s) + 180))
     shift
     until "$@" >/dev/null 2>&1; do
-        [ $((tries -= 1)) -gt 0 ] || fail "timed out waiting for $what"
+        [ "$(date +%s)" -lt "$deadline" ] || fail "timed out waiting for $what"
         sleep 0.3
     done
 }
