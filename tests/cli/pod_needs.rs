@@ -19,7 +19,7 @@ fn create_pod(scene: &Scene, name: &str, mut metadata: Value, limits: &Value) {
 #[test]
 fn lint_and_pod_name_the_request_that_a_pod_lacks() {
     let scene = Scene::new();
-    scene.define(&json!({"type": "sriov"}));
+    scene.define(&json!({"type": "sriov", "capabilities": {"deviceID": true}}));
     let path = format!("/apis/k8s.cni.cncf.io/v1/namespaces/{}/network-attachment-definitions/net", scene.namespace);
     let annotations = json!({"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"});
     API.must("PATCH", &path, Some(&json!({"metadata": {"annotations": annotations}})));
