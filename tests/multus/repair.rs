@@ -339,6 +339,28 @@ fn an_interface_that_was_removed_under_another_mac_does_not_return_with_its_pare
     assert_eq!(removed.sandbox.links(), ["eth0"]);
 }
 
+/// Each pod's first extra link has the same index and parent. A visit shows by correcting a record that was made wrong.
+#[test]
+fn a_pod_is_visited_for_its_own_links_and_not_for_those_of_others() {
+    let site = Site::new();
+    let _daemon = site.daemon(&json!({}));
+    site.lan("lan", host_local(), &[]);
+    let path = |pod: &Pod| format!("{STATE}/results/lan-{}-net1", pod.id);
+    let record = |pod: &Pod| site.host.read(&path(pod)).unwrap();
+    let come_and_go = |name: &str| {
+        let pod = site.started(name, "lan");
+        pod.sandbox.sh("ip link set net1 address 02:00:00:00:00:77; ip link delete net1");
+        wait_until("the daemon to notice", || !record(&pod).contains("parentIndex"));
+    };
+    let bystander = site.started("bystander", "lan");
+    come_and_go("first");
+    site.host.write(&path(&bystander), record(&bystander).replace(r#""attached""#, r#""takenOver""#));
+    ["second", "third"].into_iter().for_each(come_and_go);
+    assert!(record(&bystander).contains("takenOver"));
+    bystander.sandbox.sh("ip link set net1 mtu 1400");
+    wait_until("the pod's own change to be noticed", || record(&bystander).contains(r#""attached""#));
+}
+
 #[test]
 fn a_repair_that_fails_or_is_killed_starts_over_and_releases_nothing() {
     let site = Site::new();

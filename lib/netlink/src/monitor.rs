@@ -1,13 +1,15 @@
 //! The kernel's notifications of links that appear, change and go.
 
-use std::os::fd::AsFd;
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::errno::Errno;
-use nix::libc::{AF_UNSPEC, ENOBUFS, MSG_DONTWAIT, RTM_DELLINK, RTNLGRP_LINK};
+use nix::libc::{AF_UNSPEC, NETLINK_LISTEN_ALL_NSID, RTM_DELLINK, RTNLGRP_LINK, SOL_NETLINK};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 use crate::{Error, Link, Result};
 
@@ -21,12 +23,18 @@ const MAX_BATCH: usize = 1024;
 #[derive(Debug)]
 pub struct LinkMonitor(netlink_sys::Socket);
 
-/// A notification. It does not say which namespace it is from.
+/// A notification. `nsid` is the ID that the link's namespace has in the monitor's own.
 #[derive(Debug)]
 pub enum LinkEvent {
-    Changed(Link),
+    Changed {
+        nsid: Option<i32>,
+        link: Link,
+    },
     /// Deleted, or moved to another namespace.
-    Removed(Link),
+    Removed {
+        nsid: Option<i32>,
+        link: Link,
+    },
     /// Some notifications were lost, so anything may have happened.
     Overflow,
 }
@@ -52,29 +60,44 @@ impl LinkMonitor {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(Error::io(OPERATION, &errno.into())),
         }
-        let (mut events, mut datagram) = (Vec::new(), Vec::with_capacity(MAX_DATAGRAM_LEN));
+        let (mut events, mut datagram) = (Vec::new(), vec![0; MAX_DATAGRAM_LEN]);
         for _ in 0..MAX_BATCH {
-            datagram.clear();
-            match self.0.recv(&mut datagram, MSG_DONTWAIT) {
-                Ok(_) => events.extend(parse(&datagram)),
-                Err(error) if error.raw_os_error() == Some(ENOBUFS) => events.push(LinkEvent::Overflow),
-                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => break,
-                Err(error) => return Err(Error::io(OPERATION, &error)),
+            match self.receive(&mut datagram) {
+                Ok((length, nsid)) => events.extend(parse(&datagram[..length], nsid)),
+                Err(Errno::ENOBUFS) => events.push(LinkEvent::Overflow),
+                Err(Errno::EAGAIN) => break,
+                Err(errno) => return Err(Error::io(OPERATION, &errno.into())),
             }
         }
         Ok(events)
     }
+
+    /// The length of the next datagram, and the ID of the namespace that it is from.
+    fn receive(&self, datagram: &mut [u8]) -> nix::Result<(usize, Option<i32>)> {
+        let (mut buffers, mut control) = ([IoSliceMut::new(datagram)], nix::cmsg_space!(i32));
+        let message = recvmsg::<()>(self.0.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::MSG_DONTWAIT)?;
+        let nsid = message.cmsgs()?.find_map(|control| match control {
+            ControlMessageOwned::Unknown(other)
+                if (other.cmsg_header.cmsg_level, other.cmsg_header.cmsg_type)
+                    == (SOL_NETLINK, NETLINK_LISTEN_ALL_NSID) =>
+            {
+                other.data_bytes.try_into().ok().map(i32::from_ne_bytes)
+            }
+            _ => None,
+        });
+        Ok((message.bytes, nsid))
+    }
 }
 
 /// `None` for what a bridge says of its ports, in which "deleted" means only that the port has left it.
-fn parse(datagram: &[u8]) -> Option<LinkEvent> {
+fn parse(datagram: &[u8], nsid: Option<i32>) -> Option<LinkEvent> {
     let Ok(message) = NetlinkBuffer::new_checked(datagram) else { return Some(LinkEvent::Overflow) };
     if i32::from(*message.payload().first()?) != AF_UNSPEC {
         return None;
     }
     Some(match Link::parse(OPERATION, message.payload()) {
-        Ok(link) if message.message_type() == RTM_DELLINK => LinkEvent::Removed(link),
-        Ok(link) => LinkEvent::Changed(link),
+        Ok(link) if message.message_type() == RTM_DELLINK => LinkEvent::Removed { nsid, link },
+        Ok(link) => LinkEvent::Changed { nsid, link },
         Err(_) => LinkEvent::Overflow,
     })
 }

@@ -25,6 +25,9 @@ pub(crate) struct ParentRecord {
     #[serde(rename = "containerID")]
     pub(crate) container_id: String,
     pub(crate) ifname: String,
+    /// The ID by which the node knows the pod's namespace. The kernel's notifications of its links carry it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) nsid: Option<i32>,
     /// The link's index in the pod.
     pub(crate) index: u32,
     pub(crate) mac: String,
@@ -58,22 +61,19 @@ impl ParentRecord {
         matches!(self.state, State::Broken | State::Repairing)
     }
 
-    /// Whether the event may mean that the record is out of date. Links of other pods can look the same.
+    /// Whether the event may mean that the record is out of date.
     pub(crate) fn is_affected_by(&self, event: &LinkEvent) -> bool {
-        let is_child = |link: &Link| link.index == self.index && link.parent.is_some();
+        let is_own = |nsid: &Option<i32>, link: &Link| {
+            link.index == self.index && self.nsid.is_none_or(|own| *nsid == Some(own))
+        };
         match event {
             LinkEvent::Overflow => true,
-            LinkEvent::Removed(link) => is_child(link) && link.mac.to_string() == self.mac,
-            LinkEvent::Changed(link) if is_child(link) && link.parent == Some(self.parent_index) => {
-                (link.name != self.ifname || link.controller.is_some()) != (self.state == State::TakenOver)
+            LinkEvent::Removed { nsid, link } => is_own(nsid, link),
+            LinkEvent::Changed { nsid, link } => {
+                let is_taken = link.name != self.ifname || link.controller.is_some();
+                is_own(nsid, link) && is_taken != (self.state == State::TakenOver)
             }
-            LinkEvent::Changed(_) => false,
         }
-    }
-
-    /// Whether `link` may be this one under another MAC. The first extra link of every pod on a parent passes for it.
-    pub(crate) fn resembles(&self, link: &Link) -> bool {
-        (link.index, link.parent) == (self.index, Some(self.parent_index))
     }
 }
 
@@ -130,7 +130,7 @@ mod tests {
             ("broken", State::Broken),
             ("repairing", State::Repairing),
         ] {
-            let stored = json!({"containerID": "c", "ifname": "net1", "index": 3, "mac": "02:00:00:00:00:01",
+            let stored = json!({"containerID": "c", "ifname": "net1", "nsid": 9, "index": 3, "mac": "02:00:00:00:00:01",
                 "parentIndex": 7, "master": "eth1", "nodeAccess": true, "state": text});
             let record: ParentRecord = serde_json::from_value(stored.clone()).unwrap();
             assert_eq!((record.state, json!(record)), (state, stored));

@@ -170,6 +170,11 @@ impl SandboxIdentity {
     }
 }
 
+/// The ID by which the host knows the namespace at its path `netns`, which gets one if it has none.
+pub fn id_on_host(host: &HostRoot, netns: &Path) -> Option<i32> {
+    Nsid::assign(&host.locate(netns)).map(|nsid| nsid.id)
+}
+
 fn listing_directory(netns: &Path) -> &Path {
     if netns.starts_with("/proc") { Path::new("/proc") } else { netns.parent().unwrap_or(netns) }
 }

@@ -25,8 +25,6 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const GATHER_CHANGES: Duration = Duration::from_secs(1);
 /// Between two looks while no event comes and no visit is due.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// Before a visit to the pods that may have lost a link of an unknown MAC. They are many, and other pods' DELs cause it.
-const DOUBTFUL_VISIT_DELAY: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const ANNOTATE_INTERVAL: Duration = Duration::from_secs(1);
@@ -83,7 +81,7 @@ impl Repairer {
         let (mut events, until) = (monitor.wait(pause)?, Instant::now() + GATHER_CHANGES);
         let can_wait = |events: &[LinkEvent]| {
             !events.is_empty()
-                && events.iter().all(|event| matches!(event, LinkEvent::Changed(_)))
+                && events.iter().all(|event| matches!(event, LinkEvent::Changed { .. }))
                 && self.sandboxes().is_empty()
         };
         while Instant::now() < until && can_wait(&events) {
@@ -102,15 +100,8 @@ impl Repairer {
 
     /// Makes a visit due for each sandbox that `events` may concern, or whose parents have gone or returned.
     fn schedule(&self, parents: &mut ParentIndex, events: &[LinkEvent]) -> Result<()> {
-        let mut strangers: Vec<_> = events
-            .iter()
-            .filter_map(|event| if let LinkEvent::Removed(link) = event { Some(link) } else { None })
-            .collect();
-        // Before the refresh, which forgets the pods that have been deleted.
-        let macs: HashSet<_> = parents.records().map(|parent| parent.mac.as_str()).collect();
-        strangers.retain(|link| !macs.contains(link.mac.to_string().as_str()));
         parents.refresh(&self.store().results())?;
-        let (node, now) = (Netlink::open()?, Instant::now());
+        let node = Netlink::open()?;
         // Most pods share a few parents.
         let (mut names, mut masters) = (HashMap::new(), HashMap::new());
         let (mut orphans, mut affected) = (HashMap::<_, BTreeMap<_, _>>::new(), Vec::new());
@@ -125,19 +116,16 @@ impl Repairer {
                 orphans.entry(container_id).or_default().insert(ifname.clone(), is_ready);
             }
             let is_renamed = |event: &LinkEvent| {
-                let is_parent = matches!(event, LinkEvent::Changed(link) if Some(&link.name) == name.as_ref());
+                let is_parent = matches!(event, LinkEvent::Changed { link, .. } if Some(&link.name) == name.as_ref());
                 is_parent && name.as_ref() != Some(master)
             };
             if !parent.is_broken() && events.iter().any(|event| parent.is_affected_by(event) || is_renamed(event)) {
-                affected.push((container_id, now));
-            } else if strangers.iter().any(|link| parent.resembles(link)) {
-                affected.push((container_id, now + DOUBTFUL_VISIT_DELAY));
+                affected.push(container_id);
             }
         }
         let mut sandboxes = self.sandboxes();
-        for (container_id, time) in affected {
-            let due = &mut sandboxes.entry(container_id.clone()).or_default().due;
-            *due = Some(due.map_or(time, |due| due.min(time)));
+        for container_id in affected {
+            sandboxes.entry(container_id.clone()).or_default().due = Some(Instant::now());
         }
         for container_id in orphans.keys() {
             sandboxes.entry((*container_id).clone()).or_default();

@@ -1,11 +1,13 @@
 //! Repair: making a pod's interface again after the kernel deleted it along with its parent link.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use braid_cni::runtime::{PluginConfig, Runtime};
 use braid_cni::{CniResult, Error, Failures, Mac, Result, Verb, quote};
-use braid_host::sandbox::{Liveness, SandboxIdentity};
+use braid_host::root::HostRoot;
+use braid_host::sandbox::{self, Liveness, SandboxIdentity};
 use braid_netlink::{Link, LinkKind, Netlink, Route, SHARED_LINK_GROUP, Setting};
 use nix::errno::Errno;
 
@@ -46,7 +48,7 @@ pub(crate) fn is_master_up(node: &Netlink, parent: &ParentRecord) -> Result<bool
 impl Engine<'_> {
     /// Records the parent of an interface that exists, if it has one. No pod fails for want of that record.
     pub(super) fn record_parent(&self, pod: &Netlink, delegate: &Delegate, sandbox: Option<SandboxIdentity>) {
-        let recorded = find_parent(pod, delegate).and_then(|found| {
+        let recorded = find_parent(self.host, pod, delegate).and_then(|found| {
             found.map_or(Ok(()), |parent| self.save_parent(delegate, &ParentRecord { sandbox, ..parent }))
         });
         if let Err(error) = recorded {
@@ -227,7 +229,8 @@ impl Engine<'_> {
         before: &ParentRecord,
         record: &Record,
     ) -> Result<()> {
-        let parent = find_parent(pod, delegate)?.ok_or_else(|| Error::other("the parent link went again"))?;
+        let parent =
+            find_parent(self.host, pod, delegate)?.ok_or_else(|| Error::other("the parent link went again"))?;
         // An ipvlan has no choice but its parent's MAC.
         if parent.mac != before.mac {
             let own =
@@ -253,7 +256,7 @@ fn remove(runtime: &Runtime, replay: &Replay) -> Result<()> {
     failures.finish()
 }
 
-fn find_parent(pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord>> {
+fn find_parent(host: &HostRoot, pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord>> {
     if delegate.origin == Origin::Auxiliary || replay::child_plugins(&delegate.network).is_none() {
         return Ok(None);
     }
@@ -264,6 +267,7 @@ fn find_parent(pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord
     Ok(Some(ParentRecord {
         container_id: delegate.attachment.container_id.clone(),
         ifname: delegate.ifname().to_owned(),
+        nsid: sandbox::id_on_host(host, Path::new(&delegate.attachment.netns)),
         index: link.index,
         mac: link.mac.to_string(),
         parent_index,
