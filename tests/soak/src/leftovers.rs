@@ -71,11 +71,6 @@ fn list_files(root: &Path, dir: &Path, files: &mut Vec<String>) {
     }
 }
 
-/// Whether a leftover is a record of an address of `Network::Sticky`.
-pub(crate) fn is_parked(leftover: &str) -> bool {
-    leftover.starts_with("reservation 10.60.0.") || leftover.contains(" in pool 10.60.0.0-24 ")
-}
-
 /// Whereabouts sets the foreign host's addresses aside for a quarter of an hour.
 fn is_foreign(address: Option<IpAddr>) -> bool {
     foreign_addresses_of_whereabouts().any(|foreign| Some(foreign) == address)
@@ -86,6 +81,31 @@ impl Soak {
     pub(crate) fn accept_installed_files(&self) {
         let is_installed = |thing: &String| thing.starts_with("file /opt/") || thing.starts_with("file /etc/");
         lock(&self.inventory).extend(inventory(&self.cluster).into_iter().filter(is_installed));
+    }
+
+    /// The entries of `Network::Bridged` name no node, so no agent knows that one which has come back was its own.
+    pub(crate) fn note_restored_entries(&self) {
+        let entries = self.pool_entries().into_iter().filter(|entry| entry.contains(" in pool 10.53.0.0-24 "));
+        lock(&self.restored_entries).extend(entries);
+    }
+
+    /// Whether a leftover is a record of a parked address of `Network::Sticky`, or an entry that a restore brought back.
+    pub(crate) fn is_left_to_reconciler(&self, leftover: &str) -> bool {
+        leftover.starts_with("reservation 10.60.0.")
+            || leftover.contains(" in pool 10.60.0.0-24 ")
+            || lock(&self.restored_entries).contains(leftover)
+    }
+
+    fn pool_entries(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for pool in self.list(POOLS) {
+            let range: IpNet = text(&pool["spec"]["range"]).parse().expect("a pool's range");
+            let address = |offset: &str| range.hosts().nth(offset.parse::<usize>().ok()?.checked_sub(1)?);
+            let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
+            let entries = entries.filter(|(offset, _)| !is_foreign(address(offset)));
+            found.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
+        }
+        found
     }
 
     pub(crate) fn count_addresses_set_aside(&self) {
@@ -99,13 +119,7 @@ impl Soak {
         for reservation in self.list(RESERVATIONS).iter().filter(|each| !is_foreign(name(each).parse().ok())) {
             left.push(format!("reservation {} of {}", name(reservation), reservation["spec"]));
         }
-        for pool in self.list(POOLS) {
-            let range: IpNet = text(&pool["spec"]["range"]).parse().expect("a pool's range");
-            let address = |offset: &str| range.hosts().nth(offset.parse::<usize>().ok()?.checked_sub(1)?);
-            let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
-            let entries = entries.filter(|(offset, _)| !is_foreign(address(offset)));
-            left.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
-        }
+        left.extend(self.pool_entries());
         left.extend(self.endpoints().iter().map(|(pod, address)| format!("endpoint {address} of pod {pod}")));
         let (leaked, _) = self.checker.server().leases.unreleased();
         left.extend(leaked.iter().map(|address| format!("lease {address} on the DHCP server")));

@@ -58,6 +58,8 @@ pub struct Soak {
     checker: checker::Checker,
     /// What the nodes had before the first pod.
     inventory: Mutex<BTreeSet<String>>,
+    /// The entries with no reservation that were in a snapshot when etcd went back to it.
+    restored_entries: Mutex<BTreeSet<String>>,
     started: Instant,
     serials: AtomicU64,
     counts: Mutex<BTreeMap<String, usize>>,
@@ -93,6 +95,7 @@ impl Soak {
             proxy: api::Proxy::start(&cluster),
             checker: checker::Checker::new(dhcp::Server::start(&cluster)),
             inventory: Mutex::new(leftovers::inventory(&cluster)),
+            restored_entries: Mutex::default(),
             started,
             serials: AtomicU64::default(),
             counts: Mutex::default(),

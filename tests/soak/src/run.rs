@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use braid_testkit::NODES;
 
-use crate::leftovers::is_parked;
 use crate::pod::PODS;
 use crate::{Fault, Network, Report, Soak, lock};
 
@@ -110,17 +109,19 @@ impl Soak {
     }
 
     /// DEL, the nodes' agents and the controller must clean up by themselves. Only then does the reconciler run, to free
-    /// the addresses that are parked for the StatefulSet.
+    /// what only it can. An entry with no reservation takes two passes, with the grace period between them.
     fn settle(&self) {
         self.wait_for_none(|| {
             self.list(PODS).iter().for_each(|pod| self.delete(PODS, pod, None));
-            let left = self.leftovers().into_iter().filter(|thing| !is_parked(thing));
+            let left = self.leftovers().into_iter().filter(|thing| !self.is_left_to_reconciler(thing));
             left.map(|thing| format!("left over: {thing}")).collect()
         });
         self.count_addresses_set_aside();
         self.scale_stateful_set_to_zero();
-        self.reconcile(NODES[0]);
-        self.wait_for_none(|| self.leftovers().iter().map(|thing| format!("left over: {thing}")).collect());
+        self.wait_for_none(|| {
+            self.reconcile(NODES[0]);
+            self.leftovers().iter().map(|thing| format!("left over: {thing}")).collect()
+        });
         self.say("nothing is left");
     }
 

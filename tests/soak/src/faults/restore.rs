@@ -22,7 +22,10 @@ impl Soak {
         let sandboxes = survivors.each_ref().map(|pod| self.wait_running(pod));
         std::thread::sleep(choices.outage);
 
-        self.keeping_objects(|| self.cluster.restore(&snapshot));
+        self.keeping_objects(|| {
+            self.cluster.restore(&snapshot);
+            self.note_restored_entries();
+        });
         for (pod, before) in survivors.iter().zip(sandboxes) {
             self.wait_for_reservations(pod);
             assert!(before.still_runs(), "{before} has not outlived the restore");
