@@ -29,7 +29,8 @@ record_pid() { # NAME HOST_PROC
 pid_of() { # NAME
     local pid started stat
     { read -r pid started <"$STATE/$1.pid" && read -ra stat <"/proc/$pid/stat"; } 2>/dev/null || return 1
-    [[ ${stat[21]} == "$started" && ${stat[2]} != Z ]] && echo "$pid"
+    # A process shows as a zombie once its first thread has ended, while the others still hold its sockets.
+    [[ ${stat[21]} == "$started" && (${stat[2]} != Z || ${stat[19]} -gt 1) ]] && echo "$pid"
 }
 
 is_stopped() { ! pid_of "$1" >/dev/null; }
