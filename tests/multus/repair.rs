@@ -362,6 +362,27 @@ fn a_pod_is_visited_for_its_own_links_and_not_for_those_of_others() {
 }
 
 #[test]
+fn an_add_fails_and_is_undone_if_its_interface_goes_before_the_parent_is_recorded() {
+    let site = Site::new();
+    let _daemon = site.daemon(&json!({}));
+    site.lan("lan", host_local(), &[site.stand_in("last")]);
+    let pod = site.pod("p", "lan");
+    site.set_behaviour("last.ADD.hangs", "");
+    let error = std::thread::scope(|scope| {
+        let add = scope.spawn(|| pod.cni.must_fail("ADD"));
+        wait_until("the last plugin to hang", || site.history().contains("last ADD"));
+        site.delete_parent();
+        site.make_parent();
+        site.clear_behaviour("last.ADD.hangs");
+        add.join().unwrap()
+    });
+    assert_eq!((error.code, error.msg.contains("the interface went during its ADD")), (11, true), "{error:?}");
+    assert_eq!(site.leases(), [""; 0]);
+    pod.start();
+    assert_reaches_router(&pod);
+}
+
+#[test]
 fn a_repair_that_fails_or_is_killed_starts_over_and_releases_nothing() {
     let site = Site::new();
     let mut daemon = site.daemon(&json!({}));

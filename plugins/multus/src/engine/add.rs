@@ -85,7 +85,7 @@ impl Engine<'_> {
         device::copy_info(self.host, delegate).map_err(untouched)?;
         let mut succeeded = 0;
         let added = self.runtime.add_counting(&delegate.network, &attachment, &mut succeeded);
-        added.inspect(|_| self.record_parent(netlink, delegate, None)).map_err(|error| {
+        added.and_then(|result| self.record_new_parent(netlink, delegate, &result).map(|()| result)).map_err(|error| {
             let leftover = self.undo_partial(delegate, succeeded, &error).map(Box::new);
             AttachError { error: delegate.add_context(device::explain_failure(delegate, error)), leftover }
         })

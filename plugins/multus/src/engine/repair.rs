@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use braid_cni::runtime::{PluginConfig, Runtime};
-use braid_cni::{CniResult, Error, Failures, Mac, Result, Verb, quote};
+use braid_cni::{CniResult, Code, Error, Failures, Mac, Result, Verb, quote};
 use braid_host::root::HostRoot;
 use braid_host::sandbox::{self, Liveness, SandboxIdentity};
 use braid_netlink::{Link, LinkKind, Netlink, Route, SHARED_LINK_GROUP, Setting};
@@ -46,14 +46,28 @@ pub(crate) fn is_master_up(node: &Netlink, parent: &ParentRecord) -> Result<bool
 }
 
 impl Engine<'_> {
-    /// Records the parent of an interface that exists, if it has one. No pod fails for want of that record.
-    pub(super) fn record_parent(&self, pod: &Netlink, delegate: &Delegate, sandbox: Option<SandboxIdentity>) {
-        let recorded = find_parent(self.host, pod, delegate).and_then(|found| {
-            found.map_or(Ok(()), |parent| self.save_parent(delegate, &ParentRecord { sandbox, ..parent }))
-        });
-        if let Err(error) = recorded {
-            tracing::warn!("{}; it will not be repaired if its parent link is deleted", delegate.add_context(error));
+    /// Records the parent of an interface that its plugins have just made. If the interface has already gone with it,
+    /// nothing is left to tell which link a repair should wait for, so the ADD fails.
+    pub(super) fn record_new_parent(&self, pod: &Netlink, delegate: &Delegate, result: &CniResult) -> Result<()> {
+        let is_in_result = result.interfaces.iter().any(|it| it.name == delegate.ifname() && !it.sandbox.is_empty());
+        if !self.record_parent(pod, delegate, None) && is_in_result && has_gone(pod, delegate)? {
+            let message = "the interface went during its ADD, as it does when its parent link is deleted";
+            return Err(Error::new(Code::TRY_AGAIN, message));
         }
+        Ok(())
+    }
+
+    /// Records the parent of an interface that exists, and says whether it did. No pod fails for want of that record.
+    fn record_parent(&self, pod: &Netlink, delegate: &Delegate, sandbox: Option<SandboxIdentity>) -> bool {
+        let save = |parent| self.save_parent(delegate, &ParentRecord { sandbox, ..parent });
+        let recorded = find_parent(self.host, pod, delegate).and_then(|found| found.map(save).transpose());
+        if let Err(error) = &recorded {
+            tracing::warn!(
+                "{}; it will not be repaired if its parent link is deleted",
+                delegate.add_context(error.clone())
+            );
+        }
+        matches!(recorded, Ok(Some(())))
     }
 
     /// Brings a sandbox's parent records up to date, and repairs the broken interfaces that are named in `ready`. With
@@ -118,9 +132,7 @@ impl Engine<'_> {
     /// In ADD order, since one may stand on another. Records the parents that an earlier release or upstream did not.
     fn broken_attachments<'r>(&self, node: &Netlink, record: &'r Record) -> Result<Vec<(&'r Delegate, ParentRecord)>> {
         let mut broken = Vec::new();
-        let has_parent =
-            |each: &&Delegate| each.origin != Origin::Auxiliary && replay::child_plugins(&each.network).is_some();
-        for delegate in record.delegates.iter().filter(has_parent) {
+        for delegate in record.delegates.iter().filter(|each| is_child(each)) {
             let (netns, known) = (&delegate.attachment.netns, parent::get(&self.runtime.cache, delegate));
             let identity = record.identity.as_ref().or(known.as_ref().and_then(|parent| parent.sandbox.as_ref()));
             if !self.is_running(delegate, identity) {
@@ -256,8 +268,23 @@ fn remove(runtime: &Runtime, replay: &Replay) -> Result<()> {
     failures.finish()
 }
 
+/// Whether its interface is of a kind that the kernel deletes along with a parent link.
+fn is_child(delegate: &Delegate) -> bool {
+    delegate.origin != Origin::Auxiliary && replay::child_plugins(&delegate.network).is_some()
+}
+
+/// Whether such an interface is gone, or is about to follow its parent.
+fn has_gone(pod: &Netlink, delegate: &Delegate) -> Result<bool> {
+    if !is_child(delegate) {
+        return Ok(false);
+    }
+    let Some(link) = pod.find_link(delegate.ifname())? else { return Ok(true) };
+    let Some(parent_index) = pod.parent_on_node(&link)? else { return Ok(false) };
+    Ok(master_of(&Netlink::open()?, parent_index)?.is_none())
+}
+
 fn find_parent(host: &HostRoot, pod: &Netlink, delegate: &Delegate) -> Result<Option<ParentRecord>> {
-    if delegate.origin == Origin::Auxiliary || replay::child_plugins(&delegate.network).is_none() {
+    if !is_child(delegate) {
         return Ok(None);
     }
     let Some(link) = pod.find_link(delegate.ifname())? else { return Ok(None) };
