@@ -9,7 +9,7 @@ use braid_testkit::{ApiServer, Daemon, Relay, braid, wait_until};
 use serde_json::{Value, json};
 
 use crate::hot_plug::{self, edit};
-use crate::node::{API, NETWORKS, Node, Pod};
+use crate::node::{API, NETWORKS, Node, Pod, STATE};
 use crate::thin::entrypoint;
 
 /// A dual-stack macvlan whose IPAM names gateways, and with `default_routes` also routes through them.
@@ -103,6 +103,32 @@ fn a_pod_that_started_with_the_key_gets_the_primarys_default_routes_when_the_net
     let n = node.number;
     assert_eq!(pod.default_routes(), [format!("10.{n}.0.1 eth0"), format!("fd00:{n}::1 eth0")]);
     assert!(!["proto 177", "table", "32000:"].iter().any(|trace| routing(&pod).contains(trace)), "{}", routing(&pod));
+}
+
+/// A held lock stands in for a call that is in progress.
+#[test]
+fn a_busy_pod_gets_a_new_range_later_and_pods_that_start_meanwhile_do_not_count_as_out_of_date() {
+    let node = Node::new();
+    let mut daemon = node.daemon(&json!({"clusterRoutes": "10.200.0.0/16"}));
+    node.network("a", &lan(&node, 1, true, true));
+    let start_busy = |name: &str| {
+        let pod = node.pod(name, "a");
+        pod.start();
+        let lock = std::fs::File::create(node.host.path(&format!("{STATE}/braid/locks/{}", pod.id))).unwrap();
+        lock.lock().unwrap();
+        (pod, lock)
+    };
+    let (old, lock) = start_busy("old");
+    daemon.terminate();
+    let daemon = node.daemon(&json!({"clusterRoutes": "10.200.0.0/16,10.201.0.0/16"}));
+    let warnings = || daemon.log().matches("may be out of date").count();
+    wait_until("a warning", || warnings() > 0);
+    let (new, _lock) = start_busy("new");
+    let so_far = warnings();
+    wait_until("another try", || warnings() > so_far);
+    assert!(!daemon.log().contains(&format!("locks/{}", new.id)), "{}", daemon.log());
+    drop(lock);
+    wait_until("the new range", || kept_ranges(&old).contains(&"10.201.0.0/16".into()));
 }
 
 #[test]

@@ -28,31 +28,39 @@ pub(super) async fn follow(daemon: Arc<Daemon>, client: Client) {
         while daemon.health.get().is_err() {
             tokio::time::sleep(FIRST_BACKOFF).await;
         }
-        let mut backoff = FIRST_BACKOFF;
+        // Only the sandboxes that failed are tried again. On a busy node some newer one is always in its ADD.
+        let (mut backoff, mut outdated) = (FIRST_BACKOFF, None);
         loop {
             let daemon = Arc::clone(&daemon);
-            let outcome = tokio::task::spawn_blocking(move || update_pods(&daemon)).await.map_err(Error::other);
-            if let Err(error) = outcome.and_then(|updated| updated) {
+            let round = tokio::task::spawn_blocking(move || (update_pods(&daemon, &mut outdated), outdated)).await;
+            let outcome;
+            (outcome, outdated) = round.unwrap_or_else(|error| (Err(Error::other(error)), None));
+            if let Err(error) = outcome {
                 // The first failure is usually a sandbox whose ADD is still running.
                 if backoff > FIRST_BACKOFF {
                     tracing::warn!("the cluster routes of running pods may be out of date: {error}");
                 }
-                let _ = tokio::time::timeout(backoff, changed.notified()).await; // either is a reason to try again
-                backoff = (backoff * 2).min(MAX_BACKOFF);
+                if tokio::time::timeout(backoff, changed.notified()).await.is_err() {
+                    backoff = (backoff * 2).min(MAX_BACKOFF);
+                    continue;
+                }
             } else {
-                backoff = FIRST_BACKOFF;
                 changed.notified().await;
             }
+            (backoff, outdated) = (FIRST_BACKOFF, None);
         }
     };
     tokio::join!(watch, update);
 }
 
-fn update_pods(daemon: &Daemon) -> Result<()> {
+/// Updates the `outdated` sandboxes, or with `None` all of them, and leaves there those that it could not.
+fn update_pods(daemon: &Daemon, outdated: &mut Option<Vec<String>>) -> Result<()> {
     let (settings, mut failures) = (daemon.settings(), Failures::default());
     let engine = daemon.engine(&settings, Deadline::of(Verb::Add, &settings));
-    for container_id in engine.store().sandboxes()? {
-        failures.note(engine.update_cluster_ranges(&container_id));
-    }
+    let sandboxes = match outdated {
+        Some(sandboxes) => sandboxes,
+        None => outdated.insert(Vec::from_iter(engine.store().sandboxes()?)),
+    };
+    sandboxes.retain(|container_id| failures.note(engine.update_cluster_ranges(container_id)).is_none());
     failures.finish()
 }
