@@ -42,13 +42,15 @@ struct Repair {
     broken: HashSet<u64>,
     /// The pods that have been seen whole since the return.
     whole: HashSet<u64>,
+    /// A repair that is killed in its last step starts over, and takes away an interface that looked whole.
+    may_start_over: bool,
 }
 
 impl Repair {
     fn excuses(&self, serial: u64, scan_began: Instant) -> bool {
-        self.returned.is_none_or(|(time, first_new_pod)| {
-            serial < first_new_pod && !self.whole.contains(&serial) && scan_began < time + REPAIR_TIMEOUT
-        })
+        let is_open = self.may_start_over || !self.whole.contains(&serial);
+        self.returned
+            .is_none_or(|(time, first_new_pod)| serial < first_new_pod && is_open && scan_began < time + REPAIR_TIMEOUT)
     }
 
     /// Says whether this ends a repair of the pod.
@@ -68,6 +70,10 @@ impl Expectations {
 
     pub(crate) fn parents_are_back(&mut self, node: &'static str, first_new_pod: u64) {
         self.repairs.entry(node).or_default().returned = Some((Instant::now(), first_new_pod));
+    }
+
+    pub(crate) fn repairs_may_be_killed(&mut self, node: &'static str) {
+        self.repairs.entry(node).and_modify(|repair| repair.may_start_over = true);
     }
 
     pub(crate) fn awaits_repair(&self, sandbox: &Sandbox) -> bool {
@@ -148,5 +154,7 @@ mod tests {
         assert!(repair.note(1, true, at(11)) && !repair.excuses(1, at(12)));
         assert!(repair.excuses(2, at(12)) && !repair.excuses(2, at(10) + REPAIR_TIMEOUT));
         assert!(!repair.excuses(3, at(12)));
+        repair.may_start_over = true;
+        assert!(repair.excuses(1, at(13)) && !repair.excuses(1, at(10) + REPAIR_TIMEOUT) && !repair.excuses(3, at(13)));
     }
 }

@@ -161,7 +161,8 @@ impl Soak {
         }
     }
 
-    fn killer(&self, node: &str) -> Killer {
+    fn killer(&self, node: &'static str) -> Killer {
+        self.checker.expectations().repairs_may_be_killed(node);
         let script = "while read -r id; do kill -KILL $id 2>/dev/null; done";
         let mut shell = self.cluster.lab(&["exec-on-node", node, "sh", "-c", script]);
         Killer(shell.stdin(Stdio::piped()).spawn().expect("a shell on the node"))
