@@ -1,9 +1,10 @@
 # shellcheck shell=bash
 # Finding, entering, waiting for and stopping the lab's processes.
 
-# No proxy settings or other variables of the caller get in, but GOGC, which trades memory for CPU in every Go program.
+# No proxy settings or other variables of the caller get in, but two by which every Go program can save CPU.
 CLEAN_ENV=(env -i "PATH=$PATH" "HOME=$STATE" "KUBECONFIG=$STATE/admin.conf" "LAB_STATE=$STATE"
     "XDG_CACHE_HOME=${CACHE%/braid}" "HELM_CACHE_HOME=$STATE/helm" ${GOGC:+"GOGC=$GOGC"}
+    ${GOMAXPROCS:+"GOMAXPROCS=$GOMAXPROCS"}
     KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false) # over WebSockets, a busy kubectl drops the first output of an exec
 NODE_ENV=(/usr/bin/env -i PATH=/lab/bin:/usr/sbin:/usr/bin HOME=/root)
 

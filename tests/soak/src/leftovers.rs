@@ -11,7 +11,7 @@ use crate::api::name;
 use crate::networks::BRIDGE;
 use crate::pod::PODS;
 use crate::segments::foreign_addresses_of_whereabouts;
-use crate::{Soak, kernel, lock};
+use crate::{Network, Soak, kernel, lock};
 
 const POOLS: &str = "/apis/whereabouts.cni.cncf.io/v1alpha1/namespaces/kube-system/ippools";
 pub(crate) const RESERVATIONS: &str =
@@ -85,8 +85,16 @@ impl Soak {
 
     /// The entries of `Network::Bridged` name no node, so no agent knows that one which has come back was its own.
     pub(crate) fn note_restored_entries(&self) {
-        let entries = self.pool_entries().into_iter().filter(|entry| entry.contains(" in pool 10.53.0.0-24 "));
-        lock(&self.restored_entries).extend(entries);
+        let (running, subnet) = (self.checker.running(), Network::Bridged.subnets("")[0]);
+        let is_in_use = |address: &IpAddr, entry: &str| {
+            let users = running.iter().filter(|sandbox| sandbox.addresses(Network::Bridged.name()).contains(address));
+            users.flat_map(|sandbox| &sandbox.pod).any(|(tag, _)| entry.contains(&format!("/{}\"", tag.name)))
+        };
+        for (address, entry) in self.pool_entries() {
+            if address.is_some_and(|address| subnet.contains(&address) && !is_in_use(&address, &entry)) {
+                lock(&self.restored_entries).insert(entry);
+            }
+        }
     }
 
     /// Whether a leftover is a record of a parked address of `Network::Sticky`, or an entry that a restore brought back.
@@ -96,14 +104,16 @@ impl Soak {
             || lock(&self.restored_entries).contains(leftover)
     }
 
-    fn pool_entries(&self) -> Vec<String> {
+    /// Each entry's address and its description.
+    fn pool_entries(&self) -> Vec<(Option<IpAddr>, String)> {
         let mut found = Vec::new();
         for pool in self.list(POOLS) {
             let range: IpNet = text(&pool["spec"]["range"]).parse().expect("a pool's range");
             let address = |offset: &str| range.hosts().nth(offset.parse::<usize>().ok()?.checked_sub(1)?);
             let entries = pool["spec"]["allocations"].as_object().into_iter().flatten();
             let entries = entries.filter(|(offset, _)| !is_foreign(address(offset)));
-            found.extend(entries.map(|(offset, holder)| format!("entry {offset} in pool {} of {holder}", name(&pool))));
+            let describe = |offset, holder| format!("entry {offset} in pool {} of {holder}", name(&pool));
+            found.extend(entries.map(|(offset, holder)| (address(offset), describe(offset, holder))));
         }
         found
     }
@@ -119,7 +129,7 @@ impl Soak {
         for reservation in self.list(RESERVATIONS).iter().filter(|each| !is_foreign(name(each).parse().ok())) {
             left.push(format!("reservation {} of {}", name(reservation), reservation["spec"]));
         }
-        left.extend(self.pool_entries());
+        left.extend(self.pool_entries().into_iter().map(|(_, entry)| entry));
         left.extend(self.endpoints().iter().map(|(pod, address)| format!("endpoint {address} of pod {pod}")));
         let (leaked, _) = self.checker.server().leases.unreleased();
         left.extend(leaked.iter().map(|address| format!("lease {address} on the DHCP server")));
