@@ -8,7 +8,7 @@
 # ARCH        amd64 or arm64 (default: this machine's)
 # IMAGE_TAG   the images' tag (default: the version)
 # COMPRESS=1  gzip the layers
-# An SBOM at OUT/IMAGE.cdx.json goes into the image.
+# An SBOM at OUT/IMAGE.cdx.json goes into the image, as does OUT/THIRD-PARTY-LICENSES.
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
@@ -66,6 +66,7 @@ build() { # IMAGE
     fi
     install -Dm644 "$ROOT/LICENSE" "$rootfs/usr/share/braid/LICENSE"
     [[ ! -e $out/$image.cdx.json ]] || install -m644 "$out/$image.cdx.json" "$rootfs/usr/share/braid/sbom.cdx.json"
+    [[ ! -e $out/THIRD-PARTY-LICENSES ]] || install -m644 "$out/THIRD-PARTY-LICENSES" "$rootfs/usr/share/braid/"
     settings=$(jq -n --arg entrypoint "$entrypoint" --arg title "braid-$image" --arg description "${DESCRIPTION[$image]}" \
         --arg version "$tag" --arg revision "${REVISION:-}" '{
             Entrypoint: [$entrypoint],

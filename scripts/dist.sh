@@ -35,10 +35,33 @@ sbom() { # TYPE NAME PACKAGE...
         }'
 }
 
+# Prints each distinct licence text of the crates in the SBOMs once, under the names of the crates that carry it.
+licenses() { # SBOM...
+    local arch flags crate folder file text
+    local -A crates files
+    mapfile -t flags < <(feature_flags)
+    for arch in "${ARCHITECTURES[@]}"; do flags+=("--filter-platform=$(ARCH=$arch rust_target)"); done
+    cargo metadata --locked --format-version 1 "${flags[@]}" | jq -r --argjson linked "$(jq -sc '[.[].components[] | [.name, .version]]' "$@")" '
+        .packages[] | select(.source and ([.name, .version] | IN($linked[]))) | "\(.name)@\(.version) \(.manifest_path)"' |
+        LC_ALL=C sort >"$work/crates"
+    while read -r crate folder; do
+        while read -r text file; do
+            crates[$text]+=" $crate" files[$text]=$file
+        done < <(find "${folder%/*}" -maxdepth 2 -type f -regextype posix-extended \
+            -iregex '.*/(licen[cs]e|copying|copyright|notice)[^/]*' ! -name '*.rs' -exec sha256sum {} +)
+    done <"$work/crates"
+    echo "Braid's executables contain the crates below, and glibc, which is under the LGPL 2.1 or later."
+    echo "The SBOMs also name the licence of each crate that carries no text. To link another glibc, build Braid from its source."
+    for text in $(printf '%s\n' "${!files[@]}" | LC_ALL=C sort); do
+        printf '\n==========%s\n\n' "${crates[$text]}"
+        cat "${files[$text]}"
+    done
+}
+
 write_images() {
     local arch image name parts
     for arch in "${ARCHITECTURES[@]}"; do
-        install -D -m644 -t "$work/$arch" "$DIST"/images/*.cdx.json
+        install -D -m644 -t "$work/$arch" "$DIST"/images/*.cdx.json "$DIST/THIRD-PARTY-LICENSES"
         ARCH=$arch IMAGE_TAG=$TAG COMPRESS=1 images/build.sh "$(folder_for "$arch" "$DIST/bin")" "$work/$arch"
     done
     for image in "$work/$arch"/*.tar; do
@@ -73,6 +96,7 @@ sbom container braid-multus braid-node >"$DIST/images/multus.cdx.json"
 sbom container braid-whereabouts braid-node >"$DIST/images/whereabouts.cdx.json"
 sbom container braid-cni-plugins braid-node braid-cni-plugins >"$DIST/images/cni-plugins.cdx.json"
 sbom application kubectl-braid braid-cli >"$DIST/kubectl-braid.cdx.json"
+licenses "$DIST"/images/*.cdx.json "$DIST/kubectl-braid.cdx.json" >"$DIST/THIRD-PARTY-LICENSES"
 write_images
 copy_sources
 reproducible_tar "$DIST/charts" braid | gzip -n >"$chart"

@@ -50,7 +50,9 @@ collect() { # DIST FILES
     cp "$1/braid-images.tar" "$2/braid-$TAG-images.tar"
     cp "$1/rke2/braid.yaml" "$2/braid-$TAG-rke2.yaml"
     cp "$1/k3s/braid.yaml" "$2/braid-$TAG-k3s.yaml"
-    notes >"$2/braid-$TAG-notes.md"
+    cp "$1/THIRD-PARTY-LICENSES" "$2/braid-$TAG-third-party-licenses.txt"
+    # Relative links would lead nowhere from a download page.
+    notes | sed -E 's/\[([^][]*)\]\([^):]*\)/\1/g' >"$2/braid-$TAG-notes.md"
     reproducible_tar "${1%/*}" "${1##*/}" | gzip -n >"$2/braid-$TAG-dist.tar.gz"
 }
 

@@ -119,6 +119,9 @@ fn the_images_stand_on_one_layer_that_has_the_shared_executable() {
         let sbom = read_in(dist.path(), image, "/usr/share/braid/sbom.cdx.json");
         assert!(["multus", "dhcp", "reconciler"].iter().all(|part| sbom.contains(&format!("cargo/braid-{part}@"))));
         assert_eq!(sbom.contains("cargo/braid-cni-plugins@"), image == "cni-plugins");
+        let licenses = read_in(dist.path(), image, "/usr/share/braid/THIRD-PARTY-LICENSES");
+        assert!(licenses.contains(" tokio@") && licenses.contains("Copyright (c) Tokio Contributors"));
+        assert!(!licenses.contains(" proptest@"), "only the tests link it");
     }
 }
 
@@ -320,7 +323,7 @@ fn a_release_comes_from_a_clean_commit_whose_versions_agree_and_has_a_checksum_f
     let git = "git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false";
     shell(&format!(
         "git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -T - -c | tar -xC {copy}
-        cd {copy}; printf '# Changes\\n## {VERSION}\\nNew.\\n## 0.0.1\\nOld.\\n' >CHANGELOG.md
+        cd {copy}; printf '# Changes\\n## {VERSION}\\n[New](docs/multus.md#repair).\\n## 0.0.1\\nOld.\\n' >CHANGELOG.md
         git init -q; git add .; {git} commit -qm first; git branch good"
     ));
     let release = |change: &str| {
@@ -344,6 +347,8 @@ fn a_release_comes_from_a_clean_commit_whose_versions_agree_and_has_a_checksum_f
     let in_release = |script: &str| shell(&format!("cd {copy}/dist/release-{VERSION}; export LC_ALL=C; {script}"));
     assert_eq!(in_release("sha256sum --check SHA256SUMS | cut -d: -f1"), in_release("ls | grep -v SHA256SUMS"));
     assert_eq!(in_release("cat kubectl-braid-*-linux-*"), "amd64\narm64\n");
+    assert_eq!(in_release("cat *-notes.md"), format!("## {VERSION}\nNew.\n"));
+    assert!(in_release("cat *-third-party-licenses.txt").contains(" clap_complete@"));
     assert_eq!(in_release("cat *-notes.md"), format!("## {VERSION}\nNew.\n"));
     assert!(in_release("cat kubectl-braid-*.cdx.json").contains("cargo/clap_complete@"));
     assert_eq!(
