@@ -13,7 +13,7 @@ global:
 # Braid. If not empty, exactly these ranges stay on the primary, in place of the above and of ServiceCIDR objects.
 clusterRoutes: []
 
-# Braid. The same, for these images alone. It wins, since RKE2 sets the other for all its charts.
+# Braid. The registry of Braid's images. It wins over global.systemDefaultRegistry, which RKE2 sets for all its charts.
 imageRegistry: ""
 
 imagePullSecrets: []
