@@ -362,24 +362,34 @@ fn a_pod_is_visited_for_its_own_links_and_not_for_those_of_others() {
 }
 
 #[test]
-fn an_add_fails_and_is_undone_if_its_interface_goes_before_the_parent_is_recorded() {
+fn an_add_fails_and_is_undone_if_its_interface_goes_before_the_parent_is_recorded_but_not_if_it_is_renamed() {
     let site = Site::new();
     let _daemon = site.daemon(&json!({}));
     site.lan("lan", host_local(), &[site.stand_in("last")]);
-    let pod = site.pod("p", "lan");
-    site.set_behaviour("last.ADD.hangs", "");
-    let error = std::thread::scope(|scope| {
-        let add = scope.spawn(|| pod.cni.must_fail("ADD"));
-        wait_until("the last plugin to hang", || site.history().contains("last ADD"));
+    let during_add = |add: &(dyn Fn() + Sync), meanwhile: &dyn Fn()| {
+        let adds = || site.history().matches("last ADD").count();
+        let earlier = adds();
+        site.set_behaviour("last.ADD.hangs", "");
+        std::thread::scope(|scope| {
+            scope.spawn(add);
+            wait_until("the last plugin to hang", || adds() > earlier);
+            meanwhile();
+            site.clear_behaviour("last.ADD.hangs");
+        });
+    };
+    let [pod, renamed] = ["p", "renamed"].map(|name| site.pod(name, "lan"));
+    let must_fail = || {
+        let error = pod.cni.must_fail("ADD");
+        assert!(error.code == 11 && error.msg.contains("the interface went during its ADD"), "{error:?}");
+    };
+    during_add(&must_fail, &|| {
         site.delete_parent();
         site.make_parent();
-        site.clear_behaviour("last.ADD.hangs");
-        add.join().unwrap()
     });
-    assert_eq!((error.code, error.msg.contains("the interface went during its ADD")), (11, true), "{error:?}");
     assert_eq!(site.leases(), [""; 0]);
     pod.start();
     assert_reaches_router(&pod);
+    during_add(&|| renamed.start(), &|| drop(renamed.sandbox.sh("ip link set net1 down; ip link set net1 name data0")));
 }
 
 #[test]

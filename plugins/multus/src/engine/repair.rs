@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use braid_cni::runtime::{PluginConfig, Runtime};
-use braid_cni::{CniResult, Code, Error, Failures, Mac, Result, Verb, quote};
+use braid_cni::{CniResult, Code, Error, Failures, Interface, Mac, Result, Verb, quote};
 use braid_host::root::HostRoot;
 use braid_host::sandbox::{self, Liveness, SandboxIdentity};
 use braid_netlink::{Link, LinkKind, Netlink, Route, SHARED_LINK_GROUP, Setting};
@@ -49,8 +49,9 @@ impl Engine<'_> {
     /// Records the parent of an interface that its plugins have just made. If the interface has already gone with it,
     /// nothing is left to tell which link a repair should wait for, so the ADD fails.
     pub(super) fn record_new_parent(&self, pod: &Netlink, delegate: &Delegate, result: &CniResult) -> Result<()> {
-        let is_in_result = result.interfaces.iter().any(|it| it.name == delegate.ifname() && !it.sandbox.is_empty());
-        if !self.record_parent(pod, delegate, None) && is_in_result && has_gone(pod, delegate)? {
+        let listed = result.interfaces.iter().find(|it| it.name == delegate.ifname() && !it.sandbox.is_empty());
+        let is_lost = |listed: &Interface| is_child(delegate) && has_gone(pod, listed).unwrap_or_default();
+        if !self.record_parent(pod, delegate, None) && listed.is_some_and(is_lost) {
             let message = "the interface went during its ADD, as it does when its parent link is deleted";
             return Err(Error::new(Code::TRY_AGAIN, message));
         }
@@ -273,12 +274,11 @@ fn is_child(delegate: &Delegate) -> bool {
     delegate.origin != Origin::Auxiliary && replay::child_plugins(&delegate.network).is_some()
 }
 
-/// Whether such an interface is gone, or is about to follow its parent.
-fn has_gone(pod: &Netlink, delegate: &Delegate) -> Result<bool> {
-    if !is_child(delegate) {
-        return Ok(false);
-    }
-    let Some(link) = pod.find_link(delegate.ifname())? else { return Ok(true) };
+/// Whether a result's interface is gone, or is about to follow its parent. A chained plugin may have renamed it.
+fn has_gone(pod: &Netlink, listed: &Interface) -> Result<bool> {
+    let Some(link) = pod.find_link(&listed.name)? else {
+        return Ok(!pod.links()?.iter().any(|link| link.mac.to_string().eq_ignore_ascii_case(&listed.mac)));
+    };
     let Some(parent_index) = pod.parent_on_node(&link)? else { return Ok(false) };
     Ok(master_of(&Netlink::open()?, parent_index)?.is_none())
 }
