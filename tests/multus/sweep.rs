@@ -45,6 +45,7 @@ fn the_daemon_repeats_the_del_of_a_forgotten_sandbox_until_it_works_also_after_a
     wait_until("a third DEL", || dels_of(&node, "holder") > 2);
     node.wait_for_metric("braid_multus_gone_sandboxes 1");
     daemon.kill();
+    node.host.write(&format!("{STATE}/braid/locks/of-a-killed-holder"), "");
     node.clear_behaviour("holder.DEL.fails");
     let _daemon = node.daemon(&json!({}));
     wait_until_clean(&node);

@@ -167,6 +167,15 @@ fn an_add_whose_caller_has_gone_is_undone_by_the_agent() {
 }
 
 #[test]
+fn an_agent_removes_the_lock_files_that_a_killed_one_left() {
+    let site = Site::new();
+    let (node, lock) = (site.node("n"), "/var/lib/cni/whereabouts/locks/of-a-killed-holder");
+    node.host.write(lock, "");
+    let _agent = node.agent();
+    wait_until("the file to go", || node.host.read(lock).is_none());
+}
+
+#[test]
 fn the_plugin_finishes_an_add_by_itself_when_the_agent_is_killed_under_it() {
     let site = Site::new();
     let (node, config) = (site.node("n"), network(json!({"range": "10.0.0.0/24"})));

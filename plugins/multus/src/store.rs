@@ -36,6 +36,10 @@ impl Store {
         Ok(lock.removing(&path))
     }
 
+    pub(crate) fn remove_abandoned_locks(&self) {
+        Lock::remove_abandoned(&self.private_path("locks"));
+    }
+
     /// Unlike [`Store::load`], this does not look through the cached results of all the node's sandboxes.
     pub(crate) fn has_record(&self, container_id: &str) -> bool {
         self.dir.join(container_id).exists()

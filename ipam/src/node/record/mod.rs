@@ -230,6 +230,10 @@ impl Records {
         }
     }
 
+    pub(crate) fn remove_abandoned_locks(&self) {
+        Lock::remove_abandoned(&self.dir.join("locks"));
+    }
+
     /// Every record. One that cannot be read is an error in its place.
     pub(crate) fn all(&self) -> Result<Vec<Result<Record, Error>>, Error> {
         Ok(self.paths(|_| true)?.iter().filter_map(|path| read(path).transpose()).collect())

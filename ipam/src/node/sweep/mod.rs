@@ -151,6 +151,7 @@ impl Node {
 
     async fn keep_collecting(&self) {
         let (departures, mut failing) = (departures::Departures::start(), false);
+        self.records.remove_abandoned_locks();
         loop {
             departures.watch(&self.host);
             self.note_outcome(self.collect_garbage(&[], Duration::ZERO).await.map(drop), &mut failing);

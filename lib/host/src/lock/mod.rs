@@ -79,6 +79,13 @@ impl Lock {
         self.remove = Some(path.to_owned());
         self
     }
+
+    /// In a folder of locks that are all [removed on release](Self::removing), removes those whose holder was killed.
+    pub fn remove_abandoned(dir: &Path) {
+        for path in crate::file::list(dir).unwrap_or_default() {
+            drop(Self::acquire_within(&path, Duration::ZERO).map(|lock| lock.removing(&path)));
+        }
+    }
 }
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -200,6 +207,16 @@ mod tests {
     #[test]
     fn holders_exclude_each_other_although_each_removes_the_file() {
         assert_exclusive(&tempfile::tempdir().unwrap().path().join("lock"), |_| {});
+    }
+
+    #[test]
+    fn only_a_lock_that_nobody_holds_is_removed_as_abandoned() {
+        let dir = tempfile::tempdir().unwrap();
+        let [held, abandoned] = ["held", "abandoned"].map(|name| dir.path().join(name));
+        let _lock = Lock::acquire_within(&held, Duration::ZERO).unwrap();
+        drop(Lock::acquire_within(&abandoned, Duration::ZERO).unwrap());
+        Lock::remove_abandoned(dir.path());
+        assert!(!abandoned.exists() && is_busy(&held, Duration::ZERO));
     }
 
     #[test]

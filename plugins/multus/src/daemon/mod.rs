@@ -215,7 +215,8 @@ impl Daemon {
     }
 
     fn sweep(&self) {
-        let mut sweeper = sweep::Sweeper::default();
+        let (mut sweeper, settings) = (sweep::Sweeper::default(), self.settings());
+        self.engine(&settings, Deadline::of(Verb::Del, &settings)).store().remove_abandoned_locks();
         loop {
             let settings = self.settings();
             match sweeper.sweep(|| self.engine(&settings, Deadline::of(Verb::Del, &settings))) {
