@@ -30,6 +30,8 @@ const SHARED_FILES: [&str; 6] = [
     "/run/cni/braid/iptables.lock",
     "/run/cni/braid/ip6tables.lock",
 ];
+/// containerd leaves a file here if a plugin is killed in the DEL that follows a failed ADD.
+const CONTAINERDS_RESULTS: &str = "/var/lib/cni/results/";
 const SHARED_LINKS: [&str; 2] = ["cni0", BRIDGE];
 
 /// The links, firewall rules and files of both nodes, apart from those that pods share.
@@ -50,7 +52,10 @@ pub(crate) fn inventory(cluster: &Cluster) -> BTreeSet<String> {
         let mut files = Vec::new();
         FOLDERS.iter().for_each(|folder| list_files(&root, &root.join(folder), &mut files));
         found.extend(
-            files.iter().filter(|file| !SHARED_FILES.contains(&&***file)).map(|file| format!("file {file} on {node}")),
+            files
+                .iter()
+                .filter(|file| !SHARED_FILES.contains(&&***file) && !file.starts_with(CONTAINERDS_RESULTS))
+                .map(|file| format!("file {file} on {node}")),
         );
     }
     found
