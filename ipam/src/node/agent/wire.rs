@@ -121,7 +121,8 @@ fn receive<T: DeserializeOwned>(stream: &mut BufReader<Connection>) -> Option<T>
     serde_json::from_str(&line).ok()
 }
 
-/// The fields of every log line about an attachment, on either side.
-pub(crate) fn span(holder: &Holder, network: &str) -> tracing::Span {
-    tracing::error_span!("attachment", pod = holder.podref, network, sandbox = holder.id, interface = holder.ifname)
+/// The fields of every log line about an attachment, on either side. It has no parent, since one pod's ADD may sweep or
+/// audit the attachments of others.
+pub(crate) fn span(Holder { id, podref, ifname }: &Holder, network: &str) -> tracing::Span {
+    tracing::error_span!(parent: None, "attachment", pod = podref, network, sandbox = id, interface = ifname)
 }
