@@ -3,6 +3,7 @@
 mod call;
 mod controller;
 mod dhcp;
+mod floor;
 mod multus;
 mod plugins;
 mod reclaim;

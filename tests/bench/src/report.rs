@@ -121,7 +121,10 @@ impl Row {
                     format!("adds at most {}", Figure::from(limit)),
                     self.reference.map(|(_, figure)| ours - figure.value() <= limit.as_secs_f64()),
                 ),
-                Target::AtMost(limit) => (format!("at most {limit}"), Some(ours <= limit)),
+                Target::AtMost(limit) => {
+                    let unit = if matches!(self.ours, Figure::Mib(_)) { " MiB" } else { "" };
+                    (format!("at most {limit}{unit}"), Some(ours <= limit))
+                }
                 Target::AtMostMillis(limit) => (format!("at most {limit} ms"), Some(ours * 1e3 <= limit)),
             };
             format!("{aim}: {}", met.map_or("not compared", |met| if met { "met" } else { "**missed**" }))

@@ -37,9 +37,9 @@ impl Burst {
     }
 }
 
-/// The same links and addresses with no daemon, no API server and `static` addresses. Only the kernel's share of this
-/// grows faster than the number of pods: it passes each new interface's announcements to all the others.
-fn links_alone(api: &ApiServer, side: Side<'_>, count: usize) -> Duration {
+/// The ADDs and the DELs of the same links with no daemon, no API server and `static` addresses. Only the kernel's share
+/// of this grows faster than the number of pods: it passes each new interface's announcements to all the others.
+fn links_alone(api: &ApiServer, side: Side<'_>, count: usize) -> [Duration; 2] {
     let node = Node::new(api, side);
     node.host.install(&side.dir.join("static"));
     node.networks(Ipam::HostLocal, 1);
@@ -49,7 +49,7 @@ fn links_alone(api: &ApiServer, side: Side<'_>, count: usize) -> Duration {
     in_parallel(&pods, WIDTH, |calls| calls.iter().for_each(|call| drop(call.add())));
     let time = started.elapsed();
     in_parallel(&pods, 4 * WIDTH, |calls| calls.iter().for_each(|call| call.del()));
-    time
+    [time, started.elapsed() - time]
 }
 
 fn median(times: impl IntoIterator<Item = Duration>) -> Duration {
@@ -60,12 +60,14 @@ fn median(times: impl IntoIterator<Item = Duration>) -> Duration {
 
 pub(crate) fn run(bench: &Bench) {
     let (api, side, count) = (&ApiServer::start(), bench.braid(), bench.scale(250));
-    let (mut small, mut large, mut growth) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut small, mut large, mut growth, mut bare_dels) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for _ in 0..bench.scale(5) {
         small.push(Burst::of(api, side, count.div_ceil(10)));
-        let few = links_alone(api, side, count.div_ceil(10));
+        let [few, _] = links_alone(api, side, count.div_ceil(10));
         large.push(Burst::of(api, side, count));
-        growth.push(links_alone(api, side, count).saturating_sub(10 * few));
+        let [adds, dels] = links_alone(api, side, count);
+        growth.push(adds.saturating_sub(10 * few));
+        bare_dels.push(dels);
     }
     let peer = bench.upstream().map(|side| Burst::of(api, side, count));
     let memory = |work: &str, figure: fn(&Burst) -> Figure| {
@@ -85,9 +87,16 @@ pub(crate) fn run(bench: &Bench) {
     adds.reference("a tenth as many", tenth).print();
     time("… their ADDs, beside the floor", |burst| burst.add)
         .0
-        .reference("ten times a tenth as many, and the kernel's own growth", 10 * tenth + median(growth))
+        .reference(
+            "ten bursts of a tenth as many, plus the kernel's extra time for one large burst",
+            10 * tenth + median(growth),
+        )
         .target(Target::WithinReference(1.05))
         .print();
     let (dels, tenth) = time("… their DELs", |burst| burst.del);
     dels.reference("a tenth as many", tenth).target(Target::WithinReference(10.0)).print();
+    time("… their DELs, beside the floor", |burst| burst.del)
+        .0
+        .reference("the links' DELs alone", median(bare_dels))
+        .print();
 }

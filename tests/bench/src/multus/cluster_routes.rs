@@ -32,8 +32,5 @@ pub(crate) fn run(bench: &Bench) {
         with.iter().zip(&without).map(|(with, without)| (quiet_add(with), quiet_add(without))).collect();
     assert!(with[0].sandbox.sh("ip route show 10.43.0.0/24").contains("eth0"), "the key has had no effect");
     let added = Figure::median(times[1..].iter().map(|(with, without)| with.saturating_sub(*without)));
-    Row::new("What `keepClusterRoutes` adds to a pod's ADD", (added, None))
-        .reference("the ADD without it", Figure::median(times[1..].iter().map(|(_, without)| *without)))
-        .target(Target::AtMostMillis(3.0))
-        .print();
+    Row::new("What `keepClusterRoutes` adds to a pod's ADD", (added, None)).target(Target::AtMostMillis(3.0)).print();
 }

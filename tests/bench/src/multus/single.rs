@@ -8,7 +8,9 @@ use super::node::Node;
 use super::stack::Ipam;
 use super::{let_settle, quiet_add};
 use crate::report::{Figure, Row, Target};
-use crate::{Bench, Side};
+use crate::{Bench, Side, floor};
+
+const EXTRA_NETWORKS: [usize; 2] = [1, 4];
 
 pub(crate) fn run(bench: &Bench) {
     let api = &ApiServer::start();
@@ -23,7 +25,7 @@ fn single_pods(bench: &Bench, api: &ApiServer) {
         let _daemons = (node.daemon(side), node.agent(side));
         let networks = node.networks(Ipam::Whereabouts, 4);
         let _controller = node.controller(side, networks.len());
-        [1, 4].map(|extra| {
+        EXTRA_NETWORKS.map(|extra| {
             let pods = node.pods(&networks[..extra], count + 1);
             // The first makes the bridge, the pools and the connections.
             quiet_add(&pods[0]);
@@ -32,13 +34,34 @@ fn single_pods(bench: &Bench, api: &ApiServer) {
             [time, Figure::Count((api.requests().len() - before) as f64 / count as f64)]
         })
     });
-    for (at, (networks, times)) in
-        [("1 Whereabouts network", 5.0), ("4 Whereabouts networks", 6.0)].into_iter().enumerate()
-    {
+    let rows = [("1 Whereabouts network", 5.0), ("4 Whereabouts networks", 6.0)];
+    for (at, ((networks, times), floor)) in rows.into_iter().zip(floors(bench.braid(), api, count)).enumerate() {
         let both = |figure: usize| (ours[at][figure], peer.map(|peer| peer[at][figure]));
-        Row::new(format!("Pod ADD, bridge and {networks}"), both(0)).target(Target::TimesBetter(times)).print();
+        Row::new(format!("Pod ADD, bridge and {networks}"), both(0))
+            .reference("its links and API writes alone", floor)
+            .target(Target::TimesBetter(times))
+            .print();
         Row::new("… its API requests, with events", both(1)).print();
     }
+}
+
+/// With no Multus and no allocator: each link with a `static` address, a bare create for each extra network, and the status.
+fn floors(side: Side<'_>, api: &ApiServer, count: usize) -> [Figure; 2] {
+    let node = Node::new(api, side);
+    node.host.install(&side.dir.join("static"));
+    let _daemon = node.daemon(side);
+    node.networks(Ipam::HostLocal, 4);
+    let mut creates = floor::bare_creates(api, &node.name, count * EXTRA_NETWORKS.iter().sum::<usize>()).into_iter();
+    let mut number = 0;
+    EXTRA_NETWORKS.map(|extra| {
+        Figure::median(node.pods(&[], count).iter().map(|pod| {
+            number += 1;
+            let calls = node.static_delegates(&pod.sandbox, number);
+            let_settle();
+            let links: Duration = calls[..=extra].iter().map(|call| call.timed("ADD").1).sum();
+            links + creates.by_ref().take(extra).sum::<Duration>() + pod.bare_status_write(api)
+        }))
+    })
 }
 
 /// Each ADD through Multus is paired with the same plugins' ADDs, called directly.

@@ -99,10 +99,9 @@ pub(crate) fn run(bench: &Bench) {
             .reference("the API server's and etcd's CPU time", ours.server_cpu)
             .target(Target::TimesBetter(target))
             .print();
-        Row::new("… the nodes' API requests for each ADD", requests(&ours))
-            .reference("the controller's", Figure::each(ours.traffic.controller_requests.len(), ours.calls.len()))
-            .target(Target::AtMost(1.3))
-            .print();
+        Row::new("… the nodes' API requests for each ADD", requests(&ours)).target(Target::AtMost(1.3)).print();
+        let by_controller = Figure::each(ours.traffic.controller_requests.len(), ours.calls.len());
+        Row::new("… the controller's", (by_controller, None)).print();
         if let Some(time) = dels {
             Row::new("… their DELs", (time, peer_dels.flatten().map(Figure::from))).print();
         }

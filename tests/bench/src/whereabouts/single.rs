@@ -60,7 +60,7 @@ pub(crate) fn run(bench: &Bench) {
 
 fn empty_range(bench: &Bench, api: &ApiServer) {
     let (count, braid) = (bench.scale(40), bench.braid());
-    let floor = Figure::median(Site::new(api, Storage::Auto).bare_creates(bench.scale(200)));
+    let floor = Figure::median(crate::floor::bare_creates(api, "default", bench.scale(200)));
     let peer = bench.upstream().map(|side| Series::with_held(api, side, Storage::Auto, 0, count));
     let (theirs_add, theirs_del) = peer.as_ref().map(|peer| (&peer.add, &peer.del)).unzip();
     let print = |how: &str, ours: Series| {

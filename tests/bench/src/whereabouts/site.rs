@@ -3,11 +3,9 @@
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use braid_cluster::{Credentials, Reservation};
 use braid_testkit::{ApiServer, Cni, Daemon, Host, in_parallel};
-use kube::api::PostParams;
 use serde_json::{Value, json};
 
 use crate::Side;
@@ -161,25 +159,6 @@ impl<'a> Site<'a> {
     pub(super) fn records(&self) -> (usize, usize) {
         let entries = |pool: &Value| pool["spec"]["allocations"].as_object().map_or(0, serde_json::Map::len);
         (self.api.list(&self.path(RESERVATIONS)).len(), self.api.list(&self.path("ippools")).iter().map(entries).sum())
-    }
-
-    /// The floor: the time of each bare create of a reservation, one after another on a warm connection.
-    pub(super) fn bare_creates(&self, count: usize) -> Vec<Duration> {
-        let create_all = async {
-            let client =
-                braid_cluster::connect(Credentials::Kubeconfig(self.api.kubeconfig())).await.expect("a client");
-            let (reservations, mut times) = (kube::Api::namespaced(client, &self.namespace), Vec::new());
-            for n in 0..=count {
-                let mut object = Reservation::default();
-                (object.metadata.name, object.spec.podref) = (Some(format!("bare-{n}")), "default/bare".to_owned());
-                let started = Instant::now();
-                reservations.create(&PostParams::default(), &object).await.expect("it is created");
-                times.push(started.elapsed());
-            }
-            times.split_off(1)
-        };
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-        self.api.host().enter(|| runtime().block_on(create_all))
     }
 
     fn path(&self, plural: &str) -> String {
