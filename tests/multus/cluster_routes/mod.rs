@@ -114,7 +114,7 @@ fn a_busy_pod_gets_a_new_range_later_and_pods_that_start_meanwhile_do_not_count_
     let start_busy = |name: &str| {
         let pod = node.pod(name, "a");
         pod.start();
-        let lock = std::fs::File::create(node.host.path(&format!("{STATE}/braid/locks/{}", pod.id))).unwrap();
+        let lock = std::fs::File::create(node.host.path(format!("{STATE}/braid/locks/{}", pod.id))).unwrap();
         lock.lock().unwrap();
         (pod, lock)
     };
