@@ -76,6 +76,22 @@ fn a_failed_edit_is_reported_leaves_the_rest_alone_and_is_tried_again() {
     edit(&pod, "", "primary@eth0 everyone@net1");
 }
 
+/// Removing the annotation stands in for a restore of etcd to a snapshot from before the pod's ADD.
+#[test]
+fn a_running_pod_that_has_lost_its_network_status_gets_it_again() {
+    let node = Node::new();
+    let _daemon = node.daemon(&json!({}));
+    node.network("lan", &node.macvlan(1));
+    let pod = node.pod("p", "lan");
+    pod.start();
+    let before = pod.status_summary();
+    let removal = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/network-status": null}}});
+    for _ in 0..2 {
+        API.must("PATCH", &pod.path(), Some(&removal));
+        assert_eq!(pod.status_summary(), before);
+    }
+}
+
 #[test]
 fn an_edit_waits_for_a_daemon_with_hot_plug_and_survives_one_that_is_killed_midway() {
     let node = Node::new();

@@ -121,6 +121,9 @@ impl PodReconciler {
         if let Some(container_id) = sandbox.as_ref().filter(|_| has_migrated(pod)) {
             engine.end_migration(container_id)?;
         }
+        if let Some(container_id) = sandbox.as_ref().filter(|_| has_lost_status(pod)) {
+            engine.restore_status(container_id, pod)?;
+        }
         match sandbox {
             Some(container_id) if self.hot_plug => self.sync_networks(&engine, &container_id, pod).map(|()| false),
             None if looks_bypassed(pod) => {
@@ -157,7 +160,9 @@ impl PodState {
     }
 
     fn is_due(&self, pod: &Pod) -> bool {
-        let changed = !self.has_same_annotations(pod) || self.last_pod.pod_ips() != pod.pod_ips();
+        let changed = !self.has_same_annotations(pod)
+            || self.last_pod.pod_ips() != pod.pod_ips()
+            || (!self.bypassed && !std::ptr::eq(&*self.last_pod, pod) && has_lost_status(pod));
         !self.running && (changed || self.retry.is_some_and(|(at, _)| at <= Instant::now()))
     }
 
@@ -171,6 +176,10 @@ impl PodState {
 
 fn has_migrated(pod: &Pod) -> bool {
     pod.is_from_migration() && !pod.is_migration_target()
+}
+
+fn has_lost_status(pod: &Pod) -> bool {
+    looks_bypassed(pod) && pod.network_status().is_empty()
 }
 
 /// Multus writes a pod's address into network-status before the kubelet learns it. A status that is there may be from

@@ -79,6 +79,15 @@ impl Engine<'_> {
         }
     }
 
+    /// Writes the network-status of a running pod that has none, as after a restore of etcd.
+    pub(crate) fn restore_status(&self, container_id: &str, pod: &Pod) -> Result<()> {
+        let _lock = self.lock(container_id)?;
+        let record = self.running_record(container_id, pod)?;
+        // Only the lost status told which of upstream's attachments the pod had asked for.
+        let is_known = record.found && record.delegates.iter().all(|each| each.origin != Origin::External);
+        if is_known { self.write_network_status(container_id, &record, pod) } else { Ok(()) }
+    }
+
     /// The record, with origins that upstream does not store worked out from the config and the pod's status.
     fn running_record(&self, container_id: &str, pod: &Pod) -> Result<Record> {
         let mut record = self.store.load_by_id(container_id)?;
