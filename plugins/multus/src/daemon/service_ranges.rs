@@ -59,7 +59,7 @@ fn update_pods(daemon: &Daemon, outdated: &mut Option<Vec<String>>) -> Result<()
     let engine = daemon.engine(&settings, Deadline::of(Verb::Add, &settings));
     let sandboxes = match outdated {
         Some(sandboxes) => sandboxes,
-        None => outdated.insert(Vec::from_iter(engine.store().sandboxes()?)),
+        None => outdated.insert(engine.store().sandboxes()?),
     };
     sandboxes.retain(|container_id| failures.note(engine.update_cluster_ranges(container_id)).is_none());
     failures.finish()
