@@ -36,7 +36,8 @@ const STATEFUL_SETS: &str = "/apis/apps/v1/namespaces/default/statefulsets";
 /// Starts a cluster with Braid's chart, or with that of the last release.
 pub(crate) fn build(executables: &Path, oci_runtime: &str, has_last_release: bool) -> Cluster {
     let last_release = has_last_release.then(last_release);
-    let cluster = Cluster::start();
+    // This shape gives a node a new boot ID at each start, as a real reboot does. The last release frees live addresses on it.
+    let cluster = Cluster::start_shaped([if has_last_release { "" } else { "lxc" }; 2]);
     must(&mut cluster.lab(&["restart-controller-manager", CONTROLLERS]));
     in_parallel(&NODES, NODES.len(), |node| configure_node(&cluster, node, oci_runtime));
     segments::build(&cluster);
