@@ -15,23 +15,29 @@ const NETWORKS: [&str; 4] = ["a", "b", "c", "d"];
 
 pub(crate) fn run(bench: &Bench) {
     let count = bench.scale(100);
-    let round = |_| (until_running(bench.braid(), count, &[]), until_running(bench.braid(), count, &NETWORKS));
-    let (plain, ours): (Vec<_>, Vec<_>) = (0..bench.scale(3)).map(round).unzip();
-    let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS).into());
+    let variants = [(&[][..], Ipam::Whereabouts), (&NETWORKS, Ipam::Whereabouts), (&NETWORKS, Ipam::Static)];
+    let round = |_| variants.map(|(networks, ipam)| until_running(bench.braid(), count, networks, ipam));
+    let rounds = Vec::from_iter((0..bench.scale(3)).map(round));
+    let [plain, ours, floor] = [0, 1, 2].map(|variant| Figure::median(rounds.iter().map(|times| times[variant])));
+    let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS, Ipam::Whereabouts).into());
     let work = format!("{count} pods with 4 Whereabouts networks on the local cluster, until all run");
-    Row::new(work, (Figure::median(ours), peer))
-        .reference("with no extra network", Figure::median(plain))
+    Row::new(work, (ours, peer))
+        .reference("with no extra network", plain)
         .target(Target::WithinReference(1.1))
+        .print();
+    Row::new("… their floor: the same with `static` addresses", (floor, None))
+        .reference("with no extra network", plain)
         .print();
 }
 
-fn until_running(side: Side<'_>, count: usize, networks: &[&str]) -> Duration {
+fn until_running(side: Side<'_>, count: usize, networks: &[&str], ipam: Ipam) -> Duration {
     let cluster = Cluster::start();
     install(&cluster, side);
     for (name, range) in networks.iter().zip(100..) {
-        cluster.create_network("default", name, &stack::macvlan(name, "eth1", Ipam::Whereabouts, range));
+        cluster.create_network("default", name, &stack::macvlan(name, "eth1", ipam, range));
     }
-    let _controller = side.is_braid.then(|| {
+    let has_allocator = ipam == Ipam::Whereabouts;
+    let _controller = (side.is_braid && has_allocator).then(|| {
         let program = side.dir.join("braid-controller");
         let script = r#"WHEREABOUTS_NAMESPACE=kube-system exec "$0" --kubeconfig "$KUBECONFIG""#;
         let running = cluster.spawn_on_fabric(&["sh", "-c", script, &program.to_string_lossy()]);
@@ -62,7 +68,8 @@ fn until_running(side: Side<'_>, count: usize, networks: &[&str]) -> Duration {
     };
     let pods = cluster.get(&["pods"]);
     let distinct: BTreeSet<_> = pods["items"].as_array().into_iter().flatten().flat_map(addresses).collect();
-    assert_eq!(distinct.len(), count * networks.len(), "a network is missing, or an address was issued twice");
+    let each = if has_allocator { count } else { 1 };
+    assert_eq!(distinct.len(), each * networks.len(), "a network is missing, or an address was issued twice");
     took
 }
 
@@ -84,7 +91,7 @@ fn install(cluster: &Cluster, side: Side<'_>) {
     let agent = format!("/opt/cni/bin/ip-control-loop --kubeconfig {KUBECONFIG} >/var/log/agent.log 2>&1");
     let agent = if side.is_braid { format!("CNI_CONF_DIR=/etc/cni/net.d setsid -f {agent}") } else { String::new() };
     for node in NODES {
-        for program in PLUGINS.iter().chain(&["portmap", "multus-daemon", "ip-control-loop"]) {
+        for program in PLUGINS.iter().chain(&["portmap", "static", "multus-daemon", "ip-control-loop"]) {
             let destination = cluster.node_path(node, "/opt/cni/bin").join(program);
             std::fs::copy(side.dir.join(program), destination).unwrap_or_else(|error| panic!("{program}: {error}"));
         }

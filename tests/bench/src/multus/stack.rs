@@ -8,10 +8,12 @@ pub(super) const CONF: &str = "/etc/cni/net.d/00-multus.conf";
 pub(super) const DAEMON_CONFIG: &str = "/run/daemon-config.json";
 pub(super) const FLAT_FILE: &str = "/etc/cni/net.d/whereabouts.d/whereabouts.conf";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Ipam {
     Dhcp,
     HostLocal,
+    /// Gives every pod the same address.
+    Static,
     Whereabouts,
 }
 
@@ -26,10 +28,11 @@ pub(super) fn flat_file(kubeconfig: &str) -> Value {
 
 /// A network on the range 10.`range`.0.0/20.
 pub(super) fn macvlan(name: &str, parent: &str, ipam: Ipam, range: usize) -> Value {
-    let range = format!("10.{range}.0.0/20");
+    let (range, first) = (format!("10.{range}.0.0/20"), format!("10.{range}.0.1/20"));
     let ipam = match ipam {
         Ipam::Dhcp => json!({"type": "dhcp"}),
         Ipam::HostLocal => json!({"type": "host-local", "subnet": range}),
+        Ipam::Static => json!({"type": "static", "addresses": [{"address": first}]}),
         Ipam::Whereabouts => json!({"type": "whereabouts", "range": range}),
     };
     json!({"cniVersion": "1.0.0", "name": name, "type": "macvlan", "master": parent, "ipam": ipam})
