@@ -3,7 +3,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .NOTPARALLEL:
-.PHONY: help setup demo check test test-fips test-arm64 lint build dist push release bench soak mutants clean
+.PHONY: help setup demo check test test-fips test-arm64 lint build dist push release bench hot-functions soak mutants clean
 
 ENV := . scripts/env.sh &&
 
@@ -55,6 +55,9 @@ release: ## Write this commit's release files, for amd64 and arm64, to dist/rele
 
 bench: setup build ## Print the benchmark table (PEER=DIR adds upstream's executables)
 	@scripts/bench.sh $(if $(PEER),--peer "$(PEER)") $(ARGS)
+
+hot-functions: ## List again the functions that a release build puts side by side
+	@scripts/hot-functions.sh
 
 soak: setup ## Churn pods under faults on a local cluster (SEED=N repeats a run's choices)
 	@scripts/soak.sh $(if $(SEED),--seed "$(SEED)") $(ARGS)

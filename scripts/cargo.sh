@@ -43,7 +43,12 @@ cargo_build() { # CARGO_ARGS...
     target=$(rust_target)
     if [[ $profile == release ]]; then
         # Panic messages hold source paths, which would make each machine's build different.
-        flags=(--config "target.'cfg(all())'.rustflags = ['--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=/cargo']")
+        local rustflags="'--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=/cargo'"
+        # Only there does Rust link with LLD, which can order functions. v0 names tell a generic function's instances apart.
+        if [[ $NATIVE_ARCH == amd64 && $target == x86_64-* ]]; then
+            rustflags+=", '-Clinker=$ROOT/scripts/link-in-order.sh', '-Csymbol-mangling-version=v0'"
+        fi
+        flags=(--config "target.'cfg(all())'.rustflags = [$rustflags]")
     fi
     if [[ $target != "$(rustc --print host-tuple)" ]]; then
         flags+=(--config "target.$target.linker = '${target/-unknown/}-gcc'")

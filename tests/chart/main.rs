@@ -5,6 +5,8 @@ mod dist;
 mod helm_controller;
 mod install;
 mod lifecycle;
+#[cfg(target_arch = "x86_64")]
+mod link_order;
 mod migration;
 mod monitoring;
 mod new_nodes;

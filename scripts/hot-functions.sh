@@ -1,0 +1,43 @@
+#!/bin/bash
+# Writes images/braid/hot-functions.gz: the functions that a node's programs run in a short benchmark, under callgrind.
+set -euo pipefail
+shopt -s inherit_errexit
+# shellcheck source=scripts/env.sh
+. "$(dirname "$0")/env.sh"
+
+# The programs that start most often come first.
+PLUGINS=(multus-shim whereabouts dhcp)
+DAEMONS=(multus-daemon ip-control-loop)
+
+"$ROOT/scripts/setup.sh" test trace
+work=$ROOT/target/hot-functions
+# Cargo knows of neither the list nor KEEP_SYMBOLS.
+link_again() { touch "$ROOT/images/braid/src/main.rs"; }
+trap 'link_again; as_root rm -rf "$work"' EXIT
+link_again
+KEEP_SYMBOLS=1 DIST=$work "$ROOT/scripts/build.sh"
+
+# A plugin is traced once for each verb. A daemon is killed in the end, so it reports as it goes.
+mkdir "$work"/{real,traces,traced}
+for name in "${PLUGINS[@]}" "${DAEMONS[@]}"; do
+    mv "$work/bin/$name" "$work/real"
+    install /dev/stdin "$work/bin/$name" <<SCRIPT
+#!/bin/sh
+kind=\${CNI_COMMAND:+plugin}
+[ -z "\$kind" ] || mkdir "$work/traced/$name-\$CNI_COMMAND" 2>/dev/null || exec "$work/real/$name" "\$@"
+exec $(command -v valgrind) --quiet --tool=callgrind --demangle=no --compress-strings=no --dump-every-bb=200000 \\
+    "--callgrind-out-file=$work/traces/\${kind:-daemon}-$name.%p" "$work/real/$name" "\$@"
+SCRIPT
+done
+DIST=$work "$ROOT/scripts/bench.sh" --quick multus/single multus/bursts dhcp >/dev/null
+
+# callgrind adds an apostrophe and the depth to a recursive call, and gives an address where it knows no name.
+functions() { # PROGRAM
+    as_root find "$work/traces" -name "$1.*" -exec sed -n "s/^fn=\([A-Za-z_][^']*\).*/\1/p" {} + |
+        c++filt --no-verbose | LC_ALL=C sort -u
+}
+for program in "${PLUGINS[@]/#/plugin-}" "${DAEMONS[@]/#/daemon-}" daemon-dhcp; do
+    functions "$program" | grep . || die "$program was not traced"
+done | awk '!seen[$0]++' >"$work/list"
+gzip -9n <"$work/list" >"$ROOT/images/braid/hot-functions.gz"
+say "images/braid/hot-functions.gz lists $(wc -l <"$work/list") functions"
