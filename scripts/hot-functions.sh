@@ -1,18 +1,18 @@
 #!/bin/bash
-# Writes images/braid/hot-functions.gz: the functions that a node's programs run in a short benchmark, under callgrind.
+# Writes images/hot-functions.gz: the functions that a node's programs run in a short benchmark, under callgrind.
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=scripts/env.sh
 . "$(dirname "$0")/env.sh"
 
-# The programs that start most often come first.
-PLUGINS=(multus-shim whereabouts dhcp)
+# The plugins come first, since each call starts them anew.
+PLUGINS=(multus-shim whereabouts dhcp host-local macvlan bridge)
 DAEMONS=(multus-daemon ip-control-loop)
 
 "$ROOT/scripts/setup.sh" test trace
 work=$ROOT/target/hot-functions
 # Cargo knows of neither the list nor KEEP_SYMBOLS.
-link_again() { touch "$ROOT/images/braid/src/main.rs"; }
+link_again() { touch "$ROOT"/{images/braid,plugins/reference}/src/main.rs; }
 trap 'link_again; as_root rm -rf "$work"' EXIT
 link_again
 KEEP_SYMBOLS=1 DIST=$work "$ROOT/scripts/build.sh"
@@ -39,5 +39,5 @@ functions() { # PROGRAM
 for program in "${PLUGINS[@]/#/plugin-}" "${DAEMONS[@]/#/daemon-}" daemon-dhcp; do
     functions "$program" | grep . || die "$program was not traced"
 done | awk '!seen[$0]++' >"$work/list"
-gzip -9n <"$work/list" >"$ROOT/images/braid/hot-functions.gz"
-say "images/braid/hot-functions.gz lists $(wc -l <"$work/list") functions"
+gzip -9n <"$work/list" >"$ROOT/images/hot-functions.gz"
+say "images/hot-functions.gz lists $(wc -l <"$work/list") functions"

@@ -1,21 +1,26 @@
 #!/bin/bash
-# The linker of release builds on amd64: cc, told to put the functions that `braid` usually runs side by side.
-# docs/performance.md gives the reason. KEEP_SYMBOLS=1 leaves `braid` unstripped.
+# The linker of release builds on amd64: cc, told to put the functions that `braid` and `cni-plugins` usually run
+# side by side. docs/performance.md gives the reason. KEEP_SYMBOLS=1 leaves them unstripped.
 set -euo pipefail
 
-object=$(printf '%s\n' "$@" | grep '/braid-[0-9a-f]*\.braid\..*\.o$') || exec cc "$@"
+mapfile -t objects < <(printf '%s\n' "$@" | grep -E '(^|/)(braid|cni_plugins)-[0-9a-f]+\..*\.o$')
+((${#objects[@]})) || exec cc "$@"
 
-symbols() { nm --defined-only --no-sort --format=just-symbols "$@" "$object"; }
+symbols() { nm --defined-only --no-sort --format=just-symbols "$@" "${objects[@]}"; }
 
 # A symbol has hashes that change with each version of a crate or of the compiler, so the list has demangled names.
-# A name that is not in the object is one of the C library's, or is out of date.
+# A name that is not in the objects is one of the C library's, or is out of date.
 order=$(mktemp)
 trap 'rm -f "$order"' EXIT
 awk -F '\t' 'NR == FNR {symbols[$1] = symbols[$1] $2 "\n"; next} {printf "%s", $0 in symbols ? symbols[$0] : $0 "\n"}' \
-    <(paste <(symbols --demangle) <(symbols)) <(gzip -dc "$(dirname "$0")/../images/braid/hot-functions.gz") >"$order"
+    <(paste <(symbols --demangle) <(symbols)) <(gzip -dc "$(dirname "$0")/../images/hot-functions.gz") >"$order"
 
-arguments=()
+arguments=("-Wl,--symbol-ordering-file=$order,--no-warn-symbol-ordering")
+# Each start reads all relocations, and these are a fiftieth of the size. An older glibc would ignore them, and crash.
+if printf '%s\n' 'glibc 2.36' "$(getconf GNU_LIBC_VERSION)" | sort --check=quiet --version-sort; then
+    arguments+=("-Wl,-z,pack-relative-relocs")
+fi
 for argument; do
     [[ ${KEEP_SYMBOLS:-} && $argument == -Wl,--strip-all ]] || arguments+=("$argument")
 done
-cc "${arguments[@]}" "-Wl,--symbol-ordering-file=$order,--no-warn-symbol-ordering"
+cc "${arguments[@]}"

@@ -15,8 +15,8 @@ fn functions(list: &[&str], variables: &str) -> Vec<String> {
     std::fs::write(project.path().join("braid.rs"), PROGRAM).unwrap();
     let script = format!(
         "install -D scripts/link-in-order.sh {folder}/scripts/link-in-order.sh
-         cd {folder}; mkdir -p images/braid; gzip >images/braid/hot-functions.gz
-         {variables} rustc braid.rs -Copt-level=s -Ccodegen-units=1 -Cstrip=symbols -Cextra-filename=-0f \
+         cd {folder}; mkdir images; gzip >images/hot-functions.gz
+         {variables} rustc braid.rs -Copt-level=s -Cstrip=symbols -Cextra-filename=-0f \
              -Ctarget-feature=+crt-static -Csymbol-mangling-version=v0 -Clinker=scripts/link-in-order.sh"
     );
     try_shell(&script, &(list.join("\n") + "\n")).unwrap();
