@@ -22,7 +22,8 @@ use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
 
-const MULTUS: &str = "bridge dhcp host-local ip-control-loop macvlan multus-daemon multus-shim portmap static whereabouts";
+const MULTUS: &str =
+    "bridge dhcp host-local ip-control-loop macvlan multus-daemon multus-shim portmap static whereabouts";
 
 /// Each with its name, and the executables that it needs of both sides. `whereabouts` selects every `whereabouts/PART`.
 const SECTIONS: &[(&str, Section, &str)] = &[

@@ -37,19 +37,29 @@ impl Burst {
     }
 }
 
-/// The ADDs and the DELs of the same links with no daemon, no API server and `static` addresses. Only the kernel's share
+/// The ADDs and the DELs of the same links with no daemon and no API server. With `static` addresses, only the kernel's share
 /// of this grows faster than the number of pods: it passes each new interface's announcements to all the others.
-fn links_alone(api: &ApiServer, side: Side<'_>, count: usize) -> [Duration; 2] {
+fn links_alone(api: &ApiServer, side: Side<'_>, count: usize, ipam: Ipam) -> [Duration; 2] {
     let node = Node::new(api, side);
     node.host.install(&side.dir.join("static"));
     node.networks(Ipam::HostLocal, 1);
+    let calls = |(n, sandbox)| {
+        if ipam == Ipam::Static { node.static_delegates(sandbox, n) } else { node.delegates(sandbox, 1) }
+    };
     let sandboxes = node.sandboxes(count);
-    let pods = Vec::from_iter(sandboxes.iter().enumerate().map(|(n, sandbox)| node.static_delegates(sandbox, n)));
+    let pods = Vec::from_iter(sandboxes.iter().enumerate().map(calls));
     let started = Instant::now();
     in_parallel(&pods, WIDTH, |calls| calls.iter().for_each(|call| drop(call.add())));
     let time = started.elapsed();
     in_parallel(&pods, 4 * WIDTH, |calls| calls.iter().for_each(|call| call.del()));
     [time, started.elapsed() - time]
+}
+
+/// How much longer the links' ADDs take in one burst than in ten, and how long their DELs take.
+fn growth_alone(api: &ApiServer, side: Side<'_>, count: usize, ipam: Ipam) -> [Duration; 2] {
+    let ([few, _], [adds, dels]) =
+        (links_alone(api, side, count.div_ceil(10), ipam), links_alone(api, side, count, ipam));
+    [adds.saturating_sub(10 * few), dels]
 }
 
 fn median(times: impl IntoIterator<Item = Duration>) -> Duration {
@@ -60,14 +70,12 @@ fn median(times: impl IntoIterator<Item = Duration>) -> Duration {
 
 pub(crate) fn run(bench: &Bench) {
     let (api, side, count) = (&ApiServer::start(), bench.braid(), bench.scale(250));
-    let (mut small, mut large, mut growth, mut bare_dels) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut small, mut large, mut with_static, mut with_host_local) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for _ in 0..bench.scale(5) {
         small.push(Burst::of(api, side, count.div_ceil(10)));
-        let [few, _] = links_alone(api, side, count.div_ceil(10));
         large.push(Burst::of(api, side, count));
-        let [adds, dels] = links_alone(api, side, count);
-        growth.push(adds.saturating_sub(10 * few));
-        bare_dels.push(dels);
+        with_static.push(growth_alone(api, side, count, Ipam::Static));
+        with_host_local.push(growth_alone(api, side, count, Ipam::HostLocal));
     }
     let peer = bench.upstream().map(|side| Burst::of(api, side, count));
     let memory = |work: &str, figure: fn(&Burst) -> Figure| {
@@ -89,14 +97,21 @@ pub(crate) fn run(bench: &Bench) {
         .0
         .reference(
             "ten bursts of a tenth as many, plus the kernel's extra time for one large burst",
-            10 * tenth + median(growth),
+            10 * tenth + median(with_static.iter().map(|[growth, _]| *growth)),
         )
         .target(Target::WithinReference(1.05))
         .print();
+    time("… their ADDs, beside the plugins", |burst| burst.add)
+        .0
+        .reference(
+            "the same with `host-local`'s extra time too",
+            10 * tenth + median(with_host_local.iter().map(|[growth, _]| *growth)),
+        )
+        .print();
     let (dels, tenth) = time("… their DELs", |burst| burst.del);
     dels.reference("a tenth as many", tenth).target(Target::WithinReference(10.0)).print();
-    time("… their DELs, beside the floor", |burst| burst.del)
+    time("… their DELs, beside the plugins", |burst| burst.del)
         .0
-        .reference("the links' DELs alone", median(bare_dels))
+        .reference("the same plugins' DELs alone", median(with_host_local.iter().map(|[_, dels]| *dels)))
         .print();
 }

@@ -21,10 +21,7 @@ pub(crate) fn run(bench: &Bench) {
     let [plain, ours, floor] = [0, 1, 2].map(|variant| Figure::median(rounds.iter().map(|times| times[variant])));
     let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS, Ipam::Whereabouts).into());
     let work = format!("{count} pods with 4 Whereabouts networks on the local cluster, until all run");
-    Row::new(work, (ours, peer))
-        .reference("with no extra network", plain)
-        .target(Target::WithinReference(1.1))
-        .print();
+    Row::new(work, (ours, peer)).reference("with no extra network", plain).target(Target::WithinReference(1.1)).print();
     Row::new("… their floor: the same with `static` addresses", (floor, None))
         .reference("with no extra network", plain)
         .print();
