@@ -17,7 +17,8 @@ chart=$DIST/braid-$TAG.tgz
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# Prints a CycloneDX list of the crates that are linked into the packages' executables, on any of the architectures.
+# Prints a CycloneDX list of the crates that are linked into the packages' executables, on any of the architectures,
+# and of this machine's glibc.
 sbom() { # TYPE NAME PACKAGE...
     local arch flags packages=("${@:3}")
     mapfile -t flags < <(feature_flags)
@@ -25,13 +26,14 @@ sbom() { # TYPE NAME PACKAGE...
     ! is_fips || flags+=(--prune=aws-lc-sys)
     for arch in "${ARCHITECTURES[@]}"; do flags+=("--target=$(ARCH=$arch rust_target)"); done
     cargo tree --locked --edges normal,no-proc-macro --prefix none --format '{p}|{l}|' "${flags[@]}" \
-        "${packages[@]/#/--package=}" | jq -Rn --arg type "$1" --arg name "$2" --arg version "$TAG" '{
+        "${packages[@]/#/--package=}" | jq -Rn --arg type "$1" --arg name "$2" --arg version "$TAG" \
+        --arg glibc "$(getconf GNU_LIBC_VERSION | cut -d' ' -f2)" '{
             bomFormat: "CycloneDX", specVersion: "1.5", version: 1,
             metadata: {component: {$type, $name, $version}},
             components: ([inputs | capture("^(?<name>\\S+) v(?<version>[^ |]+)[^|]*\\|(?<license>[^|]*)")] | unique | map({
                 type: "library", name, version, purl: "pkg:cargo/\(.name)@\(.version | @uri)",
                 licenses: [.license | select(. != "") | {expression: gsub(" ?/ ?"; " OR ")}]
-            }) + [{type: "library", name: "glibc", licenses: [{expression: "LGPL-2.1-or-later"}]}])
+            }) + [{type: "library", name: "glibc", version: $glibc, licenses: [{expression: "LGPL-2.1-or-later"}]}])
         }'
 }
 

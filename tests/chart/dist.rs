@@ -168,6 +168,9 @@ fn each_image_has_labels_an_sbom_no_shell_and_every_command_that_the_chart_runs_
         let sbom: Value = serde_json::from_slice(&std::fs::read(archive.with_extension("cdx.json")).unwrap()).unwrap();
         assert!(items(&sbom["components"]).any(|part| text(&part["purl"]).starts_with("pkg:cargo/serde_json@")));
         assert!(!items(&sbom["components"]).any(|part| part["name"] == "proptest"));
+        assert!(
+            items(&sbom["components"]).any(|part| part["name"] == "glibc" && text(&part["version"]).starts_with("2."))
+        );
 
         let name = shell(&format!("tar -xOf {} manifest.json | jq -j '.[0].RepoTags[0]'", archive.display()));
         for container in rendered.iter().flat_map(Rendered::containers).filter(|container| container["image"] == name) {
