@@ -45,7 +45,7 @@ cargo_build() { # CARGO_ARGS...
         # Panic messages hold source paths, which would make each machine's build different.
         local rustflags="'--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=/cargo'"
         # Only on amd64 does Rust link with LLD, which can order functions. v0 names tell a generic function's instances
-        # apart. The FIPS module checks a digest of its own code, and is linked as its makers link it.
+        # apart. The FIPS module checks a digest of its own code, so that build is left alone.
         if [[ $NATIVE_ARCH == amd64 && $target == x86_64-* ]] && ! is_fips; then
             rustflags+=", '-Clinker=$ROOT/scripts/link-in-order.sh', '-Csymbol-mangling-version=v0'"
         fi
