@@ -65,6 +65,11 @@ pub(crate) trait Protocol: Send + Sync + Sized + 'static {
     /// The link went and is back, so the messages in between could not be sent.
     fn on_link_return(&mut self, now: Duration);
 
+    /// Whether a server may have leased an address that only its answer can name.
+    fn awaits_rapid_commit(&self) -> bool {
+        false
+    }
+
     /// The message that gives up whatever a server may be holding for this client.
     fn release(&mut self) -> Option<Self::Request>;
 }

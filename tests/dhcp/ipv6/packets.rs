@@ -155,3 +155,16 @@ fn no_binding_leads_to_a_request_and_a_replaced_address_is_lost_until_it_is_offe
     call.del();
     assert_eq!(server.next(RELEASE).bytes, server.next(RELEASE).bytes);
 }
+
+#[test]
+fn an_address_that_rapid_commit_leases_after_its_add_has_ended_is_released() {
+    let server = StandIn::new();
+    let mut add = server.lan.wired_pod("web", ipv6_only()).1.spawn("ADD");
+    let solicit = server.next(SOLICIT);
+    add.kill().unwrap();
+    add.wait().unwrap();
+    server.daemon.wait_for_log("the caller gave up");
+    server.send(&solicit, &solicit.reply(REPLY, &[offer(0x66), option(14, &[])].concat()));
+    assert_eq!(server.next(RELEASE).host(), 0x66);
+    assert_eq!(server.lan.records(), [""; 0]);
+}

@@ -1,17 +1,21 @@
 //! What a lease's task does on the pod's link: sends frames, and takes the address off or puts it back.
 
 use std::ops::ControlFlow::{self, Continue};
+use std::time::Duration;
 
 use braid_cni::Error;
 
 use super::{LeaseTask, REPAIR_POLL_INTERVAL, SYNC_INTERVAL, Stage};
-use crate::client::{Protocol, Request, Sender};
+use crate::client::{Frame, Protocol, Request, Sender};
 use crate::daemon::conflict::{self, Claim};
 use crate::interface::{InterfaceError, OpenInterface, run_blocking};
 use crate::lease::LeaseState;
 use crate::packet_socket::{self, PacketSocket};
 use crate::store::Record;
 use crate::sys;
+
+/// `SOL_TIMEOUT` of RFC 8415: the time that a server has to answer a first Solicit.
+const RAPID_COMMIT_WAIT: Duration = Duration::from_secs(1);
 
 impl<P: Protocol> LeaseTask<P> {
     /// A failure is only logged: the machine sends again, as it does after a loss on the wire.
@@ -142,7 +146,16 @@ impl<P: Protocol> LeaseTask<P> {
         }
     }
 
+    /// Lets the state machine learn what a server has committed, and acts on none of it.
+    async fn hear_rapid_commit(&mut self) {
+        while let Some(socket) = self.socket.as_ref().filter(|_| self.machine.awaits_rapid_commit()) {
+            let Ok((bytes, checksum)) = socket.receive().await else { return };
+            self.take_in(Frame { bytes: &bytes, checksum });
+        }
+    }
+
     pub(super) async fn release_lease(&mut self) {
+        let _ = tokio::time::timeout(RAPID_COMMIT_WAIT, self.hear_rapid_commit()).await; // there may be no server
         let address = self.address();
         let release = self
             .machine

@@ -171,16 +171,8 @@ impl<P: Protocol> LeaseTask<P> {
         match event {
             Event::Command(command) => self.handle_command(command).await?,
             Event::Message(Ok((bytes, checksum))) => {
-                let (Stage::Acquiring(owner, _) | Stage::Leased(Record { owner, .. })) = &self.stage;
-                let client =
-                    self.socket.as_ref().map(|socket| Client { profile: &owner.profile, sender: socket.sender });
-                let frame = Frame { bytes: &bytes, checksum };
-                if let Some((name, actions)) =
-                    client.and_then(|client| self.machine.on_frame(sys::now(), frame, client))
-                {
-                    self.settings().metrics.received(name);
-                    self.perform(actions).await?;
-                }
+                let actions = self.take_in(Frame { bytes: &bytes, checksum });
+                self.perform(actions).await?;
             }
             Event::Message(Err(error)) => {
                 tracing::debug!("cannot receive: {error}");
@@ -206,6 +198,17 @@ impl<P: Protocol> LeaseTask<P> {
             self.record_event(LeaseEvent::StillLost);
         }
         Continue(())
+    }
+
+    /// Gives a frame to the state machine, and returns what that decides.
+    fn take_in(&mut self, frame: Frame<'_>) -> Actions<P> {
+        let (Stage::Acquiring(owner, _) | Stage::Leased(Record { owner, .. })) = &self.stage;
+        let client = self.socket.as_ref().map(|socket| Client { profile: &owner.profile, sender: socket.sender });
+        let Some((name, actions)) = client.and_then(|client| self.machine.on_frame(sys::now(), frame, client)) else {
+            return Vec::new();
+        };
+        self.settings().metrics.received(name);
+        actions
     }
 
     async fn handle_command(&mut self, command: Command) -> ControlFlow<()> {

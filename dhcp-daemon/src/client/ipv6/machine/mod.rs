@@ -249,6 +249,10 @@ impl Protocol for StateMachine {
         }
     }
 
+    fn awaits_rapid_commit(&self) -> bool {
+        matches!(self.phase, Phase::Soliciting(_)) && self.expects_reply() && self.claim.is_none()
+    }
+
     fn release(&mut self) -> Option<Request> {
         let (server, address) = match &self.phase {
             Phase::Requesting(offer) => (offer.server, offer.address),
