@@ -22,7 +22,7 @@ pub(crate) fn run(bench: &Bench) {
     let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS, Ipam::Whereabouts).into());
     let work = format!("{count} pods with 4 Whereabouts networks on the local cluster, until all run");
     Row::new(work, (ours, peer)).reference("with no extra network", plain).target(Target::WithinReference(1.1)).print();
-    Row::new("… their floor: the same with `static` addresses", (floor, None))
+    Row::new("… the same without Whereabouts: with `static` addresses", (floor, None))
         .reference("with no extra network", plain)
         .print();
 }
@@ -64,9 +64,9 @@ fn until_running(side: Side<'_>, count: usize, networks: &[&str], ipam: Ipam) ->
         entries.into_iter().skip(1).map(|entry| entry["ips"][0].to_string())
     };
     let pods = cluster.get(&["pods"]);
-    let distinct: BTreeSet<_> = pods["items"].as_array().into_iter().flatten().flat_map(addresses).collect();
-    let each = if has_allocator { count } else { 1 };
-    assert_eq!(distinct.len(), each * networks.len(), "a network is missing, or an address was issued twice");
+    let all = Vec::from_iter(pods["items"].as_array().into_iter().flatten().flat_map(addresses));
+    assert_eq!(all.len(), count * networks.len(), "a network is missing");
+    assert!(!has_allocator || BTreeSet::from_iter(&all).len() == all.len(), "an address was issued twice");
     took
 }
 

@@ -38,15 +38,14 @@ fn single_pods(bench: &Bench, api: &ApiServer) {
     for (at, ((networks, times), floor)) in rows.into_iter().zip(floors(bench.braid(), api, count)).enumerate() {
         let both = |figure: usize| (ours[at][figure], peer.map(|peer| peer[at][figure]));
         Row::new(format!("Pod ADD, bridge and {networks}"), both(0))
-            .reference("its links, API writes and programs' starts alone", floor)
+            .reference("its links and API writes alone", floor)
             .target(Target::TimesBetter(times))
             .print();
         Row::new("… its API requests, with events", both(1)).print();
     }
 }
 
-/// With no daemon and no allocator: each link with a `static` address, a bare create for each extra network, and the status.
-/// The shim is started, and so is `whereabouts` in place of `static`, but they only say their versions.
+/// With no Multus and no allocator: each link with a `static` address, a bare create for each extra network, and the status.
 fn floors(side: Side<'_>, api: &ApiServer, count: usize) -> [Figure; 2] {
     let node = Node::new(api, side);
     node.host.install(&side.dir.join("static"));
@@ -60,11 +59,7 @@ fn floors(side: Side<'_>, api: &ApiServer, count: usize) -> [Figure; 2] {
             let calls = node.static_delegates(&pod.sandbox, number);
             let_settle();
             let links: Duration = calls[..=extra].iter().map(|call| call.timed("ADD").1).sum();
-            let start = |plugin| calls[0].clone().plugin(plugin).timed("VERSION").1;
-            let larger_starts: Duration =
-                (0..extra).map(|_| start("whereabouts").saturating_sub(start("static"))).sum();
-            let starts = start("multus-shim") + larger_starts;
-            links + starts + creates.by_ref().take(extra).sum::<Duration>() + pod.bare_status_write(api)
+            links + creates.by_ref().take(extra).sum::<Duration>() + pod.bare_status_write(api)
         }))
     })
 }
