@@ -33,7 +33,8 @@ sbom() { # TYPE NAME PACKAGE...
             components: ([inputs | capture("^(?<name>\\S+) v(?<version>[^ |]+)[^|]*\\|(?<license>[^|]*)")] | unique | map({
                 type: "library", name, version, purl: "pkg:cargo/\(.name)@\(.version | @uri)",
                 licenses: [.license | select(. != "") | {expression: gsub(" ?/ ?"; " OR ")}]
-            }) + [{type: "library", name: "glibc", version: $glibc, licenses: [{expression: "LGPL-2.1-or-later"}]}])
+            }) + [{type: "library", name: "glibc", version: $glibc, cpe: "cpe:2.3:a:gnu:glibc:\($glibc):*:*:*:*:*:*:*",
+                licenses: [{expression: "LGPL-2.1-or-later"}]}])
         }'
 }
 
