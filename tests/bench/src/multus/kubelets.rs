@@ -18,11 +18,11 @@ pub(crate) fn run(bench: &Bench) {
     let variants = [(&[][..], Ipam::Whereabouts), (&NETWORKS, Ipam::Whereabouts), (&NETWORKS, Ipam::Static)];
     let round = |_| variants.map(|(networks, ipam)| until_running(bench.braid(), count, networks, ipam));
     let rounds = Vec::from_iter((0..bench.scale(3)).map(round));
-    let [plain, ours, floor] = [0, 1, 2].map(|variant| Figure::median(rounds.iter().map(|times| times[variant])));
+    let [plain, ours, with_static] = [0, 1, 2].map(|variant| Figure::median(rounds.iter().map(|times| times[variant])));
     let peer = bench.upstream().map(|side| until_running(side, count, &NETWORKS, Ipam::Whereabouts).into());
     let work = format!("{count} pods with 4 Whereabouts networks on the local cluster, until all run");
     Row::new(work, (ours, peer)).reference("with no extra network", plain).target(Target::WithinReference(1.1)).print();
-    Row::new("… the same without Whereabouts: with `static` addresses", (floor, None))
+    Row::new("… the same without Whereabouts: with `static` addresses", (with_static, None))
         .reference("with no extra network", plain)
         .print();
 }
