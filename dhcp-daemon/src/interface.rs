@@ -108,7 +108,7 @@ impl Interface {
     }
 
     pub(crate) fn open(&self, host: &HostRoot) -> Result<OpenInterface, InterfaceError> {
-        let Some(path) = self.sandbox.locate(host) else {
+        let Some(namespace) = Namespace::of_sandbox(&self.sandbox, host) else {
             let is_gone = self.sandbox.liveness(host) == Liveness::Gone;
             return Err(if is_gone {
                 InterfaceError::Gone
@@ -116,7 +116,6 @@ impl Interface {
                 InterfaceError::NamespaceNotVisible(self.sandbox.netns().into())
             });
         };
-        let namespace = Namespace::open(path)?;
         let netlink = namespace.netlink()?;
         let link = netlink.link_by_index(self.index)?.map_or_else(|| self.successor(&netlink), Ok)?;
         Ok(OpenInterface { namespace, netlink, link })

@@ -2,9 +2,10 @@
 
 use std::io::Read;
 use std::net::IpAddr;
-use std::path::Path;
+
 use std::time::Duration;
 
+use braid_netlink::Namespace;
 use braid_testkit::{Sandbox, wait_until};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
@@ -152,7 +153,7 @@ fn a_lost_address_is_not_put_back_while_a_host_has_it() {
 /// Each conflict as `ADDRESS MAC`, sorted.
 fn probe(pod: &Sandbox, addresses: &[&str]) -> Vec<String> {
     let addresses: Vec<_> = addresses.iter().map(|address| address.parse::<IpAddr>().unwrap().into()).collect();
-    let conflicts = pod.host.enter(|| braid_probe::probe(Path::new(&pod.netns()), "net1", &addresses)).unwrap();
+    let conflicts = pod.host.enter(|| braid_probe::probe(&Namespace::open(pod.netns())?, "net1", &addresses)).unwrap();
     assert!(conflicts.iter().all(|conflict| !conflict.answers_for_every_address), "{conflicts:?}");
     let mut found: Vec<_> = conflicts.iter().map(|conflict| format!("{} {}", conflict.address, conflict.mac)).collect();
     found.sort();

@@ -54,9 +54,13 @@ impl Node {
             let current = self.records.find(&record.holder, &record.network.name).ok().flatten();
             current.is_some_and(|current| current.is_settled())
         };
-        let netns = record.sandbox.as_ref().filter(|_| is_attached()).and_then(|sandbox| sandbox.locate(&self.host));
+        let netns = record
+            .sandbox
+            .as_ref()
+            .filter(|_| is_attached())
+            .and_then(|sandbox| Namespace::of_sandbox(sandbox, &self.host));
         let (Some(netns), ifname) = (netns, record.holder.ifname.clone()) else { return };
-        let listened = tokio::task::spawn_blocking(move || listen(&Namespace::open(netns)?, &ifname, &addresses)).await;
+        let listened = tokio::task::spawn_blocking(move || listen(&netns, &ifname, &addresses)).await;
         // After a DEL, the answer may be the next holder's.
         let conflicts = listened.ok().and_then(Result::ok).filter(|_| is_attached()).unwrap_or_default();
         for Conflict { address, mac, .. } in conflicts.iter().filter(|it| !it.answers_for_every_address) {

@@ -3,6 +3,7 @@
 pub mod file;
 pub mod install;
 pub mod lock;
+pub mod netns;
 pub mod program;
 pub mod root;
 pub mod sandbox;

@@ -12,7 +12,6 @@ mod link;
 pub mod sys;
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use braid_cni::{Code, Mac, quote};
@@ -56,15 +55,14 @@ impl From<Error> for braid_cni::Error {
     }
 }
 
-/// Probes for all of `addresses` at once from the link `ifname` in `netns`, which is raised for that long if it is down.
+/// Probes for all of `addresses` at once from the link `ifname` in `namespace`, which is raised for that long if it is down.
 /// Each has the prefix length of its subnet, if that is known. Call it from the node's network namespace.
 ///
 /// It takes about 100 ms, and longer when a host is slow to answer. Real owners come first in the list.
-pub fn probe(netns: &Path, ifname: &str, addresses: &[IpNet]) -> Result<Vec<Conflict>, Error> {
+pub fn probe(namespace: &Namespace, ifname: &str, addresses: &[IpNet]) -> Result<Vec<Conflict>, Error> {
     if addresses.is_empty() {
         return Ok(Vec::new());
     }
-    let namespace = Namespace::open(netns)?;
     let pod = namespace.netlink()?;
     let link = pod.link(ifname)?;
     // Nothing is behind a tap until a program in the pod opens it.
@@ -75,7 +73,7 @@ pub fn probe(netns: &Path, ifname: &str, addresses: &[IpNet]) -> Result<Vec<Conf
         pod.set_up(&link)?;
     }
     let outcome = wait_for_carrier(&pod, &link).and_then(|()| {
-        let mut probe = LinkProbe::open(&namespace, &pod, &link, addresses)?;
+        let mut probe = LinkProbe::open(namespace, &pod, &link, addresses)?;
         while !probe.poll()? {
             std::thread::sleep(POLL_INTERVAL);
         }

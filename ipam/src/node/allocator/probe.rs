@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 use braid_cluster::EventKind;
+use braid_netlink::Namespace;
 use braid_probe::Conflict;
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
@@ -78,7 +79,7 @@ impl Allocation<'_> {
     }
 
     async fn ask_the_link(&self, addresses: Vec<IpNet>) -> Result<Vec<Conflict>, String> {
-        let netns = self.record.sandbox.as_ref().and_then(|sandbox| sandbox.locate(&self.node.host));
+        let netns = self.record.sandbox.as_ref().and_then(|sandbox| Namespace::of_sandbox(sandbox, &self.node.host));
         let netns = netns.ok_or("the pod's network namespace cannot be entered")?;
         let ifname = self.record.holder.ifname.clone();
         let probed = tokio::task::spawn_blocking(move || braid_probe::probe(&netns, &ifname, &addresses)).await;

@@ -8,8 +8,8 @@ use braid_netconf::ipam_claim::bridge_binding_links;
 use braid_netlink::{Address, Error, Namespace, Netlink, Result};
 
 fn find(host: &HostRoot, sandbox: &SandboxIdentity, address: IpAddr) -> Result<(Netlink, Vec<Address>)> {
-    let path = sandbox.locate(host).ok_or_else(|| Error::NoSuchNamespace(sandbox.netns().to_owned()))?;
-    let netlink = Namespace::open(path)?.netlink()?;
+    let namespace = Namespace::of_sandbox(sandbox, host);
+    let netlink = namespace.ok_or_else(|| Error::NoSuchNamespace(sandbox.netns().to_owned()))?.netlink()?;
     let mut found = netlink.all_addresses()?;
     found.retain(|each| each.net.addr() == address);
     Ok((netlink, found))

@@ -21,13 +21,13 @@ use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use nix::libc;
-use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 use self::boot::{Boot, BootSource};
 use self::nsid::Nsid;
 use crate::file::{self, FileError};
+use crate::netns;
 use crate::root::HostRoot;
 
 /// What a look at the node says of a sandbox.
@@ -82,7 +82,9 @@ impl SandboxIdentity {
         let directory = host.locate(listing_directory(&netns));
         let directory = file_identity(&directory).map_err(FileError::during("inspect", &directory))?;
         let (boot_id, source) = boot::current(host)?;
-        let (cookie, nsid) = (cookie(&local_path), Nsid::assign(&local_path));
+        let namespace = File::open(&local_path).ok();
+        let cookie = namespace.as_ref().and_then(cookie);
+        let nsid = namespace.and_then(|namespace| Nsid::assign(&namespace, || cookie));
         Ok(Self { boot_id, boot_source: Some(source), netns, inode, cookie, nsid, directory })
     }
 
@@ -96,24 +98,26 @@ impl SandboxIdentity {
         (current.inode == self.inode && self.cookie.is_none_or(|own| current.cookie == Some(own))).then_some(current)
     }
 
-    /// The path that the runtime gave the namespace, with links resolved. To enter it, use [`Self::locate`].
+    /// The path that the runtime gave the namespace, with links resolved. To enter it, use [`Self::open`].
     pub fn netns(&self) -> &Path {
         &self.netns
     }
 
-    /// A path by which this process can enter the namespace now: its own, a second name, or that of a process in it.
-    /// The runtime's path may have passed to another namespace.
-    pub fn locate(&self, host: &HostRoot) -> Option<PathBuf> {
+    /// Opens the namespace by its own path, a second name, or a process in it. The runtime's path may have passed to
+    /// another namespace, and a thread may leave at any time, so what is checked is the open file.
+    pub fn open(&self, host: &HostRoot) -> Option<File> {
         if self.liveness(host) != Liveness::Alive {
             return None;
         }
-        let own = host.locate(&self.netns);
-        if self.inode_matches(&own) && self.cookie_matches(&own) != Some(false) {
-            return Some(own);
-        }
-        let is_ours = |path: &Path| self.inode_matches(path) && self.cookie_matches(path) == Some(true);
-        let second_name = self.names(host).find(|name| is_ours(name));
-        second_name.or_else(|| processes::find_holder(host, &self.netns, self.inode).filter(|path| is_ours(path)))
+        let open = |path: PathBuf, needs_cookie: bool| {
+            let namespace = self.inode_matches(&path).then(|| File::open(&path))?.ok()?;
+            let cookie_matches = self.cookie.and_then(|own| Some(own == cookie(&namespace)?));
+            (namespace.metadata().ok()?.ino() == self.inode && cookie_matches.unwrap_or(!needs_cookie))
+                .then_some(namespace)
+        };
+        open(host.locate(&self.netns), false)
+            .or_else(|| self.names(host).find_map(|name| open(name, true)))
+            .or_else(|| open(processes::find_holder(host, &self.netns, self.inode)?, true))
     }
 
     /// Looks for the namespace now.
@@ -166,13 +170,16 @@ impl SandboxIdentity {
 
     /// The kernel reuses inode numbers at once, so only the cookie tells a namespace from a newer one.
     fn cookie_matches(&self, path: &Path) -> Option<bool> {
-        Some(self.cookie? == cookie(path)?)
+        // A path that leads through a thread may lead elsewhere by now, which says nothing of this namespace.
+        let is_same_number = |namespace: &File| namespace.metadata().is_ok_and(|found| found.ino() == self.inode);
+        Some(self.cookie? == cookie(&File::open(path).ok().filter(is_same_number)?)?)
     }
 }
 
 /// The ID by which the host knows the namespace at its path `netns`, which gets one if it has none.
 pub fn id_on_host(host: &HostRoot, netns: &Path) -> Option<i32> {
-    Nsid::assign(&host.locate(netns)).map(|nsid| nsid.id)
+    let namespace = File::open(host.locate(netns)).ok()?;
+    Nsid::assign(&namespace, || cookie(&namespace)).map(|nsid| nsid.id)
 }
 
 fn listing_directory(netns: &Path) -> &Path {
@@ -191,12 +198,8 @@ fn namespace_inode(path: &Path) -> io::Result<Option<u64>> {
 }
 
 /// `None` if the kernel is too old, or this process may not enter the namespace.
-fn cookie(namespace: &Path) -> Option<u64> {
-    let namespace = File::open(namespace).ok()?;
-    let open_inside = || setns(&namespace, CloneFlags::CLONE_NEWNET).ok().and_then(|()| UnixDatagram::unbound().ok());
-    let socket =
-        std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, open_inside).ok()?.join().ok()?)?;
-    socket_cookie(&socket)
+fn cookie(namespace: &File) -> Option<u64> {
+    socket_cookie(&netns::run_in(namespace, UnixDatagram::unbound).ok()?.ok()?)
 }
 
 /// The cookie of the namespace that the socket is in.

@@ -18,8 +18,8 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::libc::MSG_DONTWAIT;
 use serde::{Deserialize, Serialize};
 
-/// The kernel gives out the lowest free ID, and so reuses one at once. Ours are drawn at random from here up.
-const FIRST_RANDOM_ID: i32 = 1 << 30;
+/// The kernel gives out the lowest free ID, and so reuses one at once. Ours are from here up.
+const FIRST_OWN_ID: i32 = 1 << 30;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Nsid {
@@ -37,15 +37,14 @@ pub(super) enum HostNamespace {
 }
 
 impl Nsid {
-    /// The ID of the namespace at `path`, which gets one if it has none.
-    pub(super) fn assign(path: &Path) -> Option<Self> {
-        let (namespace, (socket, host)) = (File::open(path).ok()?, connect()?);
-        let id = id_of(&socket, &namespace).or_else(|| {
-            let random = FIRST_RANDOM_ID | (RandomState::new().hash_one(path) as i32 & (FIRST_RANDOM_ID - 1));
-            let request = message([descriptor(&namespace), NsidAttribute::Id(random)]);
+    /// The namespace's ID. It gets one if it has none.
+    pub(super) fn assign(namespace: &File, cookie: impl FnOnce() -> Option<u64>) -> Option<Self> {
+        let (socket, host) = connect()?;
+        let id = id_of(&socket, namespace).or_else(|| {
+            let request = message([descriptor(namespace), NsidAttribute::Id(unused_id(cookie()))]);
             // If somebody else has just assigned one, this fails and theirs serves.
             let _ = send_request(&socket, RouteNetlinkMessage::NewNsId(request), NLM_F_ACK);
-            id_of(&socket, &namespace)
+            id_of(&socket, namespace)
         })?;
         Some(Self { id, host })
     }
@@ -70,11 +69,18 @@ impl Nsid {
     }
 }
 
+/// Follows the namespace's cookie, which does not repeat and is close to those of other recent namespaces. The kernel
+/// walks its tree of IDs for each message about a pod's link, and scattered IDs make that tree several times as large.
+fn unused_id(cookie: Option<u64>) -> i32 {
+    let number = cookie.unwrap_or_else(|| RandomState::new().hash_one(()));
+    FIRST_OWN_ID | (number as i32 & (FIRST_OWN_ID - 1))
+}
+
 fn connect() -> Option<(Socket, HostNamespace)> {
     let socket = Socket::new(NETLINK_ROUTE).ok()?;
     let host = match super::socket_cookie(&socket) {
         Some(cookie) => HostNamespace::Cookie(cookie),
-        None => HostNamespace::Inode(fs::metadata("/proc/thread-self/ns/net").ok()?.ino()),
+        None => HostNamespace::Inode(fs::metadata(crate::netns::CURRENT).ok()?.ino()),
     };
     Some((socket, host))
 }

@@ -1,5 +1,6 @@
 use std::os::unix::fs::symlink;
 
+use nix::sched::{CloneFlags, setns};
 use tempfile::TempDir;
 
 use super::nsid::HostNamespace;
@@ -74,6 +75,23 @@ fn a_nameless_namespace_is_alive_until_its_last_holder_lets_go_though_no_process
 }
 
 #[test]
+fn an_id_is_out_of_the_kernels_way_and_follows_the_cookie() {
+    on_a_host(|node| {
+        let (_held, sandbox) = node.nameless();
+        assert_eq!(sandbox.nsid.unwrap().id as u64, (1 << 30) + sandbox.cookie.unwrap() % (1 << 30));
+    });
+}
+
+#[test]
+fn a_path_that_has_come_to_lead_to_another_namespace_tells_nothing_of_the_cookie() {
+    on_a_host(|node| {
+        let (held, sandbox) = node.nameless();
+        assert_eq!(sandbox.cookie_matches(&path_of(&held)), Some(true));
+        assert_eq!(sandbox.cookie_matches(netns::CURRENT.as_ref()), None);
+    });
+}
+
+#[test]
 fn with_no_usable_id_and_no_view_of_processes_a_missing_name_proves_nothing() {
     on_a_host(|node| {
         let (_held, sandbox) = node.nameless();
@@ -92,7 +110,7 @@ fn a_thread_or_a_descriptor_that_is_seen_keeps_a_namespace_alive_and_leads_to_it
         let root = node.root();
         let check = || {
             assert_eq!(first_format(&sandbox).liveness(&root), Liveness::Alive);
-            assert!(first_format(&sandbox).locate(&root).is_some());
+            assert_eq!(first_format(&sandbox).open(&root).unwrap().metadata().unwrap().ino(), sandbox.inode);
         };
         check();
         setns(held, CloneFlags::CLONE_NEWNET).unwrap();
@@ -118,7 +136,8 @@ fn an_id_or_a_path_that_has_passed_to_another_namespace_is_not_taken_for_ours() 
         let (held, successor) = node.nameless();
         symlink(path_of(&held), node.path("netns/a")).unwrap();
         let sandbox = SandboxIdentity { inode: 1, ..successor };
-        assert_eq!((sandbox.liveness(&node.root()), sandbox.locate(&node.root())), (Liveness::Gone, None));
+        assert_eq!(sandbox.liveness(&node.root()), Liveness::Gone);
+        assert!(sandbox.open(&node.root()).is_none());
     });
 }
 
