@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, in_parallel};
 use serde_json::{Value, json};
 
-use crate::rig::{assert_fails, config, pool, reservations, run_gc, static_ipam};
+use crate::rig::{Node, assert_fails, config, pool, reservations, run_gc, static_ipam};
 
 const DIRECTORY: &str = "/var/lib/cni/networks/net";
 
@@ -114,4 +114,24 @@ fn a_full_range_fails_the_next_pod_but_not_status() {
     crate::rig::assert_fails(&Cni::new(&host.sandbox("second"), &network), "ADD", "is full");
     Cni::on(&host, &network).must("STATUS");
     Cni::on(&host, &network).plugin("host-local").must("STATUS");
+}
+
+#[test]
+fn an_unknown_ipam_plugin_starts_only_once_the_link_exists_and_a_known_one_is_asked_no_sooner() {
+    let node = Node::new();
+    let look = "ip -netns $CNI_CONTAINERID link show $CNI_IFNAME >&2";
+    let answer = r#"echo >>/run/asked; echo '{"cniVersion": "1.1.0", "ips": [{"address": "10.1.0.2/24"}]}'"#;
+    for (name, steps) in [("hasty", format!("{look}; cat >&2")), ("static", format!("cat >&2; {look}"))] {
+        // A stand-in, which fails if it finds no link.
+        let script = format!("#!/bin/sh -e\n[ $CNI_COMMAND = ADD ] || exit 0\n{steps}\n{answer}\n");
+        node.host.write(&format!("/run/stand-in/{name}"), script);
+        let call = |master| {
+            let config = config("macvlan", json!({"master": master, "ipam": {"type": name}}));
+            Cni::new(&node.pod(&format!("{name}-{master}")), &config).path(&["/run/stand-in".as_ref(), braid_dir()])
+        };
+        call("eth9").must_fail("ADD");
+        assert_eq!(node.host.read("/run/asked"), None, "{name}");
+        assert_eq!(call("eth1").add()["ips"][0]["address"], "10.1.0.2/24", "{name}");
+        node.host.sh("rm /run/asked");
+    }
 }

@@ -4,11 +4,14 @@ use std::ffi::OsString;
 
 use serde::Deserialize;
 
-use crate::exec::{Executor, Invocation};
+use crate::exec::{Executor, Invocation, Started};
 use crate::{Call, CniResult, Code, Error, Result, Verb, json};
 
 /// Set for the IPAM plugin, so that one which is itself a delegating plugin cannot fork for ever.
 const DELEGATED: &str = "BRAID_IPAM_DELEGATED";
+
+/// The plugins that are known to do nothing until they have read their config, whether they are Braid's or upstream's.
+const WAIT_FOR_CONFIG: [&str; 4] = ["dhcp", "host-local", "static", "whereabouts"];
 
 /// The IPAM plugin of one call.
 #[derive(Debug)]
@@ -34,15 +37,13 @@ impl<'a> Ipam<'a> {
         &self.kind
     }
 
-    /// Whether the plugin is on `CNI_PATH`; the error says where it was sought.
-    pub fn verify(&self) -> Result<()> {
+    /// Gets ready to ask for addresses, or says why the plugin cannot run. A well-known plugin starts now, so that it
+    /// loads while the caller makes the link.
+    pub fn prepare_add(&'a self) -> Result<PreparedAdd<'a>> {
         self.refuse_nesting()?;
-        self.executor().find(&self.kind).map(drop)
-    }
-
-    /// Asks for addresses.
-    pub fn add(&self) -> Result<CniResult> {
-        crate::exec::parse_result(&self.kind, &self.invoke(Verb::Add)?, self.call.version)
+        self.executor().find(&self.kind)?;
+        let started = WAIT_FOR_CONFIG.contains(&self.kind()).then(|| self.start(Verb::Add)).transpose()?;
+        Ok(PreparedAdd { ipam: self, started })
     }
 
     /// Releases the addresses. It may be used during an ADD, to undo it.
@@ -72,13 +73,42 @@ impl<'a> Ipam<'a> {
             // No ADD got past this point, so a DEL has nothing to release.
             return if verb == Verb::Del { Ok(Vec::new()) } else { Err(error) };
         }
+        finish(self.start(verb)?)
+    }
+
+    fn start(&self, verb: Verb) -> Result<Started<'a>> {
         let Call { container_id, netns, ifname, raw_args, stdin, .. } = self.call;
         let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args, config: stdin };
         let executor = Executor { environment: vec![(DELEGATED.into(), OsString::from("1"))], ..self.executor() };
-        let output = executor.run(&self.kind, &invocation)?;
-        if !output.stderr.is_empty() {
-            crate::plugin::tell(output.stderr.trim_end());
-        }
-        Ok(output.stdout)
+        executor.start(&self.kind, &invocation)
     }
+}
+
+/// An ADD that the IPAM plugin has not been asked for yet. If this is dropped, it never is.
+#[derive(Debug)]
+pub struct PreparedAdd<'a> {
+    ipam: &'a Ipam<'a>,
+    started: Option<Started<'a>>,
+}
+
+impl PreparedAdd<'_> {
+    /// Asks for addresses. Getting none is an error.
+    pub fn run(self) -> Result<CniResult> {
+        let Ipam { call, kind } = self.ipam;
+        let stdout = finish(self.started.map_or_else(|| self.ipam.start(Verb::Add), Ok)?)?;
+        let result = crate::exec::parse_result(kind, &stdout, call.version)?;
+        if result.ips.is_empty() {
+            return Err(Error::other(format!("IPAM plugin {} returned no address", crate::quote(kind))));
+        }
+        Ok(result)
+    }
+}
+
+/// Gives the plugin's stdout, and passes its log on.
+fn finish(started: Started<'_>) -> Result<Vec<u8>> {
+    let output = started.finish()?;
+    if !output.stderr.is_empty() {
+        crate::plugin::tell(output.stderr.trim_end());
+    }
+    Ok(output.stdout)
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use braid_host::root::HostRoot;
 
 pub use self::child::confine;
+use self::process::Running;
 pub use self::process::{Ended, RunError, run as run_program};
 use crate::{CniResult, Code, Error, Result, Verb, Version, deadline, json, quote};
 
@@ -73,6 +74,11 @@ impl Executor {
 
     /// Runs a plugin. Its own error object is passed on as it is.
     pub fn run(&self, kind: &str, invocation: &Invocation<'_>) -> Result<Output> {
+        self.start(kind, invocation)?.finish()
+    }
+
+    /// Starts a plugin, and holds its config back.
+    pub(crate) fn start<'a>(&self, kind: &str, invocation: &Invocation<'a>) -> Result<Started<'a>> {
         let mut command = Command::new(self.find(kind)?);
         command.envs(self.environment.iter().cloned()).env("CNI_PATH", self.joined_path()).envs([
             ("CNI_COMMAND", invocation.verb.as_str()),
@@ -89,12 +95,35 @@ impl Executor {
             let message = format!("the call's time ran out before plugin {kind} could start {}", invocation.verb);
             return Err(Error::new(Code::TRY_AGAIN, message));
         }
-        let ended = process::run(&command, self.chroot.as_deref(), invocation.config, timeout);
-        let ended = ended.map_err(|error| match error {
-            process::RunError::TimedOut(limit) => {
-                Error::new(Code::TRY_AGAIN, format!("plugin {kind} did not finish {} in {limit:.0?}", invocation.verb))
+        let (verb, config) = (invocation.verb, invocation.config);
+        let running = Running::start(&command, self.chroot.as_deref(), timeout);
+        Ok(Started { running: running.map_err(|error| cannot_run(&kind, &error))?, kind, verb, config })
+    }
+
+    fn joined_path(&self) -> OsString {
+        self.path.iter().map(|dir| dir.as_os_str()).collect::<Vec<_>>().join(":".as_ref())
+    }
+}
+
+/// A plugin that waits for its config. Dropping it kills it.
+#[derive(Debug)]
+pub(crate) struct Started<'a> {
+    running: Running,
+    /// Quoted, for messages.
+    kind: String,
+    verb: Verb,
+    config: &'a [u8],
+}
+
+impl Started<'_> {
+    /// Gives the plugin its config, and waits for its answer.
+    pub(crate) fn finish(self) -> Result<Output> {
+        let Self { running, kind, verb, config } = self;
+        let ended = running.finish(config).map_err(|error| match error {
+            RunError::TimedOut(limit) => {
+                Error::new(Code::TRY_AGAIN, format!("plugin {kind} did not finish {verb} in {limit:.0?}"))
             }
-            process::RunError::Io(error) => Error::new(Code::IO, format!("cannot run plugin {kind}: {error}")),
+            RunError::Io(error) => cannot_run(&kind, &error),
         })?;
         let stderr = String::from_utf8_lossy(&ended.stderr).into_owned();
         if ended.status.success() {
@@ -106,10 +135,10 @@ impl Executor {
             Error::other(format!("plugin {kind} failed ({}): {}", ended.status, said.unwrap_or("it gave no reason")))
         }))
     }
+}
 
-    fn joined_path(&self) -> OsString {
-        self.path.iter().map(|dir| dir.as_os_str()).collect::<Vec<_>>().join(":".as_ref())
-    }
+fn cannot_run(kind: &str, error: &std::io::Error) -> Error {
+    Error::new(Code::IO, format!("cannot run plugin {kind}: {error}"))
 }
 
 fn error_object(stdout: &[u8]) -> Option<Error> {

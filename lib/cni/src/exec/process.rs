@@ -42,23 +42,55 @@ pub enum RunError {
 
 /// Runs a child that dies with its caller, and is killed with its own children after `timeout`.
 pub fn run(command: &Command, root: Option<&Path>, input: &[u8], timeout: Option<Duration>) -> Result<Ended, RunError> {
-    // Only the caller with the deadline starts a group, so that its kill reaches the plugins that this one runs.
-    let (child, pipes) = spawn(command, root, timeout.is_some())?;
-    let deadline = Deadline { start: Instant::now(), timeout };
-    let ended = communicate(pipes, input, deadline)
-        .and_then(|[stdout, stderr]| Ok(Ended { status: wait(child, deadline)?, stdout, stderr }));
-    if ended.is_err() {
-        // The child is not reaped yet, so its id cannot have been reused. Either kill may find nothing left.
-        if timeout.is_some() {
+    Running::start(command, root, timeout)?.finish(input)
+}
+
+/// A child that has not had its input yet. Dropping it kills it.
+#[derive(Debug)]
+pub(super) struct Running {
+    // First, so that the child is killed before it sees the end of its input.
+    child: KillOnDrop,
+    pipes: [OwnedFd; 3],
+    deadline: Deadline,
+}
+
+impl Running {
+    pub(super) fn start(command: &Command, root: Option<&Path>, timeout: Option<Duration>) -> io::Result<Self> {
+        // Only the caller with the deadline starts a group, so that its kill reaches the plugins that this one runs.
+        let own_group = timeout.is_some();
+        let (id, pipes) = spawn(command, root, own_group)?;
+        Ok(Self { child: KillOnDrop { id, own_group }, pipes, deadline: Deadline { start: Instant::now(), timeout } })
+    }
+
+    /// Gives the child its input, and waits for its end.
+    pub(super) fn finish(self, input: &[u8]) -> Result<Ended, RunError> {
+        let [stdout, stderr] = communicate(self.pipes, input, self.deadline)?;
+        let status = wait(self.child.id, self.deadline)?;
+        std::mem::forget(self.child);
+        Ok(Ended { status, stdout, stderr })
+    }
+}
+
+/// A child that is not reaped yet, so that its id cannot have been reused.
+#[derive(Debug)]
+struct KillOnDrop {
+    id: Pid,
+    own_group: bool,
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let child = self.id;
+        // Either kill may find nothing left.
+        if self.own_group {
             let _ = killpg(child, Signal::SIGKILL);
         }
         let _ = kill(child, Signal::SIGKILL);
-        // A process that is stuck in the kernel dies only when its system call returns.
+        // A process that is stuck in the kernel dies only when its system call returns. With no thread, a zombie stays.
         if wait(child, Deadline { start: Instant::now(), timeout: Some(KILL_TIMEOUT) }).is_err() {
-            std::thread::Builder::new().spawn(move || child::reap(child, WaitPidFlag::empty()))?;
+            let _ = std::thread::Builder::new().spawn(move || child::reap(child, WaitPidFlag::empty()));
         }
     }
-    ended
 }
 
 fn spawn(command: &Command, root: Option<&Path>, own_group: bool) -> io::Result<(Pid, [OwnedFd; 3])> {
@@ -73,7 +105,7 @@ fn spawn(command: &Command, root: Option<&Path>, own_group: bool) -> io::Result<
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 struct Deadline {
     start: Instant,
     timeout: Option<Duration>,
@@ -220,6 +252,20 @@ mod tests {
         let (child, _pipes) = std::thread::spawn(move || spawn(&command, None, false)).join().unwrap().unwrap();
         let status = wait(child, Deadline { start: Instant::now(), timeout: Some(Duration::from_secs(60)) }).unwrap();
         assert_eq!(std::os::unix::process::ExitStatusExt::signal(&status), Some(Signal::SIGKILL as i32));
+    }
+
+    #[test]
+    fn a_child_that_is_dropped_before_its_input_ends_without_reading_any() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", r#"read line; : >"$0""#]).arg(dir.path().join("went on"));
+        let running = Running::start(&command, None, None).unwrap();
+        let id = running.child.id;
+        drop(running);
+        assert_eq!(kill(id, None), Err(Errno::ESRCH));
+        assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
+        Running::start(&command, None, None).unwrap().finish(b"").unwrap();
+        assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 1);
     }
 
     #[test]

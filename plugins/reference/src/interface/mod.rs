@@ -22,7 +22,7 @@ mod vlan_parent;
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-use braid_cni::ipam::Ipam;
+use braid_cni::ipam::{Ipam, PreparedAdd};
 use braid_cni::{Call, CniResult, Code, Dns, Error, Failures, Interface, Mac, Plugin, Result, Undo, Verb, json, quote};
 use braid_netconf::config::Config;
 use braid_netconf::pod_identity::interface_mac;
@@ -105,13 +105,10 @@ impl<D: Driver> Plugin for Skeleton<D> {
         let driver = D::read(call)?;
         let dns: Option<Dns> = call.member("dns").map(|dns| json::decode_at(dns, "dns")).transpose()?;
         let ipam = Ipam::of(call)?;
-        match &ipam {
-            Some(ipam) => ipam.verify()?,
-            None if D::NEEDS_IPAM => {
-                return Err(Error::config("ipam.type is missing, and this plugin needs addresses"));
-            }
-            None => {}
+        if D::NEEDS_IPAM && ipam.is_none() {
+            return Err(Error::config("ipam.type is missing, and this plugin needs addresses"));
         }
+        let ipam_add = ipam.as_ref().map(Ipam::prepare_add).transpose()?;
         let pod = Pod::open(call)?;
         pod.refuse_existing_link()?;
 
@@ -122,7 +119,7 @@ impl<D: Driver> Plugin for Skeleton<D> {
                 let on_node = driver.create(&pod, after_teardown)?;
                 prepare_link(&driver, &pod)?;
                 called_ipam.set(ipam.as_ref());
-                let addresses = ipam.as_ref().map_or_else(|| driver.without_ipam(call), allocate)?;
+                let addresses = ipam_add.map_or_else(|| driver.without_ipam(call), PreparedAdd::run)?;
                 attach(&driver, &pod, on_node, addresses)
             })
         })?;
@@ -198,14 +195,6 @@ fn prepare_link<D: Driver>(driver: &D, pod: &Pod) -> Result<()> {
         ),
         _ => Error::from(error).within("stableMac"),
     })
-}
-
-fn allocate(ipam: &Ipam) -> Result<CniResult> {
-    let result = ipam.add()?;
-    if result.ips.is_empty() {
-        return Err(Error::other(format!("IPAM plugin {} returned no address", quote(ipam.kind()))));
-    }
-    Ok(result)
 }
 
 fn attach<D: Driver>(driver: &D, pod: &Pod, on_node: Vec<Interface>, addresses: CniResult) -> Result<CniResult> {
