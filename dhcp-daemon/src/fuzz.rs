@@ -74,7 +74,8 @@ async fn conversation() -> Vec<u8> {
     let variable = |name: &str| Some(if name == "CNI_COMMAND" { "ADD" } else { "any" }.to_owned());
     let call = Call::new(variable, config().to_string().into_bytes()).unwrap();
     let timeout = Duration::from_secs(30);
-    let plugin = async { Client::connect(&socket).await.unwrap().call(Verb::Add, &call, timeout).await.unwrap_err() };
+    let ask = move || Client::connect(&socket, timeout).unwrap().call(Verb::Add, &call, timeout, timeout).unwrap_err();
+    let plugin = tokio::task::spawn_blocking(ask);
     let listen = async {
         let ((mut stream, _), mut heard) = (listener.accept().await.unwrap(), Vec::new());
         stream.write_all(b"HTTP/1.0 200 Connected to Go RPC\n\n").await.unwrap();

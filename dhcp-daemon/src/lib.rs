@@ -18,8 +18,19 @@ mod rpc;
 mod store;
 mod sys;
 
+use std::process::ExitCode;
+
 pub use daemon::run_daemon;
-pub use plugin::Dhcp;
+
+/// `dhcp` is the IPAM plugin, and `dhcp daemon` holds its leases. An executable that passes another `daemon` than
+/// [`run_daemon`] links no API client.
+pub fn run(daemon: impl FnOnce() -> ExitCode) -> ExitCode {
+    if braid_host::program::arguments().nth(1).is_some_and(|first| first == "daemon") {
+        daemon()
+    } else {
+        braid_cni::run("dhcp", &plugin::Dhcp)
+    }
+}
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -9,7 +9,6 @@ use braid_host::file::FileError;
 use braid_host::root::HostRoot;
 use braid_netconf::dhcp::{self, Config, Family};
 use braid_netlink::Namespace;
-use tokio::time::timeout;
 
 use crate::rpc::{Client, RpcError};
 use crate::store::{AttachmentKey, LeaseKey, Store};
@@ -26,8 +25,7 @@ const REPLY_MARGIN: Duration = Duration::from_secs(2);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The `dhcp` IPAM plugin.
-#[derive(Debug)]
-pub struct Dhcp;
+pub(crate) struct Dhcp;
 
 #[derive(Debug, thiserror::Error)]
 enum DaemonUnavailable {
@@ -60,36 +58,31 @@ impl Plugin for Dhcp {
         let config = Config::parse(&call.config, &mut findings);
         findings.iter().for_each(|finding| warn(call, finding));
         let config = config?;
-        run(call, async |socket| {
-            let daemon = connect(socket).await?;
-            if let Some(key) = config.key_unknown_upstream().filter(|_| !daemon.is_braid) {
-                let socket = socket.display();
-                let message =
-                    format!("ipam.{key} needs Braid's DHCP daemon, and the one at {socket} is not; upgrade it");
-                return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
-            }
-            if let Some(key) = config.key_unknown_to_first_release().filter(|_| !daemon.is_current) {
-                let message = format!("the DHCP daemon at {} does not know ipam.{key}; upgrade it", socket.display());
-                return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
-            }
-            prepare_for_ipv6(call)?;
-            Ok(result::adjust_routes(&config, call_daemon(daemon, socket, Verb::Add, call).await??))
-        })
+        let socket = &dhcp::socket_path(&call.config);
+        let daemon = connect(socket)?;
+        if let Some(key) = config.key_unknown_upstream().filter(|_| !daemon.is_braid) {
+            let socket = socket.display();
+            let message = format!("ipam.{key} needs Braid's DHCP daemon, and the one at {socket} is not; upgrade it");
+            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
+        }
+        if let Some(key) = config.key_unknown_to_first_release().filter(|_| !daemon.is_current) {
+            let message = format!("the DHCP daemon at {} does not know ipam.{key}; upgrade it", socket.display());
+            return Err(Error::new(Code::UNSUPPORTED_FIELD, message));
+        }
+        prepare_for_ipv6(call)?;
+        Ok(result::adjust_routes(&config, call_daemon(daemon, socket, Verb::Add, call)??))
     }
 
     fn del(&self, call: &Call) -> Result<()> {
-        run(call, async |socket| {
-            remove(socket, call, |_| Ok(Family::ALL.map(|family| AttachmentKey::of(call).lease(family)).into())).await
-        })
+        remove(call, |_| Ok(Family::ALL.map(|family| AttachmentKey::of(call).lease(family)).into()))
     }
 
     fn check(&self, call: &Call) -> Result<()> {
-        let leased = run(call, async |socket| {
-            let daemon = connect(socket).await?;
-            // Upstream's daemon answers a repeated ADD with the lease that it holds.
-            let verb = if daemon.is_braid { Verb::Check } else { Verb::Add };
-            call_daemon(daemon, socket, verb, call).await?
-        })?;
+        let socket = &dhcp::socket_path(&call.config);
+        let daemon = connect(socket)?;
+        // Upstream's daemon answers a repeated ADD with the lease that it holds.
+        let verb = if daemon.is_braid { Verb::Check } else { Verb::Add };
+        let leased = call_daemon(daemon, socket, verb, call)??;
         let Some(previous) = call.prev_result()? else { return Ok(()) };
         match leased.ips.iter().find(|leased| previous.ips.iter().all(|ip| ip.address != leased.address)) {
             Some(leased) => Err(Error::other(format!(
@@ -106,13 +99,12 @@ impl Plugin for Dhcp {
             let keys = store.all()?.flatten().map(|record| record.key());
             Ok(keys.filter(|key| key.attachment.is_garbage(&call.network, &valid)).collect())
         };
-        run(call, async |socket| remove(socket, call, garbage).await)
+        remove(call, garbage)
     }
 
     fn status(&self, call: &Call) -> Result<()> {
-        run(call, async |socket| {
-            connect(socket).await.map(drop).map_err(|unavailable| Error::new(Code::NOT_AVAILABLE, unavailable))
-        })
+        let connected = connect(&dhcp::socket_path(&call.config));
+        connected.map(drop).map_err(|unavailable| Error::new(Code::NOT_AVAILABLE, unavailable))
     }
 }
 
@@ -141,12 +133,6 @@ fn prepare_for_ipv6(call: &Call) -> Result<()> {
     })?
 }
 
-fn run<T>(call: &Call, verb: impl AsyncFnOnce(&Path) -> Result<T>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Error::new(Code::IO, format!("{error} while starting the dhcp plugin")))?;
-    runtime.block_on(verb(&dhcp::socket_path(&call.config)))
-}
-
 /// `longest`, or half of the time until the caller's deadline: the other half is for doing without the daemon.
 fn short_timeout(longest: Duration) -> Duration {
     round_to_tenths(deadline::limit(longest * 2) / 2).max(SHORTEST_TIMEOUT)
@@ -157,49 +143,48 @@ fn round_to_tenths(time: Duration) -> Duration {
     Duration::new(time.as_secs(), time.subsec_millis() / 100 * 100_000_000)
 }
 
-async fn connect(socket: &Path) -> Result<Client, DaemonUnavailable> {
+fn connect(socket: &Path) -> Result<Client, DaemonUnavailable> {
     let limit = short_timeout(GREETING_TIMEOUT);
-    let connected = timeout(limit, Client::connect(socket)).await;
-    let connected = connected.map_err(|_| DaemonUnavailable::Hung { socket: socket.into(), limit })?;
-    connected.map_err(|reason| DaemonUnavailable::Absent { socket: socket.into(), reason })
+    Client::connect(socket, limit).map_err(|reason| match reason.is_timeout() {
+        true => DaemonUnavailable::Hung { socket: socket.into(), limit },
+        false => DaemonUnavailable::Absent { socket: socket.into(), reason },
+    })
 }
 
-async fn call_daemon(
-    daemon: Client,
-    socket: &Path,
-    verb: Verb,
-    call: &Call,
-) -> Result<Result<CniResult>, DaemonUnavailable> {
+fn call_daemon(daemon: Client, socket: &Path, verb: Verb, call: &Call) -> Result<Result<CniResult>, DaemonUnavailable> {
     let limit = if verb == Verb::Add {
         round_to_tenths(deadline::limit(ACQUISITION_TIMEOUT))
     } else {
         short_timeout(REPLY_TIMEOUT)
     };
     let for_daemon = round_to_tenths(limit - REPLY_MARGIN.min(limit / 4));
-    let answer = timeout(limit, daemon.call(verb, call, for_daemon)).await.map_err(|_| match verb {
+    daemon.call(verb, call, limit, for_daemon).map_err(|reason| match verb {
+        _ if !reason.is_timeout() => DaemonUnavailable::Stopped { socket: socket.into(), reason },
         // Upstream's daemon, and Braid's older ones, take no timeout.
         Verb::Add => DaemonUnavailable::NoLease { socket: socket.into(), limit, ifname: call.ifname.clone() },
         _ => DaemonUnavailable::Hung { socket: socket.into(), limit },
-    })?;
-    answer.map_err(|reason| DaemonUnavailable::Stopped { socket: socket.into(), reason })
+    })
 }
 
 /// DEL or GC: by the daemon, or with that down, straight from its records.
-async fn remove(socket: &Path, call: &Call, to_release: impl Fn(&Store) -> Result<Vec<LeaseKey>>) -> Result<()> {
-    let by_daemon = async || match connect(socket).await? {
+fn remove(call: &Call, to_release: impl Fn(&Store) -> Result<Vec<LeaseKey>>) -> Result<()> {
+    let socket = &dhcp::socket_path(&call.config);
+    let by_daemon = || match connect(socket)? {
         // Upstream's daemon cannot list its leases.
         daemon if call.verb == Verb::Gc && !daemon.is_braid => Ok(Ok(())),
-        daemon => call_daemon(daemon, socket, call.verb, call).await.map(|answer| answer.map(drop)),
+        daemon => call_daemon(daemon, socket, call.verb, call).map(|answer| answer.map(drop)),
     };
-    let unavailable = match by_daemon().await {
+    let unavailable = match by_daemon() {
         Ok(answer) => return answer,
         Err(unavailable) => unavailable,
     };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::new(Code::IO, format!("cannot start the I/O runtime: {error}")))?;
     let (store, mut failures) = (Store::beside(socket), Failures::default());
     for key in to_release(&store)? {
         if let Ok(Some(record)) = store.get(&key) {
             let address = record.ip_settings.address;
-            if let Err(error) = packet_socket::release_record(&HostRoot::default(), &record).await {
+            if let Err(error) = runtime.block_on(packet_socket::release_record(&HostRoot::default(), &record)) {
                 warn(call, format_args!("{address} is not released, and is left to expire: {error}"));
             }
         }
@@ -207,7 +192,7 @@ async fn remove(socket: &Path, call: &Call, to_release: impl Fn(&Store) -> Resul
     }
     // A daemon listens before it reads its records. So one that started in time to read these answers now.
     if !matches!(unavailable, DaemonUnavailable::Hung { .. }) {
-        failures.note(by_daemon().await.unwrap_or(Ok(())));
+        failures.note(by_daemon().unwrap_or(Ok(())));
     }
     failures.finish()
 }

@@ -97,11 +97,34 @@ fn installers_that_run_at_once_write_each_executable_once_and_its_plugins_work()
     call.add();
     assert_eq!(pod.addresses("net1"), ["10.1.0.3/24"]);
 
+    assert_eq!(image_of(&host, "dhcp"), "one", "the plugin is the small executable");
+    // The next installer must not take the daemon's executable, which has no launcher of its own, for a leftover.
+    image.install(MULTUS);
     let mut by_hand = host.command(format!("{BIN}/dhcp"));
     by_hand.args(["daemon", "-socketpath", "/run/by-hand.sock"]);
     let daemon = Daemon::start(by_hand);
     wait_until("the daemon to listen", || host.path("/run/by-hand.sock").exists());
     assert_eq!(std::fs::read_to_string(format!("/proc/{}/comm", daemon.id())).unwrap(), "dhcp\n");
+    let ipam = json!({"type": "dhcp", "daemonSocketPath": "/run/by-hand.sock"});
+    let status = Cni::on(&host, &json!({"cniVersion": "1.1.0", "name": "net", "type": "macvlan", "ipam": ipam}));
+    status.path(&[BIN.as_ref()]).plugin("dhcp").must("STATUS");
+}
+
+#[test]
+fn the_dhcp_daemons_executable_comes_and_goes_with_the_plugins_launcher() {
+    let host = Host::new();
+    let image = Image::new(&host, "one").with_braid();
+    image.install(CNIS);
+    host.sh(&format!("rm {BIN}/.braid/dhcp-daemon"));
+    let error = host.try_sh(&format!("{BIN}/dhcp daemon")).unwrap_err();
+    assert!(error.contains("cannot run /opt/cni/bin/.braid/dhcp-daemon: No such file"), "{error}");
+    image.install(CNIS);
+    assert!(host.sh(&format!("{BIN}/dhcp daemon --help")).contains("socketpath"));
+
+    try_run(image.command(CNIS).env_remove("BRAID_NODE_BIN_DIR"), "").unwrap();
+    try_run(image.command(CNIS).env_remove("BRAID_NODE_BIN_DIR"), "").unwrap();
+    assert_eq!(host.files(&format!("{BIN}/.braid")), [""; 0]);
+    assert!(host.sh(&format!("{BIN}/dhcp daemon --help")).contains("socketpath"), "a full copy has the daemon");
 }
 
 #[test]

@@ -96,6 +96,8 @@ enum DaemonError {
 pub fn run_daemon() -> ExitCode {
     let flags: Options =
         flags::parse_from(braid_host::program::arguments().skip(1)).unwrap_or_else(|error| error.exit());
+    // `pgrep -x dhcp` should find it, though on a node its file has another name.
+    let _ = nix::sys::prctl::set_name(c"dhcp");
     log::init(&(&flags.log).into());
     log::announce("dhcp");
     match start(&flags) {

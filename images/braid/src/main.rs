@@ -19,7 +19,7 @@ fn main() -> ExitCode {
         "node-slice-controller" => braid_reconciler::slices::main,
         // A renamed copy, such as `whereabouts-v2`, is known by the word in its name.
         _ if name.contains("whereabouts") => return node::plugin_main(),
-        _ if name.contains("dhcp") => return dhcp(),
+        _ if name.contains("dhcp") => return braid_dhcp::run(braid_dhcp::run_daemon),
         _ => return braid_multus::run(&name),
     };
     // To klog, whose flags node-slice-controller accepts, `-v 2` is a verbosity.
@@ -28,13 +28,4 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     main().inspect_err(|error| tracing::error!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
-}
-
-/// `dhcp` is the IPAM plugin, and `dhcp daemon` holds its leases.
-fn dhcp() -> ExitCode {
-    if program::arguments().nth(1).is_some_and(|first| first == "daemon") {
-        braid_dhcp::run_daemon()
-    } else {
-        braid_cni::run("dhcp", &braid_dhcp::Dhcp)
-    }
 }

@@ -63,7 +63,24 @@ impl Installer {
 
     /// Installs `source` as the plugin `name`, and gives a line for the log. One that is running is not disturbed.
     pub fn install(&self, source: &Path, name: impl AsRef<OsStr>) -> Result<String, FileError> {
-        let (name, destination) = (name.as_ref(), self.dir.join(name.as_ref()));
+        self.install_by(source, name.as_ref(), || self.share(source, name.as_ref()))
+    }
+
+    /// The same for a plugin that this executable has too, but without its daemon. The launcher then runs this
+    /// executable, which starts sooner, and `source` lies beside it as its [daemon](daemon_of).
+    pub fn install_with_daemon(&self, source: &Path, name: &OsStr) -> Result<String, FileError> {
+        let share = || self.share(source, &daemon_of(name)).and_then(|()| self.share(Path::new(OWN_EXECUTABLE), name));
+        self.install_by(source, name, share)
+    }
+
+    /// Writes a launcher for what `share` puts in place, or else a full copy of `source`.
+    fn install_by(
+        &self,
+        source: &Path,
+        name: &OsStr,
+        share: impl FnOnce() -> Result<(), FileError>,
+    ) -> Result<String, FileError> {
+        let destination = self.dir.join(name);
         let installed = format!("installed {}", destination.display());
         let Some(node_dir) = self.node_dir.as_ref().filter(|_| is_of_this_build(source)) else {
             return file::install_executable(source, &destination).map(|()| installed);
@@ -75,7 +92,7 @@ impl Installer {
                  without spaces"
             ));
         };
-        self.share(source, name)?;
+        share()?;
         if !is_executable_with(&destination, launcher.as_slice(), launcher.len() as u64) {
             file::write_durable(&destination, &launcher, EXECUTABLE_MODE)?;
         }
@@ -103,6 +120,11 @@ impl Installer {
     }
 }
 
+/// The name or path of the executable that has a plugin's daemon, given that of the plugin's own.
+pub fn daemon_of(plugin: &OsStr) -> OsString {
+    [plugin, "-daemon".as_ref()].into_iter().collect()
+}
+
 /// Each file in the shared folder of the CNI folder `dir`, with the launchers that run it. A launcher may be renamed.
 pub fn shared_executables(dir: &Path) -> Result<BTreeMap<PathBuf, Vec<PathBuf>>, FileError> {
     let shared = dir.join(SHARED_DIR);
@@ -113,8 +135,8 @@ pub fn shared_executables(dir: &Path) -> Result<BTreeMap<PathBuf, Vec<PathBuf>>,
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             read => read.map_err(FileError::during("read", &path))?,
         };
-        if let Some(launchers) = launched_name(&start).and_then(|name| all.get_mut(&shared.join(name))) {
-            launchers.push(path);
+        for name in launched_name(&start).into_iter().flat_map(|name| [name.to_owned(), daemon_of(name)]) {
+            all.entry(shared.join(name)).and_modify(|launchers| launchers.push(path.clone()));
         }
     }
     Ok(all)

@@ -19,10 +19,15 @@ pub static FIPS_MODULE: OnceLock<String> = OnceLock::new();
 /// What follows the version in the FIPS build's chart and image tags.
 pub const FIPS_SUFFIX: &str = "-fips";
 
-/// Prepares the process, and returns the name that it was started under. Call it before starting any thread.
+/// Prepares a process that may look up host names, and returns its [`name`]. Call it before starting any thread.
 pub fn start() -> String {
     use_builtin_resolver();
     use_one_heap();
+    name()
+}
+
+/// The name that the program was started under.
+pub fn name() -> String {
     let invoked = std::env::args_os().next().unwrap_or_default();
     Path::new(&invoked).file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

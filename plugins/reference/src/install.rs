@@ -42,6 +42,8 @@ fn install(source: &Path, destination: &Path, skip: &str, update: bool, mut repo
             format!("skipped {}", target.display())
         } else if !update && target.exists() {
             format!("kept {}", target.display())
+        } else if name == crate::dhcp::NAME {
+            installer.install_with_daemon(&plugin, name)?
         } else {
             installer.install(&plugin, name)?
         });

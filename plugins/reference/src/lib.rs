@@ -7,6 +7,7 @@
 mod altname;
 mod announce;
 mod chained;
+mod dhcp;
 mod flannel;
 mod install;
 mod interface;
@@ -52,8 +53,10 @@ const PLUGINS: [(&str, &dyn Plugin); 19] = [
 /// Acts as the program called `name`.
 pub fn run(name: &str) -> ExitCode {
     if let Some((_, plugin)) = PLUGINS.iter().find(|(known, _)| *known == name) {
-        braid_netlink::Namespace::declare_short_lived();
         return braid_cni::run(name, *plugin);
+    }
+    if name == dhcp::NAME {
+        return dhcp::run();
     }
     if program::asked_for_version() {
         return writeln!(std::io::stdout(), "{}", program::version_line(name))

@@ -3,5 +3,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    braid_cni_plugins::run(&braid_host::program::start())
+    braid_cni_plugins::run(&braid_host::program::name())
 }
