@@ -49,7 +49,7 @@ fn delete_pods_without_trace(cluster: &Cluster, namespace: &str) {
     cluster.kubectl(&["delete", "pods", "--all", "-n", namespace, "--wait=false"]);
     let on_node = format!(
         "find {STATE} /var/lib/cni/networks /run/cni-ipam /run/k8s.cni.cncf.io/devinfo/cni /run/netns -type f \
-             ! -name standby.json ! -name lock ! -name 'last_reserved_ip.*' 2>/dev/null || true
+             ! -name standby.json ! -name lock ! -name .braid-owners ! -name 'last_reserved_ip.*' 2>/dev/null || true
          ip -o link show master cni0 2>/dev/null || true"
     );
     let in_api = "kubectl get overlappingrangeipreservations -A -o name

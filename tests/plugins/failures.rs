@@ -7,7 +7,7 @@ use crate::rig::{Node, assert_fails, attach, config, merged, pool, routed_bridge
 use crate::snapshot::Snapshot;
 
 /// host-local's lock and cursor belong to the network, and shared chains to the node.
-const SHARED: [&str; 2] = ["last_reserved_ip", "CNI-HOSTPORT"];
+const SHARED: [&str; 3] = ["last_reserved_ip", ".braid-owners", "CNI-HOSTPORT"];
 
 fn unreachable_route() -> Value {
     merged(pool(&["10.1.0.0/24"]), json!({"routes": [{"dst": "10.9.0.0/16", "gw": "192.0.2.1"}]}))

@@ -98,7 +98,7 @@ pub fn assert_fails(call: &Cni, verb: &str, reason: &str) {
 /// The addresses that host-local holds, as `network/address`.
 pub fn reservations(host: &Host) -> Vec<String> {
     let mut files = host.files("/var/lib/cni/networks");
-    files.retain(|file| !file.ends_with("/lock") && !file.contains("last_reserved_ip"));
+    files.retain(|file| !["/lock", "/.braid-owners", "/last_reserved_ip"].iter().any(|shared| file.contains(shared)));
     files
 }
 

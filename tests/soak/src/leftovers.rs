@@ -21,9 +21,10 @@ pub(crate) const RESERVATIONS: &str =
 const FOLDERS: [&str; 7] =
     ["var/lib/cni", "run/cni", "run/cni-ipam", "run/multus", "run/netns", "etc/cni/net.d", "opt/cni/bin"];
 
-/// Not any one pod's: host-local's lock and cursor, and those on what pods share, which stay if their holder is killed.
-const SHARED_FILES: [&str; 6] = [
+/// Not any one pod's: host-local's lock, cache and cursor, and the locks on what pods share, which stay if their holder is killed.
+const SHARED_FILES: [&str; 7] = [
     "/run/cni-ipam/primary/lock",
+    "/run/cni-ipam/primary/.braid-owners",
     "/run/cni-ipam/primary/last_reserved_ip.0",
     "/run/cni/braid/bridge-cni0.lock",
     "/run/cni/braid/bridge-soak0.lock",

@@ -1,8 +1,8 @@
 //! `host-local`: allocates from ranges, and keeps its reservations in files on the node.
 
+mod owner_cache;
 mod store;
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -23,10 +23,10 @@ impl Plugin for HostLocal {
         let by_set = assign_requests(&sets, config.requests(call)?)?;
         let dns = read_resolv_conf(&config.ipam.resolv_conf)?;
 
-        let (store, id) = (Store::create(&directory(call))?, attachment(call));
+        let (store, id) = (Store::create(&directory(call), &call.container_id, &by_set)?, attachment(call));
         let mut ips = Vec::new();
         for (index, (set, request)) in sets.iter().zip(by_set).enumerate() {
-            ips.push(choose(set, request, store.last_reserved(index), &store.held, &id)?);
+            ips.push(choose(set, request, store.last_reserved(index), &store, &id)?);
         }
         Undo::on_failure(|undo| {
             for (index, address) in ips.iter().map(|ip| ip.address.addr()).enumerate() {
@@ -79,21 +79,21 @@ fn choose(
     set: &RangeSet,
     request: Option<IpAddr>,
     last: Option<IpAddr>,
-    held: &BTreeMap<IpAddr, Owner>,
+    store: &Store,
     id: &AttachmentId,
 ) -> Result<IpConfig> {
-    if let Some((address, owner)) = request.and_then(|request| held.get_key_value(&request)) {
+    if let Some((address, owner)) = request.and_then(|request| store.held.get_key_value(&request)) {
         let owner = quote(&owner.container_id);
         return Err(Error::other(format!("requested address {address} is held by container {owner}")));
     }
-    let ours = held.iter().find(|(address, owner)| owner.may_be(id) && set.describe(**address).is_some());
+    let ours = store.held.iter().find(|(address, owner)| owner.may_be(id) && set.describe(**address).is_some());
     if let Some((address, _)) = ours.filter(|_| request.is_none()) {
         let ifname = quote(&id.ifname);
         return Err(Error::other(format!(
             "{address} is already allocated to {ifname} of this container; DEL it first"
         )));
     }
-    let address = request.or_else(|| set.next_free(last, |address| held.contains_key(&address)));
+    let address = request.or_else(|| set.next_free(last, |address| store.is_taken(address)));
     address
         .and_then(|address| set.describe(address))
         .ok_or_else(|| Error::other(format!("range {set} is full on this node; widen it or remove pods")))
