@@ -28,6 +28,8 @@ use crate::watch::WatchCache;
 const EVENT_QUEUE: usize = 4096;
 /// The kubelet retries a failed call every few seconds, and each would otherwise draw the same Warning.
 const REPEAT_AFTER: Duration = Duration::from_secs(300);
+/// An ADD queues its events just before it answers, and the answer should go out first.
+const EVENT_DELAY: Duration = Duration::from_millis(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// For one try that gets no answer. Waits that the server asks for are limited only by the call's deadline.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -75,7 +77,9 @@ impl Api {
     pub(crate) fn new(client: Result<Client, ConnectError>, node: Option<&str>) -> Self {
         let (events, queue) = mpsc::channel(EVENT_QUEUE);
         if let Ok(client) = &client {
-            tokio::spawn(publish_events(Events::new(client.clone(), "multus", node), queue));
+            // Thin mode, which names no node, answers only once its events are out.
+            let delay = node.map(|_| EVENT_DELAY);
+            tokio::spawn(publish_events(Events::new(client.clone(), "multus", node), queue, delay));
         }
         let client = client.map_err(|error| Error::new(Code::TRY_AGAIN, error));
         Self {
@@ -272,9 +276,14 @@ fn cni_error(error: ApiError) -> Error {
     Error::new(if error.is_transient() { Code::TRY_AGAIN } else { Code::OTHER }, error)
 }
 
-async fn publish_events(events: Events, mut queue: mpsc::Receiver<EventQueueItem>) {
+async fn publish_events(events: Events, mut queue: mpsc::Receiver<EventQueueItem>, delay: Option<Duration>) {
     let mut recent: HashMap<(PodRef, String), Instant> = HashMap::new();
-    while let Some(queued) = queue.recv().await {
+    loop {
+        let was_idle = queue.is_empty();
+        let Some(queued) = queue.recv().await else { return };
+        if let Some(delay) = delay.filter(|_| was_idle) {
+            tokio::time::sleep(delay).await;
+        }
         match queued {
             EventQueueItem::Event(pod, kind, reason, message) => {
                 recent.retain(|_, at| at.elapsed() < REPEAT_AFTER);

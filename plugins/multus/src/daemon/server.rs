@@ -20,6 +20,7 @@ use crate::deadline::Deadline;
 use crate::engine::Engine;
 use crate::pod::{NetworkAnnotations, PodId};
 use crate::protocol::{self, ReceivedCall};
+use crate::search_paths::SearchPaths;
 use crate::settings::Settings;
 
 /// For a request's head, and again for its body.
@@ -81,11 +82,15 @@ async fn answer(
     single: bool,
 ) -> Result<(StatusCode, String), ShuttingDown> {
     let mut as_object = request.headers().get(header::ACCEPT).is_some_and(|kind| kind == protocol::JSON);
-    let outcome = match read_body(request).await.and_then(|body| protocol::decode_call(&body)) {
-        Ok(received) => {
+    let outcome = match read_body(request).await.and_then(|body| Ok((protocol::decode_call(&body)?, body))) {
+        Ok((received, body)) => {
             let verb = received.call.verb;
             as_object |= verb == Verb::Status;
-            run(daemon, received, single).await?.map_err(|error| error.for_runtime(verb))
+            let outcome = match Job::new(daemon, received, body, single) {
+                Ok(job) => job.run(daemon).await?,
+                Err(error) => Err(error),
+            };
+            outcome.map_err(|error| error.for_runtime(verb))
         }
         Err(error) => Err(error),
     };
@@ -102,34 +107,49 @@ async fn read_body(request: Request<Incoming>) -> Result<Bytes> {
     Ok(collected.await.map_err(|late| invalid(&late))?.map_err(|error| invalid(&error))?.to_bytes())
 }
 
-/// With `single`, the call's config is the one network that `/delegate` is to run.
-async fn run(daemon: &Arc<Daemon>, received: ReceivedCall, single: bool) -> Result<Result<String>, ShuttingDown> {
-    let ReceivedCall { call, request, mut paths, time_left } = received;
-    let (start, verb) = (Instant::now(), call.verb);
-    let settings = if single { Ok(daemon.settings()) } else { daemon.config.settings(&call.config).map(Arc::new) };
-    let settings = match settings {
-        Ok(settings) => settings,
-        Err(error) => return Ok(Err(error)),
-    };
-    // Only the shim has the runtime's PATH, and an older one does not send it.
-    if !single && paths.path.is_some() {
-        daemon.set_search_paths(&paths);
-    } else {
-        paths.path = daemon.search_paths().path;
+/// A call that waits for its turn.
+struct Job {
+    /// It is decoded again when its turn comes. A decoded call is several times as large, and hundreds may wait.
+    body: Bytes,
+    /// Whether the call's config is the one network that `/delegate` is to run.
+    single: bool,
+    settings: Arc<Settings>,
+    paths: SearchPaths,
+    queue: Queue,
+    deadline: Deadline,
+}
+
+impl Job {
+    fn new(daemon: &Daemon, received: ReceivedCall, body: Bytes, single: bool) -> Result<Self> {
+        let ReceivedCall { call, mut paths, time_left, .. } = received;
+        let settings = if single { daemon.settings() } else { daemon.config.settings(&call.config)?.into() };
+        // Only the shim has the runtime's PATH, and an older one does not send it.
+        if !single && paths.path.is_some() {
+            daemon.set_search_paths(&paths);
+        } else {
+            paths.path = daemon.search_paths().path;
+        }
+        let deadline = Deadline::of(call.verb, &settings).within(time_left);
+        let queue =
+            if single { Queue::of_network(call.verb, &call.network) } else { queue_for(daemon, &settings, &call) };
+        Ok(Self { body, single, settings, paths, queue, deadline })
     }
-    let deadline = Deadline::of(verb, &settings).within(time_left);
-    let queue = if single { Queue::of_network(verb, &call.network) } else { queue_for(daemon, &settings, &call) };
-    let cancel_on_drop = CancelOnDrop(Arc::default());
-    let (shared, cancelled) = (Arc::clone(daemon), Arc::clone(&cancel_on_drop.0));
-    let work = move || {
-        let mut engine = Engine::new(&settings, &shared.host, Some(&shared.api), &paths, deadline);
-        engine.cancelled = Some(&cancelled);
-        let result = if single { engine.serve_delegate(&call, &request) } else { engine.serve(&call) }?;
-        protocol::encode_result(result.as_ref())
-    };
-    let outcome = daemon.limiter.run(&queue, deadline, work).await.ok_or(ShuttingDown)?;
-    daemon.metrics.calls.observe(verb.as_str(), outcome.is_ok(), start.elapsed());
-    Ok(outcome)
+
+    async fn run(self, daemon: &Arc<Daemon>) -> Result<Result<String>, ShuttingDown> {
+        let Self { body, single, settings, paths, queue, deadline } = self;
+        let (start, cancel_on_drop) = (Instant::now(), CancelOnDrop(Arc::default()));
+        let (shared, cancelled) = (Arc::clone(daemon), Arc::clone(&cancel_on_drop.0));
+        let work = move || {
+            let ReceivedCall { call, request, .. } = protocol::decode_call(&body)?;
+            let mut engine = Engine::new(&settings, &shared.host, Some(&shared.api), &paths, deadline);
+            engine.cancelled = Some(&cancelled);
+            let result = if single { engine.serve_delegate(&call, &request) } else { engine.serve(&call) }?;
+            protocol::encode_result(result.as_ref())
+        };
+        let outcome = daemon.limiter.run(&queue, deadline, work).await.ok_or(ShuttingDown)?;
+        daemon.metrics.calls.observe(queue.verb.as_str(), outcome.is_ok(), start.elapsed());
+        Ok(outcome)
+    }
 }
 
 fn queue_for(daemon: &Daemon, settings: &Settings, call: &Call) -> Queue {
