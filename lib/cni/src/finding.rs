@@ -54,7 +54,9 @@ pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     };
     known
         .into_iter()
-        .map(|candidate| (strsim::osa_distance(&word, &letters(candidate)), candidate))
+        .map(|candidate| (letters(candidate), candidate))
+        .filter(|(other, _)| other.len().abs_diff(word.len()) <= tolerance.max(1))
+        .map(|(other, candidate)| (strsim::osa_distance(&word, &other), candidate))
         .filter(|(distance, candidate)| *distance <= tolerance || candidate.strip_suffix('s') == Some(&word))
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)

@@ -1,5 +1,6 @@
 //! File operations that leave either the old content or the new, wherever the process is killed.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Read, Write};
@@ -54,15 +55,20 @@ pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
 
 /// The entries of a directory in name order, without hidden ones. A missing directory has none.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    list_matching(dir, |_| true)
+}
+
+/// Those of [`list`] whose names are `wanted`.
+pub fn list_matching(dir: &Path, wanted: impl Fn(&OsStr) -> bool) -> Result<Vec<PathBuf>, FileError> {
     let entries = match fs::read_dir(dir) {
         Err(error) if is_absent(&error) => return Ok(Vec::new()),
         opened => opened.map_err(FileError::during("list", dir))?,
     };
     let mut paths = Vec::new();
     for entry in entries {
-        let entry = entry.map_err(FileError::during("list", dir))?;
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
-            paths.push(entry.path());
+        let name = entry.map_err(FileError::during("list", dir))?.file_name();
+        if !name.as_encoded_bytes().starts_with(b".") && wanted(&name) {
+            paths.push(dir.join(name));
         }
     }
     // Comparing paths would take each apart again.

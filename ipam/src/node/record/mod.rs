@@ -302,9 +302,7 @@ impl Records {
     }
 
     fn paths(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<PathBuf>, Error> {
-        let mut paths = file::list(&self.dir.join("records"))?;
-        paths.retain(|path| path.file_name().and_then(|name| name.to_str()).is_some_and(&wanted));
-        Ok(paths)
+        Ok(file::list_matching(&self.dir.join("records"), |name| name.to_str().is_some_and(&wanted))?)
     }
 }
 

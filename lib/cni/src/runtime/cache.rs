@@ -100,8 +100,8 @@ impl Cache {
 
     /// Every readable entry, or only those of one container.
     pub fn list(&self, container_id: Option<&str>) -> Result<Vec<Cached>> {
-        let mut paths = file::list(&self.dir)?;
-        paths.retain(|path| container_id.is_none_or(|id| path.to_string_lossy().contains(id)));
+        let paths =
+            file::list_matching(&self.dir, |name| container_id.is_none_or(|id| name.to_string_lossy().contains(id)))?;
         let entries = paths.iter().filter_map(|path| read(path));
         Ok(entries.filter(|entry| container_id.is_none_or(|id| entry.attachment.container_id == id)).collect())
     }
