@@ -18,15 +18,18 @@ link_again
 KEEP_SYMBOLS=1 DIST=$work "$ROOT/scripts/build.sh"
 
 # A plugin is traced once for each verb. A daemon is killed in the end, so it reports as it goes.
-mkdir "$work"/{real,traces,traced}
-for name in "${PLUGINS[@]}" "${DAEMONS[@]}"; do
-    mv "$work/bin/$name" "$work/real"
-    install /dev/stdin "$work/bin/$name" <<SCRIPT
+mkdir "$work"/{traces,traced}
+# The benchmark runs the dhcp plugin from cni-plugins, as a node does.
+for file in "${PLUGINS[@]}" "${DAEMONS[@]}" cni-plugins; do
+    name=${file/cni-plugins/dhcp}
+    real=$work/real/$file/$name
+    install -D "$work/bin/$file" "$real"
+    install /dev/stdin "$work/bin/$file" <<SCRIPT
 #!/bin/sh
 kind=\${CNI_COMMAND:+plugin}
-[ -z "\$kind" ] || mkdir "$work/traced/$name-\$CNI_COMMAND" 2>/dev/null || exec "$work/real/$name" "\$@"
+[ -z "\$kind" ] || mkdir "$work/traced/$name-\$CNI_COMMAND" 2>/dev/null || exec "$real" "\$@"
 exec $(command -v valgrind) --quiet --tool=callgrind --demangle=no --compress-strings=no --dump-every-bb=200000 \\
-    "--callgrind-out-file=$work/traces/\${kind:-daemon}-$name.%p" "$work/real/$name" "\$@"
+    "--callgrind-out-file=$work/traces/\${kind:-daemon}-$name.%p" "$real" "\$@"
 SCRIPT
 done
 DIST=$work "$ROOT/scripts/bench.sh" --quick multus/single multus/bursts dhcp >/dev/null

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use braid_testkit::{Cni, Daemon, Host, in_parallel, tool, try_run, wait_until};
 use serde_json::{Value, json};
 
 use crate::report::{Figure, Row, Target};
-use crate::{Bench, Side};
+use crate::{BIN, Bench, Side};
 
 const LEASE_FILE: &str = "/run/dnsmasq.leases";
 const SLAAC: &str = "--dhcp-range=2001:db8::,ra-only,64";
@@ -22,11 +22,14 @@ pub fn run(bench: &Bench) {
     row("DHCP DEL", 1).print();
     row(&format!("Leases that the server still holds after {count} DELs"), 2).target(Target::AtMost(0.0)).print();
 
-    let rounds = bench.scale(7);
-    Row::new(format!("{count} simultaneous DHCP ADDs"), bench.alternating(rounds, |side| burst(side, count)))
-        .reference("as many starts of the plugin", Figure::median((0..rounds).map(|_| starts(bench.braid(), count))))
-        .target(Target::TimesBetter(3.5))
-        .print();
+    let rounds = bench.scale(11);
+    Row::new(
+        format!("{count} simultaneous DHCP ADDs"),
+        bench.alternating(rounds, |side| Lan::new(side, count).burst()),
+    )
+    .reference("as many starts of the plugin", Figure::median((0..rounds).map(|_| starts(bench.braid(), count))))
+    .target(Target::TimesBetter(3.5))
+    .print();
 
     let count = bench.scale(500);
     let (ours, peer) = bench.both(|side| Lan::new(side, count).at_rest());
@@ -61,7 +64,7 @@ fn probes_and_ipv6(bench: &Bench) {
                 .target(Target::AddsAtMost(Duration::from_millis(120))),
         }
         .print();
-        let bursts = (0..bench.scale(5)).map(|_| Lan::with(side, count, &ipam, ipv6).add_all(count));
+        let bursts = (0..bench.scale(5)).map(|_| Lan::with(side, count, &ipam, ipv6).burst());
         Row::new(format!("{work}, {count} at once"), (Figure::median(bursts), None))
             .reference("one", one)
             .target(Target::WithinReference(2.0))
@@ -93,15 +96,9 @@ fn one_at_a_time(side: Side<'_>, count: usize) -> [Figure; 3] {
     [add, del, Figure::Count((left.lines().count() - 1) as f64)]
 }
 
-fn burst(side: Side<'_>, count: usize) -> Duration {
-    Lan::new(side, count).add_all(count)
-}
-
 /// The floor of a burst: the same calls, but only asking for the plugin's versions.
 fn starts(side: Side<'_>, count: usize) -> Duration {
-    let (lan, start) = (Lan::new(side, count), Instant::now());
-    in_parallel(&lan.calls, count, |call| call.must("VERSION"));
-    start.elapsed()
+    Cni::run_at_once(&Lan::new(side, count).calls, "VERSION").1
 }
 
 /// A node with a daemon and some pods, each with a macvlan on a link that leads to the server.
@@ -126,7 +123,7 @@ impl Lan {
             ip -n far link set lan0 up");
         let mut server = far.command(tool("dnsmasq"));
         server.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--dhcp-authoritative"]);
-        server.args(["--dhcp-range=10.9.1.0,10.9.8.255,1h", &format!("--dhcp-leasefile={LEASE_FILE}")]);
+        server.args(["--quiet-dhcp", "--dhcp-range=10.9.1.0,10.9.8.255,1h", &format!("--dhcp-leasefile={LEASE_FILE}")]);
         if let Some(range) = ipv6 {
             far.sh("ip address add fe80::1/64 dev lan0 nodad; ip address add 2001:db8::1/64 dev lan0 nodad");
             wait_until("the router's addresses", || far.sh("ip -6 address show tentative").is_empty());
@@ -151,14 +148,15 @@ impl Lan {
         let daemon = Daemon::start(daemon);
         wait_until("the daemon", || UnixStream::connect(host.path("/run/cni/dhcp.sock")).is_ok());
 
+        side.install(&host, "dhcp");
         let network = json!({"cniVersion": "1.0.0", "name": "lan", "type": "macvlan", "ipam": ipam});
-        let calls = pods.iter().map(|pod| Cni::new(pod, &network).plugin("dhcp").path(&[side.dir])).collect();
+        let calls = pods.iter().map(|pod| Cni::new(pod, &network).plugin("dhcp").path(&[BIN.as_ref()])).collect();
         Self { calls, daemon, _server: server, host }
     }
 
     /// The daemon's resident memory, its threads and its anonymous memory, once every pod has its leases.
     fn at_rest(&self) -> [Figure; 3] {
-        self.add_all(8);
+        self.check_addresses(&in_parallel(&self.calls, 8, Cni::add));
         // Probes, and the threads that were started for the ADDs, are given time to end.
         std::thread::sleep(Duration::from_secs(5));
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.daemon.id())).expect("the daemon runs").count();
@@ -169,14 +167,16 @@ impl Lan {
         ]
     }
 
-    /// How long it takes to give every pod a lease, `width` at a time.
-    fn add_all(&self, width: usize) -> Duration {
-        let start = Instant::now();
-        let results = in_parallel(&self.calls, width, Cni::add);
-        let took = start.elapsed();
+    /// How long it takes to give every pod a lease, all at once.
+    fn burst(&self) -> Duration {
+        let (outcomes, took) = Cni::run_at_once(&self.calls, "ADD");
+        self.check_addresses(&Vec::from_iter(outcomes.into_iter().map(|outcome| outcome.answer.expect("a lease"))));
+        took
+    }
+
+    fn check_addresses(&self, results: &[Value]) {
         let addresses: BTreeSet<_> = results.iter().filter_map(|result| result["ips"][0]["address"].as_str()).collect();
         assert_eq!(addresses.len(), self.calls.len(), "each pod has an address of its own");
-        took
     }
 }
 

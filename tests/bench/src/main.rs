@@ -16,11 +16,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use braid_testkit::Host;
 use clap::Parser;
 
 use crate::report::{Figure, Row, Target};
 
 type Section = fn(&Bench);
+
+const BIN: &str = "/opt/cni/bin";
 
 const MULTUS: &str =
     "bridge dhcp host-local ip-control-loop macvlan multus-daemon multus-shim portmap static whereabouts";
@@ -73,6 +76,19 @@ struct Bench {
 struct Side<'a> {
     dir: &'a Path,
     is_braid: bool,
+}
+
+impl Side<'_> {
+    /// Puts a plugin in the host's CNI folder. Braid's is behind a launcher, as its installers leave it.
+    fn install(self, host: &Host, plugin: &str) {
+        if !self.is_braid {
+            return host.install(&self.dir.join(plugin));
+        }
+        let executable = self.dir.join(if plugin == "dhcp" { "cni-plugins" } else { plugin });
+        let shared = format!("{BIN}/.braid/{plugin}");
+        host.sh(&format!("mkdir -p {BIN}/.braid; ln -sf '{}' {shared}", executable.display()));
+        host.write(&format!("{BIN}/{plugin}"), format!("#!{shared} --via\n"));
+    }
 }
 
 impl Bench {

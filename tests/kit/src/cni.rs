@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Output};
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -142,7 +143,33 @@ impl Cni {
     pub fn run(&self, verb: &str) -> Outcome {
         let (start, child) = self.launch(verb);
         let output = child.wait_with_output().expect("the plugin ends");
-        let took = start.elapsed();
+        self.outcome(verb, output, start.elapsed())
+    }
+
+    /// Starts all the calls at one moment. Gives their outcomes, and the time until the last has ended.
+    ///
+    /// The callers' threads are made before that moment, and the answers are read after that time.
+    pub fn run_at_once(calls: &[Self], verb: &str) -> (Vec<Outcome>, Duration) {
+        let all = Barrier::new(calls.len());
+        let ended = in_parallel(calls, calls.len(), |call| {
+            call.host.enter(|| {
+                let mut command = call.command(verb);
+                all.wait();
+                let start = Instant::now();
+                let output = crate::process::feed(&mut command, call.config.as_bytes()).wait_with_output();
+                let end = Instant::now();
+                all.wait();
+                (start, end, output.expect("the plugin ends"))
+            })
+        });
+        let (first, last) = (ended.iter().map(|(start, ..)| *start).min(), ended.iter().map(|(_, end, _)| *end).max());
+        let outcomes =
+            calls.iter().zip(ended).map(|(call, (start, end, output))| call.outcome(verb, output, end - start));
+        (outcomes.collect(), last.zip(first).map(|(last, first)| last - first).unwrap_or_default())
+    }
+
+    #[track_caller]
+    fn outcome(&self, verb: &str, output: Output, took: Duration) -> Outcome {
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         let printed = if stdout.trim().is_empty() { Ok(Value::Null) } else { serde_json::from_str(&stdout) };
         let answer = printed.ok().and_then(|printed: Value| match output.status.code() {
@@ -163,13 +190,18 @@ impl Cni {
 
     fn launch(&self, verb: &str) -> (Instant, Child) {
         self.host.enter(|| {
-            let found = self.path.iter().map(|dir| dir.join(&self.plugin)).find(|candidate| candidate.is_file());
-            let mut command =
-                Command::new(found.unwrap_or_else(|| panic!("{} is not in {:?}", self.plugin, self.path)));
-            command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("CNI_COMMAND", verb);
-            command.env("CNI_PATH", std::env::join_paths(&self.path).expect("plain folders")).envs(&self.environment);
+            let mut command = self.command(verb);
             (Instant::now(), crate::process::feed(&mut command, self.config.as_bytes()))
         })
+    }
+
+    /// For a thread that is on the host.
+    fn command(&self, verb: &str) -> Command {
+        let found = self.path.iter().map(|dir| dir.join(&self.plugin)).find(|candidate| candidate.is_file());
+        let mut command = Command::new(found.unwrap_or_else(|| panic!("{} is not in {:?}", self.plugin, self.path)));
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("CNI_COMMAND", verb);
+        command.env("CNI_PATH", std::env::join_paths(&self.path).expect("plain folders")).envs(&self.environment);
+        command
     }
 }
 

@@ -27,7 +27,7 @@ fn leftovers(api: &ApiServer, old: Side<'_>, new: Side<'_>) -> usize {
     let pods = node.pods(&networks, 3);
     pods[0].call.cni.add();
     // The installers run before the new daemon does, and the runtime may call a shim of either side meanwhile.
-    PLUGINS.iter().for_each(|plugin| node.host.install(&new.dir.join(plugin)));
+    PLUGINS.iter().for_each(|plugin| new.install(&node.host, plugin));
     pods[1].call.cni.add();
     daemons.0.terminate();
     drop(daemons);
@@ -45,7 +45,9 @@ fn leftovers(api: &ApiServer, old: Side<'_>, new: Side<'_>) -> usize {
     last[0].call.cni.clone().stdin(&config).plugin(braid.dir.join("multus-shim")).del();
 
     let mut left = ["/var/lib/cni/multus", "/var/lib/cni/networks"].map(|dir| node.host.files(dir)).concat();
-    left.retain(|file| !["lock", "last_reserved_ip.0", "standby.json"].iter().any(|kept| file.ends_with(kept)));
+    left.retain(|file| {
+        !["lock", ".braid-owners", "last_reserved_ip.0", "standby.json"].iter().any(|kept| file.ends_with(kept))
+    });
     left.extend(pods.iter().flat_map(|pod| pod.sandbox.links()));
     left.iter().for_each(|what| eprintln!("left behind: {what}"));
     left.len() + held(api, &node)

@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 
 use super::stack::{self, CONF, DAEMON_CONFIG, FLAT_FILE, Ipam, PLUGINS};
 use crate::call::Call;
-use crate::{Side, controller};
+use crate::{BIN, Side, controller};
 
-const BIN: &str = "/opt/cni/bin";
 const ANNOTATIONS: &str = "io.kubernetes.cri.pod-annotations";
 
 pub(super) struct Node<'a> {
@@ -48,7 +47,7 @@ impl<'a> Node<'a> {
         host.write("/etc/cni/net.d/10-primary.conflist", primary.to_string());
         host.write(DAEMON_CONFIG, stack::daemon_config().to_string());
         host.write(FLAT_FILE, stack::flat_file(&api.kubeconfig().to_string_lossy()).to_string());
-        PLUGINS.iter().for_each(|plugin| host.install(&side.dir.join(plugin)));
+        PLUGINS.iter().for_each(|plugin| side.install(&host, plugin));
         Self { api, side, host, name, configs: vec![bridge].into() }
     }
 

@@ -13,7 +13,7 @@ pub(crate) fn run(bench: &Bench) {
     let api = &ApiServer::start();
     let (side, count) = (bench.braid(), bench.scale(110));
     let node = Node::new(api, side);
-    node.host.install(&side.dir.join("static"));
+    side.install(&node.host, "static");
     let (daemon, _agent) = (node.daemon(side), node.agent(side));
     let pods = node.pods(&node.networks(Ipam::Whereabouts, 1), count);
     let _controller = node.controller(side, 1);

@@ -48,7 +48,7 @@ fn single_pods(bench: &Bench, api: &ApiServer) {
 /// With no Multus and no allocator: each link with a `static` address, a bare create for each extra network, and the status.
 fn floors(side: Side<'_>, api: &ApiServer, count: usize) -> [Figure; 2] {
     let node = Node::new(api, side);
-    node.host.install(&side.dir.join("static"));
+    side.install(&node.host, "static");
     let _daemon = node.daemon(side);
     node.networks(Ipam::HostLocal, 4);
     let mut creates = floor::bare_creates(api, &node.name, count * EXTRA_NETWORKS.iter().sum::<usize>()).into_iter();
