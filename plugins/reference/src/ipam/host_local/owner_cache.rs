@@ -1,13 +1,13 @@
 //! Which container each record was found to belong to, so that an ADD need not read every record again.
 //!
 //! It only decides which records an ADD reads to notice that it is a repeat. Which addresses are taken comes from the
-//! directory, and DEL, CHECK and GC read every record. So a cache that is damaged or out of date cannot cause a
-//! duplicate or a leak, and no failure here fails a call.
+//! directory, and DEL, CHECK and GC read every record. So a damaged cache cannot cause a duplicate, and no failure here
+//! fails a call.
 
 use std::collections::HashMap;
 use std::fs::DirEntry;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::os::unix::fs::DirEntryExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use braid_host::file;
@@ -15,7 +15,19 @@ use braid_host::file;
 const FILE: &str = ".braid-owners";
 const LARGEST_FILE: usize = 16 << 20;
 
-/// Its file is pairs of 64-bit hashes: of a record's name and inode number, and of its container's ID.
+/// Changes when a record is written again, emptied or replaced, by any program.
+#[derive(Clone, Copy)]
+pub(super) struct Version(u64);
+
+impl Version {
+    /// It takes one system call, where reading the record takes three.
+    pub(super) fn of(record: &DirEntry) -> Option<Self> {
+        let file = record.metadata().ok()?;
+        Some(Self(hash((record.file_name(), file.ino(), file.size(), file.ctime(), file.ctime_nsec()))))
+    }
+}
+
+/// Its file is pairs of 64-bit hashes: a record's [`Version`], and its container's ID.
 pub(super) struct OwnerCache {
     path: PathBuf,
     earlier: HashMap<u64, u64>,
@@ -35,30 +47,22 @@ impl OwnerCache {
     }
 
     /// Whether the record is known to be another container's. It then stays in the cache.
-    pub(super) fn keep_if_of_another(&mut self, record: &DirEntry) -> bool {
-        let key = key(record);
+    pub(super) fn keep_if_of_another(&mut self, Version(key): Version) -> bool {
         let owner = self.earlier.get(&key).copied().filter(|owner| *owner != self.container);
         owner.inspect(|owner| self.push(key, *owner)).is_some()
     }
 
-    pub(super) fn insert(&mut self, record: &DirEntry, container_id: &str) {
-        self.push(key(record), hash(container_id));
+    pub(super) fn insert(&mut self, Version(key): Version, container_id: &str) {
+        self.push(key, hash(container_id));
     }
 
-    /// Call it before a new record is written, which may get the name and the inode number of one that has gone.
     pub(super) fn save(self) {
-        if super::store::overwrite(&self.path, &self.current).is_err() {
-            let _ = file::remove(&self.path);
-        }
+        let _ = super::store::overwrite(&self.path, &self.current);
     }
 
     fn push(&mut self, key: u64, owner: u64) {
         self.current.extend([key, owner].map(u64::to_le_bytes).as_flattened());
     }
-}
-
-fn key(record: &DirEntry) -> u64 {
-    hash((record.file_name(), record.ino()))
 }
 
 /// If another build of Rust hashes differently, no key matches and every record is read.

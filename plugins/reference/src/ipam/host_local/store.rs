@@ -14,7 +14,7 @@ use braid_host::lock::Lock;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
-use super::owner_cache::OwnerCache;
+use super::owner_cache::{OwnerCache, Version};
 
 const LARGEST_FILE: usize = 1 << 20;
 
@@ -49,10 +49,11 @@ impl Store {
         let (mut store, folder) = Self::lock(directory)?;
         let mut cache = OwnerCache::load(directory, container_id);
         for (address, record) in store.records()? {
-            if !requests.contains(&Some(address)) && cache.keep_if_of_another(&record) {
+            let version = Version::of(&record);
+            if !requests.contains(&Some(address)) && version.is_some_and(|it| cache.keep_if_of_another(it)) {
                 store.unread.insert(address);
             } else if let Some(owner) = store.read_owner(&folder, &record.file_name())? {
-                cache.insert(&record, &owner.container_id);
+                version.inspect(|it| cache.insert(*it, &owner.container_id));
                 store.held.insert(address, owner);
             }
         }
@@ -187,17 +188,14 @@ mod tests {
     }
 
     #[test]
-    fn an_address_that_is_issued_again_is_not_taken_for_its_earlier_owners() {
+    fn a_record_that_another_program_rewrote_or_a_power_cut_emptied_is_read_again() {
         let directory = tempfile::tempdir().unwrap();
         let dir = directory.path();
-        [("a", 1), ("b", 2)].into_iter().for_each(|(container_id, host)| add(dir, container_id, host));
-        // The same inode comes back, as it usually does on ext4.
-        fs::rename(dir.join("10.0.0.1"), dir.join("aside")).unwrap();
-        let store = Store::create(dir, "c", &[]).unwrap();
-        fs::write(dir.join("aside"), "c\r\nnet1").unwrap();
-        fs::rename(dir.join("aside"), dir.join("10.0.0.1")).unwrap();
-        drop(store);
-        assert_eq!(seen_by(dir, "c", None)[0], [1]);
+        [("a", 1), ("b", 2), ("c", 3)].into_iter().for_each(|(container_id, host)| add(dir, container_id, host));
+        // The inode stays, as it usually does on ext4 when a file is deleted and made again.
+        fs::write(dir.join("10.0.0.1"), "by-upstream\r\nnet1").unwrap();
+        fs::write(dir.join("10.0.0.2"), "").unwrap();
+        assert_eq!(seen_by(dir, "by-upstream", None), [[1, 3], [1, 3]]);
     }
 
     #[test]
