@@ -101,16 +101,17 @@ async fn answer(
     })
 }
 
-async fn read_body(request: Request<Incoming>) -> Result<Bytes> {
+/// Gives a copy. To share the connection's buffer would make hyper allocate another while the call waits.
+async fn read_body(request: Request<Incoming>) -> Result<Vec<u8>> {
     let invalid = |cause: &dyn std::fmt::Display| Error::new(Code::DECODING, format!("invalid request: {cause}"));
     let collected = tokio::time::timeout(READ_TIMEOUT, Limited::new(request.into_body(), protocol::MAX_BODY).collect());
-    Ok(collected.await.map_err(|late| invalid(&late))?.map_err(|error| invalid(&error))?.to_bytes())
+    Ok(collected.await.map_err(|late| invalid(&late))?.map_err(|error| invalid(&error))?.to_bytes().to_vec())
 }
 
 /// A call that waits for its turn.
 struct Job {
     /// It is decoded again when its turn comes. A decoded call is several times as large, and hundreds may wait.
-    body: Bytes,
+    body: Vec<u8>,
     /// Whether the call's config is the one network that `/delegate` is to run.
     single: bool,
     settings: Arc<Settings>,
@@ -120,7 +121,7 @@ struct Job {
 }
 
 impl Job {
-    fn new(daemon: &Daemon, received: ReceivedCall, body: Bytes, single: bool) -> Result<Self> {
+    fn new(daemon: &Daemon, received: ReceivedCall, body: Vec<u8>, single: bool) -> Result<Self> {
         let ReceivedCall { call, mut paths, time_left, .. } = received;
         let settings = if single { daemon.settings() } else { daemon.config.settings(&call.config)?.into() };
         // Only the shim has the runtime's PATH, and an older one does not send it.
