@@ -10,6 +10,7 @@ mod reclaim;
 mod report;
 mod services;
 mod size;
+mod times;
 mod whereabouts;
 
 use std::path::{Path, PathBuf};
@@ -79,6 +80,11 @@ struct Side<'a> {
 }
 
 impl Side<'_> {
+    /// Its own of what [`Bench::both`] gave.
+    fn of<T>(self, (ours, peer): &(T, Option<T>)) -> &T {
+        peer.as_ref().filter(|_| !self.is_braid).unwrap_or(ours)
+    }
+
     /// Puts a plugin in the host's CNI folder. Braid's is behind a launcher, as its installers leave it.
     fn install(self, host: &Host, plugin: &str) {
         if !self.is_braid {

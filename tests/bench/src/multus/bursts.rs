@@ -1,23 +1,18 @@
 //! Pods with one macvlan on host-local, all at once.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use braid_testkit::{ApiServer, in_parallel};
-use nix::time::{ClockId, clock_gettime};
 
 use super::memory;
 use super::node::{Node, Pod};
 use super::stack::Ipam;
 use crate::report::{Figure, Row, Target};
+use crate::times::Times;
 use crate::{Bench, Side};
 
 /// As many calls as the daemon runs at once.
 const WIDTH: usize = 8;
-/// A small burst's time counts ten times, and so does its error.
-const SMALL_BURSTS: usize = 3;
-/// The places of a burst's two times.
-const ADD: usize = 0;
-const DEL: usize = 1;
 
 pub(crate) fn run(bench: &Bench) {
     let (api, count) = (&ApiServer::start(), bench.scale(250));
@@ -34,7 +29,7 @@ fn report_memory(bench: &Bench, api: &ApiServer, count: usize) {
         let pods = node.pods(&node.networks(Ipam::HostLocal, 1), count);
         [idle, idle_anonymous, memory::peak_with_children(&daemon, || add_and_delete(&pods)).1].map(Figure::Mib)
     };
-    let rounds = |count| Vec::from_iter((0..bench.scale(3)).map(|_| measure(bench.braid(), count)));
+    let rounds = |count| Vec::from_iter((0..bench.scale(5)).map(|_| measure(bench.braid(), count)));
     let (small, large) = (rounds(count.div_ceil(10)), rounds(count));
     let peer = bench.upstream().map(|side| measure(side, count));
     let largest = |rounds: &[[Figure; 3]], at: usize| Figure::largest(rounds.iter().map(|round| round[at]));
@@ -48,78 +43,70 @@ fn report_memory(bench: &Bench, api: &ApiServer, count: usize) {
 }
 
 fn report_times(bench: &Bench, api: &ApiServer, count: usize) {
-    let side = bench.braid();
-    let mut rounds = Vec::from_iter((0..bench.scale(7)).map(|_| Round::of(api, side, count)));
+    let (side, few) = (bench.braid(), count.div_ceil(10));
+    let (mut small, mut large, mut growth_alone) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..bench.scale(7) {
+        // A small burst counts ten times, and so does its error. The machine's speed drifts, so they surround the large one.
+        small.extend([(); 2].map(|()| through_multus(api, side, few)));
+        large.push(through_multus(api, side, count));
+        let [links_of_few, links] = [few, count].map(|count| links_alone(api, side, count, Ipam::Static).add.elapsed);
+        growth_alone.push(links.saturating_sub(10 * links_of_few));
+        small.extend([(); 2].map(|()| through_multus(api, side, few)));
+    }
     let peer = bench.upstream().map(|side| through_multus(api, side, count));
-    let row = |work: &str, time: Duration, verb: usize| Row::new(work, (time, peer.map(|peer| peer[verb].into())));
-    let [[small_add, small_del], [large_add, large_del]] = [
-        [ADD, DEL].map(|verb| median(rounds.iter().map(|round| round.small[verb]))),
-        [ADD, DEL].map(|verb| median(rounds.iter().map(|round| round.large[verb]))),
-    ];
-    row("… their ADDs", large_add, ADD).reference("a tenth as many", small_add).print();
-    // The machine's speed drifts, so a burst is compared only with the floor of its own round.
-    let ratio = |round: &Round| round.large[ADD].div_duration_f64(round.floor);
-    rounds.sort_by(|one, other| ratio(one).total_cmp(&ratio(other)));
-    let middle = &rounds[rounds.len() / 2];
-    eprintln!("each round's ADDs against its floor: {:.2?}", Vec::from_iter(rounds.iter().map(ratio)));
-    row("… their ADDs, beside the floor, in the median round", middle.large[ADD], ADD)
-        .reference("ten bursts of a tenth as many, plus the kernel's extra time for one large burst", middle.floor)
+    let medians = |time: fn(&Burst) -> Duration| [&small, &large].map(|bursts| median(bursts.iter().map(time)));
+    let row = |work: &str, time: fn(&Burst) -> Duration| {
+        Row::new(work, (medians(time)[1], peer.as_ref().map(|peer| time(peer).into())))
+    };
+    let (add, del): (fn(&Burst) -> _, fn(&Burst) -> _) = (|burst| burst.add.elapsed, |burst| burst.del.elapsed);
+
+    let ten_small = 10 * medians(add)[0];
+    row("… their ADDs", add).reference("a tenth as many", medians(add)[0]).print();
+    row("… their ADDs, beside their links alone", add)
+        .reference(
+            "ten bursts of a tenth as many, plus the extra time that the links alone take in one large burst",
+            ten_small + median(growth_alone),
+        )
         .target(Target::WithinReference(1.05))
         .print();
-    row("… their DELs", large_del, DEL)
-        .reference("a tenth as many", small_del)
+    let growth = |time| medians(time)[1].saturating_sub(10 * medians(time)[0]);
+    row("… their ADDs, beside the kernel's time", add)
+        .reference(
+            "ten bursts of a tenth as many, plus the extra time spent in the kernel during the large burst",
+            ten_small + growth(|burst| burst.add.in_kernel),
+        )
+        .print();
+    row("… their ADDs' time in the kernel's handling of packets", |burst| burst.add.on_packets)
+        .reference("ten bursts of a tenth as many", 10 * medians(|burst| burst.add.on_packets)[0])
+        .print();
+    row("… their DELs", del)
+        .reference("a tenth as many", medians(del)[0])
         .target(Target::WithinReference(10.0))
         .print();
-    let alone = links_alone(api, side, count, Ipam::HostLocal, Duration::ZERO)[DEL];
-    row("… their DELs, beside the plugins", large_del, DEL).reference("the same plugins' DELs alone", alone).print();
+    row("… their DELs, beside the plugins", del)
+        .reference("the same plugins' DELs alone", links_alone(api, side, count, Ipam::HostLocal).del.elapsed)
+        .print();
 }
 
-/// Bursts that are timed within seconds of each other.
-struct Round {
-    small: [Duration; 2],
-    large: [Duration; 2],
-    /// What the large burst's ADDs would take if only the kernel's work grew faster than the number of pods.
-    floor: Duration,
+struct Burst {
+    add: Times,
+    del: Times,
 }
 
-impl Round {
-    fn of(api: &ApiServer, side: Side<'_>, count: usize) -> Self {
-        let few = count.div_ceil(10);
-        let links = |count, other_work| links_alone(api, side, count, Ipam::Static, other_work)[ADD];
-        let small = [(); SMALL_BURSTS].map(|()| through_multus(api, side, few));
-        let small = [ADD, DEL].map(|verb| median(small.map(|burst| burst[verb])));
-        let large = through_multus(api, side, count);
-
-        // This much for each pod makes a small burst of links as slow as one through Multus.
-        let processors = std::thread::available_parallelism().expect("a number of processors").get().min(WIDTH);
-        let other_work = small[ADD].saturating_sub(links(few, Duration::ZERO)).mul_f64(processors as f64 / few as f64);
-        let small_links = median([(); SMALL_BURSTS].map(|()| links(few, other_work)));
-        let kernel_growth = links(count, other_work).saturating_sub(10 * small_links);
-        Self { small, large, floor: 10 * small[ADD] + kernel_growth }
-    }
+fn add_and_delete(pods: &[Pod]) -> Burst {
+    let [add, del] = ["ADD", "DEL"].map(|verb| Times::of(|| in_parallel(pods, pods.len(), |pod| pod.call.timed(verb))));
+    Burst { add, del }
 }
 
-/// How long all the ADDs take, and then all the DELs.
-fn add_and_delete(pods: &[Pod]) -> [Duration; 2] {
-    ["ADD", "DEL"].map(|verb| {
-        let started = Instant::now();
-        in_parallel(pods, pods.len(), |pod| pod.call.timed(verb));
-        started.elapsed()
-    })
-}
-
-fn through_multus(api: &ApiServer, side: Side<'_>, count: usize) -> [Duration; 2] {
+fn through_multus(api: &ApiServer, side: Side<'_>, count: usize) -> Burst {
     let node = Node::new(api, side);
     let _daemon = node.daemon(side);
     add_and_delete(&node.pods(&node.networks(Ipam::HostLocal, 1), count))
 }
 
-/// The ADDs and the DELs of the same links with no daemon and no API server. With `static` addresses, only the kernel's share
-/// of this grows faster than the number of pods: it passes each new interface's announcements to all the others.
-///
-/// IPv6 sends most of those from timers, up to two seconds later, and a quicker burst would end before they are due. So
-/// each pod also computes for `other_work`, which does not grow.
-fn links_alone(api: &ApiServer, side: Side<'_>, count: usize, ipam: Ipam, other_work: Duration) -> [Duration; 2] {
+/// The same links with no daemon and no API server. With `static` addresses, only the kernel's share of this grows faster
+/// than the number of pods: it passes each new interface's announcements to all the others.
+fn links_alone(api: &ApiServer, side: Side<'_>, count: usize, ipam: Ipam) -> Burst {
     let node = Node::new(api, side);
     side.install(&node.host, "static");
     node.networks(Ipam::HostLocal, 1);
@@ -128,22 +115,9 @@ fn links_alone(api: &ApiServer, side: Side<'_>, count: usize, ipam: Ipam, other_
     };
     let sandboxes = node.sandboxes(count);
     let pods = Vec::from_iter(sandboxes.iter().enumerate().map(calls));
-    let started = Instant::now();
-    in_parallel(&pods, WIDTH, |calls| {
-        calls.iter().for_each(|call| drop(call.add()));
-        compute_for(other_work);
-    });
-    let time = started.elapsed();
-    in_parallel(&pods, 4 * WIDTH, |calls| calls.iter().for_each(|call| call.del()));
-    [time, started.elapsed() - time]
-}
-
-fn compute_for(time: Duration) {
-    let used = || Duration::from(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).expect("the thread's clock"));
-    let until = used() + time;
-    while used() < until {
-        (0..1000).for_each(|step| _ = std::hint::black_box(step));
-    }
+    let add = Times::of(|| in_parallel(&pods, WIDTH, |calls| calls.iter().for_each(|call| drop(call.add()))));
+    let del = Times::of(|| in_parallel(&pods, 4 * WIDTH, |calls| calls.iter().for_each(|call| call.del())));
+    Burst { add, del }
 }
 
 fn median(times: impl IntoIterator<Item = Duration>) -> Duration {

@@ -1,5 +1,6 @@
 //! One pod's ADD at a time, and what the shim and the daemon add to it.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use braid_testkit::ApiServer;
@@ -13,35 +14,39 @@ use crate::{Bench, Side, floor};
 const EXTRA_NETWORKS: [usize; 2] = [1, 4];
 
 pub(crate) fn run(bench: &Bench) {
-    let api = &ApiServer::start();
-    single_pods(bench, api);
-    overhead(bench, api);
+    single_pods(bench);
+    overhead(bench, &ApiServer::start());
 }
 
-fn single_pods(bench: &Bench, api: &ApiServer) {
+/// Each side has an API server of its own, since Braid's nodes write more where they see upstream at work.
+fn single_pods(bench: &Bench) {
     let count = bench.scale(40);
-    let (ours, peer) = bench.both(|side| {
-        let node = Node::new(api, side);
-        let _daemons = (node.daemon(side), node.agent(side));
+    let apis = bench.both(|_| ApiServer::start());
+    let nodes = bench.both(|side| {
+        let node = Node::new(side.of(&apis), side);
         let networks = node.networks(Ipam::Whereabouts, 4);
-        let _controller = node.controller(side, networks.len());
-        EXTRA_NETWORKS.map(|extra| {
-            let pods = node.pods(&networks[..extra], count + 1);
-            // The first makes the bridge, the pools and the connections.
-            quiet_add(&pods[0]);
-            let before = api.requests().len();
-            let time = Figure::median(pods[1..].iter().map(quiet_add));
-            [time, Figure::Count((api.requests().len() - before) as f64 / count as f64)]
-        })
+        let daemons = (node.daemon(side), node.agent(side), node.controller(side, networks.len()));
+        (daemons, networks, node)
     });
+    let floors = floors(bench.braid(), &ApiServer::start(), count);
     let rows = [("1 Whereabouts network", 5.0), ("4 Whereabouts networks", 6.0)];
-    for (at, ((networks, times), floor)) in rows.into_iter().zip(floors(bench.braid(), api, count)).enumerate() {
-        let both = |figure: usize| (ours[at][figure], peer.map(|peer| peer[at][figure]));
-        Row::new(format!("Pod ADD, bridge and {networks}"), both(0))
+    for (((networks, times), extra), floor) in rows.into_iter().zip(EXTRA_NETWORKS).zip(floors) {
+        let pods = bench.both(|side| {
+            let (_, networks, node) = side.of(&nodes);
+            let mut pods = node.pods(&networks[..extra], count + 1).into_iter();
+            // The first makes the bridge, the pools and the connections.
+            quiet_add(&pods.next().expect("a pod"));
+            let_settle();
+            (RefCell::new(pods), side.of(&apis).requests().len())
+        });
+        let add = |side: Side<'_>| quiet_add(&side.of(&pods).0.borrow_mut().next().expect("a pod"));
+        Row::new(format!("Pod ADD, bridge and {networks}"), bench.alternating(count, add))
             .reference("its links and API writes alone", floor)
             .target(Target::TimesBetter(times))
             .print();
-        Row::new("… its API requests, with events", both(1)).print();
+        let_settle();
+        let requests = bench.both(|side| Figure::each(side.of(&apis).requests().len() - side.of(&pods).1, count));
+        Row::new("… its API requests, with events", requests).print();
     }
 }
 
@@ -67,17 +72,16 @@ fn floors(side: Side<'_>, api: &ApiServer, count: usize) -> [Figure; 2] {
 /// Each ADD through Multus is paired with the same plugins' ADDs, called directly.
 fn overhead(bench: &Bench, api: &ApiServer) {
     let count = bench.scale(60);
-    let (ours, peer) = bench.both(|side| {
+    let nodes = bench.both(|side| {
         let node = Node::new(api, side);
         let daemon = node.daemon(side);
         let networks = node.networks(Ipam::HostLocal, 1);
         (daemon, networks, node)
     });
-    let installed = |side: Side<'_>| peer.as_ref().filter(|_| !side.is_braid).unwrap_or(&ours);
     for (extra, kind) in ["no extra network", "1 extra network"].into_iter().enumerate() {
         let mut floor = Vec::new();
         let added = bench.alternating(count, |side| {
-            let (_, networks, node) = installed(side);
+            let (_, networks, node) = side.of(&nodes);
             let (pod, bare) = (node.pods(&networks[..extra], 1).remove(0), node.sandboxes(1).remove(0));
             let direct = node.delegates(&bare, extra);
             let_settle();
