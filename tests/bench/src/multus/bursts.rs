@@ -58,7 +58,7 @@ fn report_times(bench: &Bench, api: &ApiServer, count: usize) {
     let row = |work: &str, time: fn(&Burst) -> Duration| {
         Row::new(work, (medians(time)[1], peer.as_ref().map(|peer| time(peer).into())))
     };
-    let (add, del): (fn(&Burst) -> _, fn(&Burst) -> _) = (|burst| burst.add.elapsed, |burst| burst.del.elapsed);
+    let [add, del]: [fn(&Burst) -> Duration; 2] = [|burst| burst.add.elapsed, |burst| burst.del.elapsed];
 
     let ten_small = 10 * medians(add)[0];
     row("… their ADDs", add).reference("a tenth as many", medians(add)[0]).print();
