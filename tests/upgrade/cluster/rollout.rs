@@ -137,8 +137,10 @@ pub fn assert_runs(cluster: &Cluster, node: &str, build: Build) {
     let mut sums = BTreeMap::new();
     let mut expected = String::new();
     for (kind, name) in PLUGINS.map(|name| ("plugin", name)).into_iter().chain(DAEMONS.map(|name| ("daemon", name))) {
-        let sum = sums.entry(name).or_insert_with(|| {
-            try_run(Command::new("sh").args(["-c", r#"cksum <"$0""#]).arg(build.bin().join(name)), "").unwrap()
+        // This build's launcher of dhcp runs the same executable as the other reference plugins.
+        let file = if matches!((build, kind, name), (Build::Current, "plugin", "dhcp")) { "macvlan" } else { name };
+        let sum = sums.entry(file).or_insert_with(|| {
+            try_run(Command::new("sh").args(["-c", r#"cksum <"$0""#]).arg(build.bin().join(file)), "").unwrap()
         });
         expected += &format!("{kind} {name}: {sum}");
     }

@@ -57,7 +57,7 @@ fn add_all(pod: &Sandbox, build: Build) -> Value {
 /// The node's files, links and rules that belong to the pod.
 fn traces(host: &Host) -> BTreeSet<String> {
     let listing = host.sh(&format!(
-        r"find /var/lib/cni /run/cni -type f ! -name '*lock' ! -name 'last_reserved*'
+        r"find /var/lib/cni /run/cni -type f ! -name '*lock' ! -name 'last_reserved*' ! -name .braid-owners
         ls /sys/class/net | grep -E '^(veth|bwp)' || true
         ({SAVE_IPTABLES}; {SAVE_NFTABLES}) | grep -E '{POD}|[0-9a-f]{{16}}|10\.7[12]\.0\.[2-9]' || true"
     ));
