@@ -172,8 +172,17 @@ impl Node {
     /// Asserts that no address is held and that Multus has no file about any sandbox.
     #[track_caller]
     pub fn assert_clean(&self) {
+        assert_eq!(self.leftovers(), [""; 0]);
+    }
+
+    /// For a node on which a daemon or a sweep may still be at work.
+    pub fn wait_until_clean(&self) {
+        wait_until("a node with no address and no file of a sandbox", || self.leftovers().is_empty());
+    }
+
+    fn leftovers(&self) -> Vec<String> {
         let files = self.host.files(STATE).into_iter().filter(|file| file != "braid/standby.json");
-        assert_eq!(files.chain(self.leases()).collect::<Vec<_>>(), [""; 0]);
+        files.chain(self.leases()).collect()
     }
 }
 

@@ -32,11 +32,6 @@ fn dels_of(node: &Node, kind: &str) -> usize {
     node.calls().iter().filter(|call| call["plugin"] == kind && call["verb"] == "DEL").count()
 }
 
-fn wait_until_clean(node: &Node) {
-    wait_until("the sweep", || node.host.files(STATE).iter().all(|file| file == "braid/standby.json"));
-    node.assert_clean();
-}
-
 #[test]
 fn the_daemon_repeats_the_del_of_a_forgotten_sandbox_until_it_works_also_after_a_restart() {
     let node = Node::new();
@@ -48,7 +43,7 @@ fn the_daemon_repeats_the_del_of_a_forgotten_sandbox_until_it_works_also_after_a
     node.host.write(&format!("{STATE}/braid/locks/of-a-killed-holder"), "");
     node.clear_behaviour("holder.DEL.fails");
     let _daemon = node.daemon(&json!({}));
-    wait_until_clean(&node);
+    node.wait_until_clean();
     node.wait_for_metric("braid_multus_gone_sandboxes 0");
 }
 
@@ -58,7 +53,7 @@ fn thin_mode_repeats_it_with_no_further_call() {
     let _entrypoint = node.ready(entrypoint(&node, ApiServer::TOKEN, "--skip-multus-binary-copy"));
     fail_and_forget(&node);
     node.clear_behaviour("holder.DEL.fails");
-    wait_until_clean(&node);
+    node.wait_until_clean();
     assert!(dels_of(&node, "holder") > 2);
 }
 
@@ -75,7 +70,7 @@ fn thin_mode_finishes_a_del_that_hung_until_the_runtime_killed_it() {
     del.kill().and_then(|()| del.wait()).unwrap();
     node.clear_behaviour("holder.DEL.hangs");
     pod.sandbox.destroy();
-    wait_until_clean(&node);
+    node.wait_until_clean();
 }
 
 #[test]
@@ -97,7 +92,7 @@ fn a_sandbox_that_got_no_del_at_all_is_swept_and_one_that_only_lost_its_name_is_
     wait_until("the sweep", || node.host.read(&node.record_of("gone")).is_none());
     assert_eq!(node.leases(), held);
     process.kill();
-    wait_until_clean(&node);
+    node.wait_until_clean();
 }
 
 #[test]
@@ -118,7 +113,7 @@ fn the_sweep_leaves_a_device_alone_while_another_sandbox_has_it() {
     wait_until("the primary's DEL", || node.leases().len() == 2);
     assert_eq!(dels_of(&node, "vf"), 0);
     next.cni.del();
-    wait_until_clean(&node);
+    node.wait_until_clean();
     assert_eq!(node.call("vf", "DEL")["sandbox"], gone.id);
 }
 
@@ -145,17 +140,20 @@ fn a_failed_del_never_has_the_words_that_containerd_takes_for_success() {
 
 #[test]
 fn del_needs_no_free_inode() {
-    let node = Node::new();
-    let mut daemon = node.daemon(&json!({"logFile": "/var/lib/cni/multus.log"}));
-    node.network("lan", &node.macvlan(1));
-    let pods = ["served", "alone"].map(|name| node.pod(name, "lan"));
-    pods.iter().for_each(|pod| drop(pod.cni.add()));
-    node.host.sh("mount -o remount,nr_inodes=200 /var/lib/cni; rm /var/lib/cni/multus.log");
-    let fill = |prefix: &str| node.host.sh(&format!("n=0; while touch /var/lib/cni/{prefix}$n; do n=$((n+1)); done"));
-    fill("a");
-    pods[0].cni.del();
-    daemon.kill();
-    fill("b");
-    pods[1].cni.del();
-    node.assert_clean();
+    for has_daemon in [true, false] {
+        let node = Node::new();
+        let mut daemon = node.daemon(&json!({"logFile": "/var/lib/cni/multus.log"}));
+        node.network("lan", &node.macvlan(1));
+        let pod = node.pod("p", "lan");
+        pod.cni.add();
+        node.host.sh("mount -o remount,nr_inodes=200 /var/lib/cni; rm /var/lib/cni/multus.log");
+        if !has_daemon {
+            daemon.kill();
+        }
+        node.host.sh("n=0; while touch /var/lib/cni/filler$n; do n=$((n+1)); done");
+        pod.cni.del();
+        assert_eq!((node.leases(), node.host.read(&node.record_of("p"))), (vec![], None));
+        // The DEL could not strike off the link's parent, so a daemon looks into the link's loss under the sandbox's lock.
+        node.wait_until_clean();
+    }
 }

@@ -27,8 +27,7 @@ pub enum BindError {
 /// Listens on `path`, for root alone. A dead daemon's socket is replaced, and a live one's is not.
 pub async fn bind(path: &Path) -> Result<UnixListener, BindError> {
     // Without the lock, of two daemons that both find the socket dead, one would remove the other's new one.
-    let lock_path = path.with_added_extension("lock");
-    let _starting = Lock::acquire_within(&lock_path, Duration::from_secs(10))?.removing(&lock_path);
+    let _starting = Lock::temporary(&path.with_added_extension("lock"), Duration::from_secs(10))?;
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
             return Err(BindError::NotASocket(path.to_owned()));

@@ -32,8 +32,7 @@ impl Store {
     /// Keeps the daemon's threads, the shim and thin mode from working on one sandbox at once.
     pub(crate) fn lock(&self, container_id: &str, timeout: Duration) -> Result<Lock> {
         let path = self.private_path("locks").join(container_id);
-        let lock = Lock::acquire_within(&path, timeout).map_err(|error| Error::new(Code::TRY_AGAIN, error))?;
-        Ok(lock.removing(&path))
+        Lock::temporary(&path, timeout).map_err(|error| Error::new(Code::TRY_AGAIN, error))
     }
 
     pub(crate) fn remove_abandoned_locks(&self) {

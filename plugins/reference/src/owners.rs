@@ -151,7 +151,7 @@ impl OwnerStore {
 /// Keeps other calls away from something that pods share.
 pub(crate) fn lock(name: &str) -> Result<Lock> {
     let path = Path::new(DIRECTORY).join(format!("{name}.lock"));
-    Ok(Lock::acquire_within(&path, crate::wait::lock_timeout())?.removing(&path))
+    Ok(Lock::temporary(&path, crate::wait::lock_timeout())?)
 }
 
 /// The first `digits` hexadecimal digits of a text's SHA-512, from which upstream makes its names.

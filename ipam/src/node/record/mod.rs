@@ -220,7 +220,7 @@ impl Records {
     /// Takes the lock that ADD, DEL and the sweep share for a sandbox. With no timeout, it tries once.
     pub(crate) async fn lock(&self, container_id: &str, timeout: Duration) -> Result<Lock, Error> {
         let path = self.dir.join("locks").join(digest(container_id));
-        let take = move |timeout| Lock::acquire_within(&path, timeout).map(|lock| lock.removing(&path));
+        let take = move |timeout| Lock::temporary(&path, timeout);
         match take(Duration::ZERO) {
             Err(_) if !timeout.is_zero() => {
                 crate::progress::waiting_for(format_args!("another operation on {container_id} to end"));

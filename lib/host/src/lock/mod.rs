@@ -16,12 +16,12 @@ use crate::file::FileError;
 #[derive(Debug)]
 pub struct Lock {
     remove: Option<PathBuf>,
-    held: Held,
+    _held: Held,
 }
 
 #[derive(Debug)]
 enum Held {
-    File(LockedFile),
+    File { _lock: LockedFile },
     Fileless { _lock: FilelessLock },
 }
 
@@ -32,6 +32,15 @@ impl Lock {
     /// Waits for the lock on `path`, which is created if need be and stays afterwards.
     /// Fails with [`ErrorKind::TimedOut`] after `timeout`. Zero tries once.
     pub fn acquire_within(path: &Path, timeout: Duration) -> Result<Self, FileError> {
+        Self::acquire(path, timeout, false)
+    }
+
+    /// Like [`Lock::acquire_within`], but the file goes away on release. Safe only if every user of the path is a [`Lock`].
+    pub fn temporary(path: &Path, timeout: Duration) -> Result<Self, FileError> {
+        Self::acquire(path, timeout, true)
+    }
+
+    fn acquire(path: &Path, timeout: Duration, is_temporary: bool) -> Result<Self, FileError> {
         let start = Instant::now();
         let left = || timeout.saturating_sub(start.elapsed());
         let pause = || {
@@ -49,41 +58,40 @@ impl Lock {
                     let locked = LockedFile::acquire(file, left())?;
                     // The previous holder may have removed the file, and a third party locked a new one in its place.
                     if locked.is_at(path)? {
+                        // Made before the wait, so that giving up removes the file too.
+                        let lock =
+                            Self { remove: is_temporary.then(|| path.to_owned()), _held: Held::File { _lock: locked } };
                         while fileless::is_held(path) {
                             pause()?;
                         }
-                        return Ok(Held::File(locked));
+                        return Ok(lock);
                     }
                 }
                 Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                     match FilelessLock::try_acquire(path)? {
-                        Some(lock) => return Ok(Held::Fileless { _lock: lock }),
+                        // A file that appears meanwhile is the next holder's.
+                        Some(lock) => return Ok(Self { remove: None, _held: Held::Fileless { _lock: lock } }),
                         None => pause()?,
                     }
                 }
                 Err(error) => return Err(error),
             }
         };
-        acquire().map(|held| Self { remove: None, held }).map_err(FileError::during("lock", path))
+        acquire().map_err(FileError::during("lock", path))
     }
 
     /// Like [`Lock::acquire_within`], for a file that has another purpose. It is neither created nor written.
     pub fn on_existing(path: &Path, timeout: Duration) -> Result<Self, FileError> {
         let locked = File::open(path).and_then(|file| LockedFile::acquire(file, timeout));
-        locked.map(|file| Self { remove: None, held: Held::File(file) }).map_err(FileError::during("lock", path))
+        locked
+            .map(|file| Self { remove: None, _held: Held::File { _lock: file } })
+            .map_err(FileError::during("lock", path))
     }
 
-    /// Makes the lock file go away on release. Safe only if every user of the path is a [`Lock`].
-    #[must_use]
-    pub fn removing(mut self, path: &Path) -> Self {
-        self.remove = Some(path.to_owned());
-        self
-    }
-
-    /// In a folder of locks that are all [removed on release](Self::removing), removes those whose holder was killed.
+    /// In a folder of locks that are all [temporary](Self::temporary), removes those whose holder was killed.
     pub fn remove_abandoned(dir: &Path) {
         for path in crate::file::list(dir).unwrap_or_default() {
-            drop(Self::acquire_within(&path, Duration::ZERO).map(|lock| lock.removing(&path)));
+            drop(Self::temporary(&path, Duration::ZERO));
         }
     }
 }
@@ -92,8 +100,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // A file that has appeared beside a fileless lock is the next holder's.
-        if let (Some(path), Held::File(_locked)) = (&self.remove, &self.held) {
+        if let Some(path) = &self.remove {
             let _ = fs::remove_file(path); // a file left over is only untidy
         }
     }
@@ -181,7 +188,7 @@ mod tests {
             for _ in 0..8 {
                 scope.spawn(|| {
                     for _ in 0..25 {
-                        let _lock = Lock::acquire_within(path, LONG).unwrap().removing(path);
+                        let _lock = Lock::temporary(path, LONG).unwrap();
                         let count = counter.load(Ordering::SeqCst);
                         meanwhile(count);
                         std::thread::sleep(Duration::from_micros(200));
@@ -233,6 +240,17 @@ mod tests {
             }
             drop(held);
             Lock::acquire_within(&one, Duration::ZERO).unwrap();
+        });
+    }
+
+    #[test]
+    fn a_waiter_that_gives_up_on_a_lock_without_a_file_leaves_no_file() {
+        on_full_disk(|disk| {
+            let path = disk.join("lock");
+            let _held = Lock::temporary(&path, Duration::ZERO).unwrap();
+            fs::remove_dir(disk.join("filler/of/inodes")).unwrap();
+            assert_eq!(Lock::temporary(&path, Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+            assert!(!path.exists());
         });
     }
 
