@@ -13,6 +13,7 @@ mod migration;
 mod node;
 mod outage;
 mod pod_text;
+mod preload;
 mod primaries;
 mod repair;
 mod resources;

@@ -4,14 +4,11 @@ use std::ffi::OsString;
 
 use serde::Deserialize;
 
-use crate::exec::{Executor, Invocation, Started};
+use crate::exec::{self, Executor, Invocation, Started};
 use crate::{Call, CniResult, Code, Error, Result, Verb, json};
 
 /// Set for the IPAM plugin, so that one which is itself a delegating plugin cannot fork for ever.
 const DELEGATED: &str = "BRAID_IPAM_DELEGATED";
-
-/// The plugins that are known to do nothing until they have read their config, whether they are Braid's or upstream's.
-const WAIT_FOR_CONFIG: [&str; 4] = ["dhcp", "host-local", "static", "whereabouts"];
 
 /// The IPAM plugin of one call.
 #[derive(Debug)]
@@ -41,8 +38,12 @@ impl<'a> Ipam<'a> {
     /// loads while the caller makes the link.
     pub fn prepare_add(&'a self) -> Result<PreparedAdd<'a>> {
         self.refuse_nesting()?;
-        self.executor().find(&self.kind)?;
-        let started = WAIT_FOR_CONFIG.contains(&self.kind()).then(|| self.start(Verb::Add)).transpose()?;
+        let started = if exec::waits_for_config(&self.kind) {
+            Some(self.start(Verb::Add)?)
+        } else {
+            self.executor().find(&self.kind)?;
+            None
+        };
         Ok(PreparedAdd { ipam: self, started })
     }
 
@@ -73,14 +74,23 @@ impl<'a> Ipam<'a> {
             // No ADD got past this point, so a DEL has nothing to release.
             return if verb == Verb::Del { Ok(Vec::new()) } else { Err(error) };
         }
-        finish(self.start(verb)?)
+        self.finish(self.start(verb)?)
     }
 
-    fn start(&self, verb: Verb) -> Result<Started<'a>> {
-        let Call { container_id, netns, ifname, raw_args, stdin, .. } = self.call;
-        let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args, config: stdin };
+    fn start(&self, verb: Verb) -> Result<Started> {
+        let Call { container_id, netns, ifname, raw_args, .. } = self.call;
+        let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args };
         let executor = Executor { environment: vec![(DELEGATED.into(), OsString::from("1"))], ..self.executor() };
         executor.start(&self.kind, &invocation)
+    }
+
+    /// Gives the plugin's stdout, and passes its log on.
+    fn finish(&self, started: Started) -> Result<Vec<u8>> {
+        let output = started.finish(&self.call.stdin, || {})?;
+        if !output.stderr.is_empty() {
+            crate::plugin::tell(output.stderr.trim_end());
+        }
+        Ok(output.stdout)
     }
 }
 
@@ -88,27 +98,18 @@ impl<'a> Ipam<'a> {
 #[derive(Debug)]
 pub struct PreparedAdd<'a> {
     ipam: &'a Ipam<'a>,
-    started: Option<Started<'a>>,
+    started: Option<Started>,
 }
 
 impl PreparedAdd<'_> {
     /// Asks for addresses. Getting none is an error.
     pub fn run(self) -> Result<CniResult> {
         let Ipam { call, kind } = self.ipam;
-        let stdout = finish(self.started.map_or_else(|| self.ipam.start(Verb::Add), Ok)?)?;
-        let result = crate::exec::parse_result(kind, &stdout, call.version)?;
+        let stdout = self.ipam.finish(self.started.map_or_else(|| self.ipam.start(Verb::Add), Ok)?)?;
+        let result = exec::parse_result(kind, &stdout, call.version)?;
         if result.ips.is_empty() {
             return Err(Error::other(format!("IPAM plugin {} returned no address", crate::quote(kind))));
         }
         Ok(result)
     }
-}
-
-/// Gives the plugin's stdout, and passes its log on.
-fn finish(started: Started<'_>) -> Result<Vec<u8>> {
-    let output = started.finish()?;
-    if !output.stderr.is_empty() {
-        crate::plugin::tell(output.stderr.trim_end());
-    }
-    Ok(output.stdout)
 }

@@ -147,8 +147,8 @@ impl Api {
         let client = self.client.clone().map_err(StatusWriteError::Failed)?;
         let pods = kube::core::Request::new(Pod::url_path(&(), Some(&id.namespace)));
         let action = format!("write the network-status of pod {id}");
-        // A UID cannot be changed, which makes it a precondition.
-        let patch = Patch::Merge(json!({"metadata": {"uid": id.uid, "annotations": {NETWORK_STATUS: text}}}));
+        // A UID cannot be changed, which makes it a precondition. The server applies this kind of patch the quickest.
+        let patch = Patch::Strategic(json!({"metadata": {"uid": id.uid, "annotations": {NETWORK_STATUS: text}}}));
         let patched = self.request_with_retries(&action, importance, || async {
             let built = pods.patch_subresource("status", &id.name, &PatchParams::default(), &patch);
             let mut request = built.map_err(kube::Error::BuildRequest)?;

@@ -16,6 +16,36 @@ use self::process::Running;
 pub use self::process::{Ended, RunError, run as run_program};
 use crate::{CniResult, Code, Error, Result, Verb, Version, deadline, json, quote};
 
+/// The plugins that are known to do nothing until they have read their config, whether they are Braid's or upstream's.
+const WAIT_FOR_CONFIG: [&str; 21] = [
+    "bandwidth",
+    "bond",
+    "bridge",
+    "dhcp",
+    "dummy",
+    "firewall",
+    "flannel",
+    "host-device",
+    "host-local",
+    "ipvlan",
+    "loopback",
+    "macvlan",
+    "portmap",
+    "ptp",
+    "sbr",
+    "static",
+    "tap",
+    "tuning",
+    "vlan",
+    "vrf",
+    "whereabouts",
+];
+
+/// Whether the plugin may be started before its turn, so that it has loaded by then.
+pub(crate) fn waits_for_config(kind: &str) -> bool {
+    WAIT_FOR_CONFIG.contains(&kind)
+}
+
 /// Where plugins are, and how they run.
 #[derive(Debug, Clone, Default)]
 pub struct Executor {
@@ -31,7 +61,7 @@ pub struct Executor {
     pub environment: Vec<(OsString, OsString)>,
 }
 
-/// What a plugin is asked to do.
+/// What a plugin is told in its environment.
 #[derive(Debug, Clone, Copy)]
 pub struct Invocation<'a> {
     pub verb: Verb,
@@ -39,7 +69,6 @@ pub struct Invocation<'a> {
     pub netns: &'a str,
     pub ifname: &'a str,
     pub args: &'a str,
-    pub config: &'a [u8],
 }
 
 /// What a plugin that succeeded wrote.
@@ -73,12 +102,12 @@ impl Executor {
     }
 
     /// Runs a plugin. Its own error object is passed on as it is.
-    pub fn run(&self, kind: &str, invocation: &Invocation<'_>) -> Result<Output> {
-        self.start(kind, invocation)?.finish()
+    pub fn run(&self, kind: &str, invocation: &Invocation<'_>, config: &[u8]) -> Result<Output> {
+        self.start(kind, invocation)?.finish(config, || {})
     }
 
     /// Starts a plugin, and holds its config back.
-    pub(crate) fn start<'a>(&self, kind: &str, invocation: &Invocation<'a>) -> Result<Started<'a>> {
+    pub(crate) fn start(&self, kind: &str, invocation: &Invocation<'_>) -> Result<Started> {
         let mut command = Command::new(self.find(kind)?);
         command.envs(self.environment.iter().cloned()).env("CNI_PATH", self.joined_path()).envs([
             ("CNI_COMMAND", invocation.verb.as_str()),
@@ -95,9 +124,8 @@ impl Executor {
             let message = format!("the call's time ran out before plugin {kind} could start {}", invocation.verb);
             return Err(Error::new(Code::TRY_AGAIN, message));
         }
-        let (verb, config) = (invocation.verb, invocation.config);
         let running = Running::start(&command, self.chroot.as_deref(), timeout);
-        Ok(Started { running: running.map_err(|error| cannot_run(&kind, &error))?, kind, verb, config })
+        Ok(Started { running: running.map_err(|error| cannot_run(&kind, &error))?, kind, verb: invocation.verb })
     }
 
     fn joined_path(&self) -> OsString {
@@ -107,19 +135,23 @@ impl Executor {
 
 /// A plugin that waits for its config. Dropping it kills it.
 #[derive(Debug)]
-pub(crate) struct Started<'a> {
+pub(crate) struct Started {
     running: Running,
     /// Quoted, for messages.
     kind: String,
     verb: Verb,
-    config: &'a [u8],
 }
 
-impl Started<'_> {
-    /// Gives the plugin its config, and waits for its answer.
-    pub(crate) fn finish(self) -> Result<Output> {
-        let Self { running, kind, verb, config } = self;
-        let ended = running.finish(config).map_err(|error| match error {
+impl Started {
+    /// How much of its timeout the plugin has spent.
+    pub(crate) fn age(&self) -> Duration {
+        self.running.age()
+    }
+
+    /// Gives the plugin its config, calls `meanwhile`, and waits for the plugin's answer.
+    pub(crate) fn finish(self, config: &[u8], meanwhile: impl FnOnce()) -> Result<Output> {
+        let Self { running, kind, verb } = self;
+        let ended = running.finish(config, meanwhile).map_err(|error| match error {
             RunError::TimedOut(limit) => {
                 Error::new(Code::TRY_AGAIN, format!("plugin {kind} did not finish {verb} in {limit:.0?}"))
             }

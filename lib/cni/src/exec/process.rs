@@ -42,7 +42,7 @@ pub enum RunError {
 
 /// Runs a child that dies with its caller, and is killed with its own children after `timeout`.
 pub fn run(command: &Command, root: Option<&Path>, input: &[u8], timeout: Option<Duration>) -> Result<Ended, RunError> {
-    Running::start(command, root, timeout)?.finish(input)
+    Running::start(command, root, timeout)?.finish(input, || {})
 }
 
 /// A child that has not had its input yet. Dropping it kills it.
@@ -62,9 +62,14 @@ impl Running {
         Ok(Self { child: KillOnDrop { id, own_group }, pipes, deadline: Deadline { start: Instant::now(), timeout } })
     }
 
-    /// Gives the child its input, and waits for its end.
-    pub(super) fn finish(self, input: &[u8]) -> Result<Ended, RunError> {
-        let [stdout, stderr] = communicate(self.pipes, input, self.deadline)?;
+    /// The time since the child started.
+    pub(super) fn age(&self) -> Duration {
+        self.deadline.start.elapsed()
+    }
+
+    /// Gives the child its input, calls `meanwhile`, and waits for the child's end.
+    pub(super) fn finish(self, input: &[u8], meanwhile: impl FnOnce()) -> Result<Ended, RunError> {
+        let [stdout, stderr] = communicate(self.pipes, input, self.deadline, meanwhile)?;
         let status = wait(self.child.id, self.deadline)?;
         std::mem::forget(self.child);
         Ok(Ended { status, stdout, stderr })
@@ -142,26 +147,45 @@ impl Capture {
     }
 }
 
+/// What the child has not been given yet. The pipe is closed once that is nothing.
+struct Feed<'a> {
+    pipe: Option<File>,
+    rest: &'a [u8],
+}
+
+impl Feed<'_> {
+    fn write_some(&mut self) {
+        match self.pipe.as_mut().map(|pipe| pipe.write(self.rest)) {
+            Some(Ok(count)) if count < self.rest.len() => self.rest = &self.rest[count..],
+            Some(Err(error)) if is_transient(&error) => {}
+            // All is written, or the child has stopped reading and its exit status will say why.
+            _ => self.pipe = None,
+        }
+    }
+}
+
 /// Feeds the child and reads it until it closes both outputs.
-fn communicate(pipes: [OwnedFd; 3], mut input: &[u8], deadline: Deadline) -> Result<[Vec<u8>; 2], RunError> {
+fn communicate(
+    pipes: [OwnedFd; 3],
+    input: &[u8],
+    deadline: Deadline,
+    meanwhile: impl FnOnce(),
+) -> Result<[Vec<u8>; 2], RunError> {
     let [stdin, stdout, stderr] = pipes;
-    let mut stdin = Some(nonblocking(stdin)?);
+    let mut stdin = Feed { pipe: Some(nonblocking(stdin)?), rest: input };
+    stdin.write_some();
+    meanwhile();
     // One byte over the limit lets the parser say that the output is too large.
     let mut outputs = [Capture::new(stdout, MAX_INPUT + 1)?, Capture::new(stderr, MAX_STDERR)?];
     loop {
-        match stdin.as_mut().map(|pipe| pipe.write(input)) {
-            Some(Ok(count)) if count < input.len() => input = &input[count..],
-            Some(Err(error)) if is_transient(&error) => {}
-            // All is written, or the child has stopped reading and its exit status will say why.
-            _ => stdin = None,
-        }
+        stdin.write_some();
         outputs.iter_mut().try_for_each(Capture::read_some)?;
         let readable = outputs.iter().filter_map(|output| output.pipe.as_ref());
         let mut waits: Vec<_> = readable.map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
         if waits.is_empty() {
             return Ok(outputs.map(|output| output.kept));
         }
-        waits.extend(stdin.iter().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)));
+        waits.extend(stdin.pipe.iter().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)));
         let poll_timeout = deadline.remaining()?.map(|left| left + Duration::from_millis(1));
         match poll(&mut waits, poll_timeout.and_then(|left| left.try_into().ok()).unwrap_or(PollTimeout::NONE)) {
             Ok(_) | Err(Errno::EINTR) => {}
@@ -264,7 +288,7 @@ mod tests {
         drop(running);
         assert_eq!(kill(id, None), Err(Errno::ESRCH));
         assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
-        Running::start(&command, None, None).unwrap().finish(b"").unwrap();
+        Running::start(&command, None, None).unwrap().finish(b"", || {}).unwrap();
         assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 1);
     }
 

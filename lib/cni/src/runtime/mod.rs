@@ -2,6 +2,7 @@
 
 mod cache;
 mod network;
+mod preload;
 #[cfg(test)]
 mod tests;
 
@@ -9,8 +10,9 @@ use serde_json::{Value, json};
 
 pub use cache::{Cache, Cached};
 pub use network::{Network, PluginConfig};
+pub use preload::Preloader;
 
-use crate::exec::{self, Executor, Invocation};
+use crate::exec::{self, Executor, Invocation, Output, Started};
 use crate::json::{self, Object};
 use crate::{Args, AttachmentId, CniResult, Code, Error, Failures, Result, Verb, Version, names};
 
@@ -53,16 +55,26 @@ impl Runtime {
 
     /// Runs ADD along the list and caches the result. After a failure the caller must run [`Runtime::del`].
     pub fn add(&self, network: &Network, attachment: &Attachment) -> Result<CniResult> {
-        self.add_counting(network, attachment, &mut 0)
+        self.add_counting(network, attachment, &mut Preloader::default(), &mut 0)
     }
 
     /// Like [`Runtime::add`], and counts the plugins that succeed, so that the caller knows which of them failed.
-    pub fn add_counting(&self, network: &Network, attachment: &Attachment, succeeded: &mut usize) -> Result<CniResult> {
+    pub fn add_counting(
+        &self,
+        network: &Network,
+        attachment: &Attachment,
+        preloader: &mut Preloader,
+        succeeded: &mut usize,
+    ) -> Result<CniResult> {
         attachment.check_names()?;
         self.verify(network)?;
         let mut result = None;
         for plugin in &network.plugins {
-            let stdout = self.invoke(Verb::Add, network, plugin, attachment, previous(network, result.as_ref())?)?;
+            let config = config_for(network, plugin, attachment, previous(network, result.as_ref())?);
+            let preloaded = preloader.take(&plugin.kind, attachment);
+            let started = preloaded.map_or_else(|| self.start(Verb::Add, &plugin.kind, attachment), Ok)?;
+            let output = started.finish(config.as_bytes(), || preloader.start_next(self))?;
+            let stdout = self.stdout_of(plugin, output);
             *succeeded += 1;
             result = Some(exec::parse_result(&plugin.kind, &stdout, network.version)?);
         }
@@ -154,19 +166,31 @@ impl Runtime {
         attachment: &Attachment,
         extra: Vec<(&str, Value)>,
     ) -> Result<Vec<u8>> {
-        let mut input = network.input_for(plugin, &attachment.capability_args);
-        for (key, value) in extra {
-            json::set(&mut input, key, value);
-        }
-        let (config, args) = (Value::from(input).to_string(), attachment.args.to_string());
-        let Attachment { container_id, netns, ifname, .. } = attachment;
-        let invocation = Invocation { verb, container_id, netns, ifname, args: &args, config: config.as_bytes() };
-        let output = self.executor.run(&plugin.kind, &invocation)?;
+        let config = config_for(network, plugin, attachment, extra);
+        let output = self.start(verb, &plugin.kind, attachment)?.finish(config.as_bytes(), || {})?;
+        Ok(self.stdout_of(plugin, output))
+    }
+
+    fn start(&self, verb: Verb, kind: &str, attachment: &Attachment) -> Result<Started> {
+        let Attachment { container_id, netns, ifname, args, .. } = attachment;
+        self.executor.start(kind, &Invocation { verb, container_id, netns, ifname, args: &args.to_string() })
+    }
+
+    /// Passes the plugin's log on.
+    fn stdout_of(&self, plugin: &PluginConfig, output: Output) -> Vec<u8> {
         if !output.stderr.is_empty() {
             (self.on_stderr)(&plugin.kind, &output.stderr);
         }
-        Ok(output.stdout)
+        output.stdout
     }
+}
+
+fn config_for(network: &Network, plugin: &PluginConfig, attachment: &Attachment, extra: Vec<(&str, Value)>) -> String {
+    let mut input = network.input_for(plugin, &attachment.capability_args);
+    for (key, value) in extra {
+        json::set(&mut input, key, value);
+    }
+    Value::from(input).to_string()
 }
 
 /// The key `prevResult`, if there is a result.

@@ -23,7 +23,7 @@ struct Fixture {
 impl Fixture {
     fn new(version: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        for name in ["a", "b"] {
+        for name in ["a", "b", "bridge"] {
             braid_host::file::write_atomic(&dir.path().join(name), RECORDER.as_bytes(), 0o755).unwrap();
         }
         let executor = Executor::new(vec![dir.path().into()]);
@@ -129,6 +129,16 @@ fn a_failed_add_says_how_far_it_got() {
     let it = Fixture::new("1.0.0");
     fs::write(it.dir.path().join("b.fails"), "").unwrap();
     let mut succeeded = 0;
-    assert!(it.runtime.add_counting(&it.network, &pod("c"), &mut succeeded).is_err());
+    assert!(it.runtime.add_counting(&it.network, &pod("c"), &mut Preloader::default(), &mut succeeded).is_err());
     assert_eq!(succeeded, 1);
+}
+
+#[test]
+fn a_preloaded_plugin_serves_only_the_call_that_it_was_started_for() {
+    let it = Fixture::new("1.0.0");
+    let network = Network::new(json!({"name": "n", "cniVersion": "1.0.0", "type": "bridge"})).unwrap();
+    let serves = |kind, id| Preloader::new(&it.runtime, [(&network, pod("c"))]).take(kind, &pod(id)).is_some();
+    // On a busy machine, one may be too old by the time that it is taken.
+    assert!((0..20).any(|_| serves("bridge", "c")));
+    assert!(!serves("bridge", "other") && !serves("macvlan", "c"));
 }

@@ -94,6 +94,11 @@ impl CallLimiter {
         holder.await.flatten().inspect_err(|error| tracing::error!("{error}")).ok()
     }
 
+    /// Whether a call that runs is the only one. Each call holds a reference to its queue's semaphore.
+    pub(super) fn has_only_one_call(&self) -> bool {
+        self.queues().values().map(Weak::strong_count).sum::<usize>() == 1
+    }
+
     /// Keeps the daemon from exiting, unless it has begun to.
     pub(super) fn hold(&self) -> Option<OwnedRwLockReadGuard<()>> {
         Arc::clone(&self.busy).try_read_owned().ok()

@@ -144,6 +144,7 @@ impl Job {
             let ReceivedCall { call, request, .. } = protocol::decode_call(&body)?;
             let mut engine = Engine::new(&settings, &shared.host, Some(&shared.api), &paths, deadline);
             engine.cancelled = Some(&cancelled);
+            engine.preloads_plugins = shared.limiter.has_only_one_call();
             let result = if single { engine.serve_delegate(&call, &request) } else { engine.serve(&call) }?;
             protocol::encode_result(result.as_ref())
         };

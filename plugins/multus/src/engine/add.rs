@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use braid_cluster::{NetworkStatus, Pod};
-use braid_cni::runtime::Attachment;
+use braid_cni::runtime::{Attachment, Preloader};
 use braid_cni::{Call, CniResult, Code, Error, Finding, Result, quote};
 use braid_netlink::Netlink;
 
@@ -41,6 +41,7 @@ impl Engine<'_> {
         let sandbox = delegate::sandbox_of(call)?;
         let target = self.resolve_pod(call)?;
         let plan = self.plan(&sandbox, &target)?;
+        let preloader = self.preload(&plan);
         let netlink = self.open_netns(&sandbox.netns)?;
         self.clear_interrupted_add(&sandbox)?;
         plan.iter().try_for_each(|delegate| self.verify(&netlink, delegate))?;
@@ -48,7 +49,7 @@ impl Engine<'_> {
         let mut record = Record { delegates: plan, identity: self.identity_of(&sandbox.netns), ..Record::default() };
         self.store.save(&call.container_id, &record)?;
         let mut results = Vec::new();
-        let outcome = self.attach_all(&netlink, &record.delegates, &mut results).and_then(|()| {
+        let outcome = self.attach_all(&netlink, &record.delegates, preloader, &mut results).and_then(|()| {
             let published = self.publish_status(call, &target, &record.delegates, &results);
             published.map_err(|error| AttachError { error, leftover: None })
         });
@@ -78,13 +79,22 @@ impl Engine<'_> {
 
     /// Runs one network's ADD, and undoes it if it fails.
     pub(super) fn attach(&self, netlink: &Netlink, delegate: &Delegate) -> Result<CniResult, AttachError> {
+        self.attach_preloaded(netlink, delegate, &mut Preloader::default())
+    }
+
+    fn attach_preloaded(
+        &self,
+        netlink: &Netlink,
+        delegate: &Delegate,
+        preloader: &mut Preloader,
+    ) -> Result<CniResult, AttachError> {
         let untouched = |error| AttachError { error: delegate.add_context(error), leftover: None };
         // An earlier plugin may have made more links than its own, and undoing this ADD would delete that link.
         check_ifname_is_free(netlink, delegate).map_err(untouched)?;
         let attachment = delegate.attachment_for_add().map_err(untouched)?;
         device::copy_info(self.host, delegate).map_err(untouched)?;
         let mut succeeded = 0;
-        let added = self.runtime.add_counting(&delegate.network, &attachment, &mut succeeded);
+        let added = self.runtime.add_counting(&delegate.network, &attachment, preloader, &mut succeeded);
         added.and_then(|result| self.record_new_parent(netlink, delegate, &result).map(|()| result)).map_err(|error| {
             let leftover = self.undo_partial(delegate, succeeded, &error).map(Box::new);
             AttachError { error: delegate.add_context(device::explain_failure(delegate, error)), leftover }
@@ -210,10 +220,21 @@ impl Engine<'_> {
         self.store.save(&sandbox.container_id, &earlier).and(undone)
     }
 
+    fn preload(&self, plan: &[Delegate]) -> Preloader {
+        if !self.preloads_plugins {
+            return Preloader::default();
+        }
+        Preloader::new(
+            &self.runtime,
+            plan.iter().map_while(|each| Some((&each.network, each.attachment_for_add().ok()?))),
+        )
+    }
+
     fn attach_all(
         &self,
         netlink: &Netlink,
         plan: &[Delegate],
+        mut preloader: Preloader,
         results: &mut Vec<CniResult>,
     ) -> Result<(), AttachError> {
         let failed = |error| AttachError { error, leftover: None };
@@ -221,7 +242,7 @@ impl Engine<'_> {
         let mut default_routes = DefaultRoutes::new(netlink, plan);
         for delegate in plan {
             self.check_not_cancelled().map_err(failed)?;
-            results.push(self.attach(netlink, delegate)?);
+            results.push(self.attach_preloaded(netlink, delegate, &mut preloader)?);
             if cluster_ranges.is_some() {
                 super::cluster_routes::save_default_routes(netlink).map_err(failed)?;
             }

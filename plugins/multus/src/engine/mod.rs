@@ -46,6 +46,8 @@ pub(crate) struct Engine<'a> {
     deadline: Deadline,
     /// Set once nobody is waiting for the answer.
     pub(crate) cancelled: Option<&'a AtomicBool>,
+    /// Whether an ADD starts each plugin one turn early. Beside other calls, that would cost memory and save no time.
+    pub(crate) preloads_plugins: bool,
 }
 
 impl<'a> Engine<'a> {
@@ -69,7 +71,7 @@ impl<'a> Engine<'a> {
         };
         let on_stderr = |plugin: &str, text: &str| tracing::debug!(plugin, stderr = text.trim_end());
         let runtime = Runtime { executor, cache: store.results(), on_stderr };
-        Self { settings, host, api, store, runtime, deadline, cancelled: None }
+        Self { settings, host, api, store, runtime, deadline, cancelled: None, preloads_plugins: false }
     }
 
     /// Answers a call from the runtime. Only ADD has a result.

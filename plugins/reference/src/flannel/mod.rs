@@ -171,8 +171,8 @@ fn run(verb: Verb, call: &Call, delegate: PluginConfig) -> Result<Vec<u8>> {
     }
     let Call { container_id, netns, ifname, raw_args, .. } = call;
     let config = Value::from(config).to_string();
-    let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args, config: config.as_bytes() };
-    let output = Executor::new(call.path.clone()).run(&kind, &invocation)?;
+    let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args };
+    let output = Executor::new(call.path.clone()).run(&kind, &invocation, config.as_bytes())?;
     if !output.stderr.is_empty() {
         print_to_stderr(output.stderr.trim_end());
     }
