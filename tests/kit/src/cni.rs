@@ -1,6 +1,7 @@
 //! Calling a CNI plugin as a runtime would.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 use std::sync::Barrier;
@@ -153,13 +154,17 @@ impl Cni {
         let all = Barrier::new(calls.len());
         let ended = in_parallel(calls, calls.len(), |call| {
             call.host.enter(|| {
-                let mut command = call.command(verb);
+                // A thread that panicked before a barrier would leave the others waiting for ever.
+                let command = catch_unwind(AssertUnwindSafe(|| call.command(verb)));
                 all.wait();
-                let start = Instant::now();
-                let output = crate::process::feed(&mut command, call.config.as_bytes()).wait_with_output();
-                let end = Instant::now();
+                let run = |mut command| {
+                    let start = Instant::now();
+                    let output = crate::process::feed(&mut command, call.config.as_bytes()).wait_with_output();
+                    (start, Instant::now(), output.expect("the plugin ends"))
+                };
+                let ended = command.and_then(|command| catch_unwind(AssertUnwindSafe(|| run(command))));
                 all.wait();
-                (start, end, output.expect("the plugin ends"))
+                ended.unwrap_or_else(|panic| resume_unwind(panic))
             })
         });
         let (first, last) = (ended.iter().map(|(start, ..)| *start).min(), ended.iter().map(|(_, end, _)| *end).max());
