@@ -1,8 +1,11 @@
 //! `host-local` and `static`. Their handling of requests is compared with Go's in `differential`.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 
-use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, in_parallel};
+use braid_testkit::{Cni, Host, Sandbox, braid_dir, go_plugins_dir, in_parallel, wait_for};
+use nix::sys::stat::{major, minor};
 use serde_json::{Value, json};
 
 use crate::rig::{Node, assert_fails, config, pool, reservations, run_gc, static_ipam};
@@ -134,4 +137,48 @@ fn an_unknown_ipam_plugin_starts_only_once_the_link_exists_and_a_known_one_is_as
         assert_eq!(call("eth1").add()["ips"][0]["address"], "10.1.0.2/24", "{name}");
         node.host.sh("rm /run/asked");
     }
+}
+
+/// The process that waits for host-local's lock shows where host-local runs.
+#[test]
+fn host_local_runs_within_the_plugin_only_if_its_file_would_run_the_same_executable() {
+    let node = Node::new();
+    let (ours, go) = (braid_dir().join("host-local"), go_plugins_dir().join("host-local"));
+    let launcher = |name: &str| format!("echo '#!/opt/cni/bin/.braid/{name} --via' >host-local; chmod +x host-local");
+    let cases = [
+        (format!("ln -s {} .", ours.display()), true),
+        (format!("ln -s {} .braid/; {}", ours.display(), launcher("host-local")), true),
+        (format!("cp {} .braid/; {}", ours.display(), launcher("host-local")), false),
+        (format!("cp {} .", ours.display()), false),
+        (format!("ln -s {} .", go.display()), false),
+    ];
+    let network = config("macvlan", json!({"cniVersion": "1.0.0", "master": "eth1", "ipam": pool(&["10.1.0.0/24"])}));
+    let lock_file = format!("{DIRECTORY}/lock");
+    node.host.write(&lock_file, "");
+    for (number, (install, is_within)) in cases.into_iter().enumerate() {
+        node.host.sh(&format!("cd /opt/cni/bin; rm -rf host-local .braid; mkdir .braid; {install}"));
+        let lock = File::open(node.host.path(&lock_file)).unwrap();
+        lock.lock().unwrap();
+        let call = Cni::new(&node.pod(&format!("pod{number}")), &network).path(&["/opt/cni/bin".as_ref(), braid_dir()]);
+        let call = call.plugin(braid_dir().join("macvlan"));
+        let add = call.spawn("ADD");
+        let waiter = wait_for("a wait for the lock", || waiter_for(&lock));
+        lock.unlock().unwrap();
+        assert_eq!(waiter == add.id(), is_within, "{install}");
+        let result: Value = serde_json::from_slice(&add.wait_with_output().unwrap().stdout).unwrap();
+        assert_eq!(result["ips"][0]["address"], format!("10.1.0.{}/24", number + 2), "{install}");
+        call.del();
+        assert_eq!(reservations(&node.host), [""; 0], "{install}");
+    }
+}
+
+fn waiter_for(lock: &File) -> Option<u32> {
+    let file = lock.metadata().unwrap();
+    let identity = format!("{:02x}:{:02x}:{}", major(file.dev()), minor(file.dev()), file.ino());
+    std::fs::read_to_string("/proc/locks").unwrap().lines().find_map(|line| {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, "->", _, _, _, process, locked, ..] if locked == identity => process.parse().ok(),
+            _ => None,
+        }
+    })
 }

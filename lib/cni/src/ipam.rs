@@ -2,19 +2,21 @@
 
 use std::ffi::OsString;
 
+use braid_host::install;
 use serde::Deserialize;
 
 use crate::exec::{self, Executor, Invocation, Started};
-use crate::{Call, CniResult, Code, Error, Result, Verb, json};
+use crate::{Call, CniResult, Code, Error, Plugin, Result, Verb, json};
 
 /// Set for the IPAM plugin, so that one which is itself a delegating plugin cannot fork for ever.
 const DELEGATED: &str = "BRAID_IPAM_DELEGATED";
 
 /// The IPAM plugin of one call.
-#[derive(Debug)]
 pub struct Ipam<'a> {
     call: &'a Call,
     kind: String,
+    /// What is called in place of a process.
+    built_in: Option<&'a dyn Plugin>,
 }
 
 impl<'a> Ipam<'a> {
@@ -26,7 +28,17 @@ impl<'a> Ipam<'a> {
             r#type: String,
         }
         let section: Option<Section> = call.member("ipam").map(|ipam| json::decode_at(ipam, "ipam")).transpose()?;
-        Ok(section.map(|section| Self { call, kind: section.r#type }).filter(|ipam| !ipam.kind.is_empty()))
+        Ok(section
+            .map(|section| Self { call, kind: section.r#type, built_in: None })
+            .filter(|ipam| !ipam.kind.is_empty()))
+    }
+
+    /// Saves a process if the plugin is one of this executable's `plugins`, and its file would run this executable.
+    #[must_use]
+    pub fn preferring(self, plugins: &[(&str, &'a dyn Plugin)]) -> Self {
+        let is_installed = || self.executor().find(&self.kind).is_ok_and(|file| install::runs_own_executable(&file));
+        let built_in = plugins.iter().find(|(name, _)| *name == self.kind && is_installed()).map(|(_, plugin)| *plugin);
+        Self { built_in, ..self }
     }
 
     /// The value of `ipam.type`.
@@ -38,11 +50,10 @@ impl<'a> Ipam<'a> {
     /// loads while the caller makes the link.
     pub fn prepare_add(&'a self) -> Result<PreparedAdd<'a>> {
         self.refuse_nesting()?;
-        let started = if exec::waits_for_config(&self.kind) {
-            Some(self.start(Verb::Add)?)
-        } else {
-            self.executor().find(&self.kind)?;
-            None
+        let started = match self.built_in {
+            Some(_) => None,
+            None if exec::waits_for_config(&self.kind) => Some(self.start(Verb::Add)?),
+            None => self.executor().find(&self.kind).map(|_| None)?,
         };
         Ok(PreparedAdd { ipam: self, started })
     }
@@ -74,7 +85,9 @@ impl<'a> Ipam<'a> {
             // No ADD got past this point, so a DEL has nothing to release.
             return if verb == Verb::Del { Ok(Vec::new()) } else { Err(error) };
         }
-        self.finish(self.start(verb)?)
+        let Some(plugin) = self.built_in else { return self.finish(self.start(verb)?) };
+        let result = crate::plugin::serve(&self.kind, plugin, Call { verb, ..self.call.clone() })?;
+        Ok(result.map(|result| result.to_string().into_bytes()).unwrap_or_default())
     }
 
     fn start(&self, verb: Verb) -> Result<Started> {
@@ -95,7 +108,6 @@ impl<'a> Ipam<'a> {
 }
 
 /// An ADD that the IPAM plugin has not been asked for yet. If this is dropped, it never is.
-#[derive(Debug)]
 pub struct PreparedAdd<'a> {
     ipam: &'a Ipam<'a>,
     started: Option<Started>,
@@ -104,8 +116,8 @@ pub struct PreparedAdd<'a> {
 impl PreparedAdd<'_> {
     /// Asks for addresses. Getting none is an error.
     pub fn run(self) -> Result<CniResult> {
-        let Ipam { call, kind } = self.ipam;
-        let stdout = self.ipam.finish(self.started.map_or_else(|| self.ipam.start(Verb::Add), Ok)?)?;
+        let Ipam { call, kind, .. } = self.ipam;
+        let stdout = self.started.map_or_else(|| self.ipam.invoke(Verb::Add), |started| self.ipam.finish(started))?;
         let result = exec::parse_result(kind, &stdout, call.version)?;
         if result.ips.is_empty() {
             return Err(Error::other(format!("IPAM plugin {} returned no address", crate::quote(kind))));

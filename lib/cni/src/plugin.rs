@@ -61,7 +61,7 @@ pub fn run(name: &str, plugin: &dyn Plugin) -> ExitCode {
     }
 }
 
-fn serve(name: &str, plugin: &dyn Plugin, call: Call) -> Result<Option<Value>> {
+pub(crate) fn serve(name: &str, plugin: &dyn Plugin, call: Call) -> Result<Option<Value>> {
     let oldest = plugin.oldest_version();
     if call.version < oldest {
         // The ADD was refused the same way, so there is nothing to delete, and failing would strand the pod.

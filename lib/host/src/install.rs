@@ -130,16 +130,35 @@ pub fn shared_executables(dir: &Path) -> Result<BTreeMap<PathBuf, Vec<PathBuf>>,
     let shared = dir.join(SHARED_DIR);
     let mut all: BTreeMap<_, _> = regular_files(&shared)?.into_iter().map(|path| (path, Vec::new())).collect();
     for path in regular_files(dir)? {
-        let mut start = Vec::new();
-        match File::open(&path).and_then(|file| file.take(LONGEST_LINE as u64 + 1).read_to_end(&mut start)) {
+        let start = match read_start(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             read => read.map_err(FileError::during("read", &path))?,
         };
-        for name in launched_name(&start).into_iter().flat_map(|name| [name.to_owned(), daemon_of(name)]) {
+        for name in launched_path(&start)
+            .and_then(Path::file_name)
+            .into_iter()
+            .flat_map(|name| [name.to_owned(), daemon_of(name)])
+        {
             all.entry(shared.join(name)).and_modify(|launchers| launchers.push(path.clone()));
         }
     }
     Ok(all)
+}
+
+/// Whether to start the file `plugin` would run the caller's own executable, under that file's name.
+pub fn runs_own_executable(plugin: &Path) -> bool {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let start = read_start(plugin).unwrap_or_default();
+    let executable = launched_path(&start).unwrap_or(plugin);
+    executable.file_name() == plugin.file_name()
+        && identity(executable).is_some_and(|found| Some(found) == identity(Path::new(OWN_EXECUTABLE)))
+}
+
+/// As much as a launcher's first line can take.
+fn read_start(path: &Path) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(LONGEST_LINE as u64 + 1).read_to_end(&mut start)?;
+    Ok(start)
 }
 
 /// With the hidden ones, which a killed installer may have left.
@@ -162,11 +181,11 @@ fn launcher(node_dir: &Path, name: &OsStr) -> Option<Vec<u8>> {
         .then(|| [&line[..], comment].concat())
 }
 
-/// The name in the shared folder that a file which starts like this runs, if it is a launcher.
-fn launched_name(start: &[u8]) -> Option<&OsStr> {
+/// The executable in the shared folder that a file which starts like this runs, if it is a launcher.
+fn launched_path(start: &[u8]) -> Option<&Path> {
     let path = start.strip_prefix(b"#!")?.split(u8::is_ascii_whitespace).next()?;
-    let path = Path::new(OsStr::from_bytes(path));
-    path.file_name().filter(|_| path.parent().is_some_and(|parent| parent.ends_with(SHARED_DIR)))
+    Some(Path::new(OsStr::from_bytes(path)))
+        .filter(|path| path.parent().is_some_and(|parent| parent.ends_with(SHARED_DIR)))
 }
 
 /// Whether it is this executable or the `braid` beside it. Any other would not know the arguments that a launcher adds.

@@ -104,7 +104,7 @@ impl<D: Driver> Plugin for Skeleton<D> {
     fn add(&self, call: &Call) -> Result<CniResult> {
         let driver = D::read(call)?;
         let dns: Option<Dns> = call.member("dns").map(|dns| json::decode_at(dns, "dns")).transpose()?;
-        let ipam = Ipam::of(call)?;
+        let ipam = crate::ipam::of(call)?;
         if D::NEEDS_IPAM && ipam.is_none() {
             return Err(Error::config("ipam.type is missing, and this plugin needs addresses"));
         }
@@ -131,7 +131,7 @@ impl<D: Driver> Plugin for Skeleton<D> {
 
     fn del(&self, call: &Call) -> Result<()> {
         // With an unreadable `ipam` section, ADD stopped before it had done anything.
-        let ipam = Ipam::of(call).unwrap_or_default();
+        let ipam = crate::ipam::of(call).unwrap_or_default();
         tear_down::<D>(call, Pod::find(call)?.as_ref(), ipam.as_ref())
     }
 
@@ -244,5 +244,5 @@ fn tear_down<D: Driver>(call: &Call, pod: Option<&Pod>, ipam: Option<&Ipam>) -> 
 }
 
 fn forward_to_ipam(call: &Call) -> Result<()> {
-    Ipam::of(call)?.map_or(Ok(()), |ipam| ipam.forward())
+    crate::ipam::of(call)?.map_or(Ok(()), |ipam| ipam.forward())
 }
