@@ -24,6 +24,8 @@ sbom() { # TYPE NAME PACKAGE...
     mapfile -t flags < <(feature_flags)
     # rustls has the ordinary AWS-LC compiled beside the FIPS one, and never links it.
     ! is_fips || flags+=(--prune=aws-lc-sys)
+    # This one is Braid's own code in lib/jsonpath, and a scanner would take it for the published crate.
+    flags+=(--prune=jsonpath-rust)
     for arch in "${ARCHITECTURES[@]}"; do flags+=("--target=$(ARCH=$arch rust_target)"); done
     cargo tree --locked --edges normal,no-proc-macro --prefix none --format '{p}|{l}|' "${flags[@]}" \
         "${packages[@]/#/--package=}" | jq -Rn --arg type "$1" --arg name "$2" --arg version "$TAG" \

@@ -94,7 +94,7 @@ impl<'a> Ipam<'a> {
         let Call { container_id, netns, ifname, raw_args, .. } = self.call;
         let invocation = Invocation { verb, container_id, netns, ifname, args: raw_args };
         let executor = Executor { environment: vec![(DELEGATED.into(), OsString::from("1"))], ..self.executor() };
-        executor.start(&self.kind, &invocation)
+        executor.start(&self.kind, &invocation, exec::BUSY_RETRY_TIMEOUT)
     }
 
     /// Gives the plugin's stdout, and passes its log on.

@@ -90,4 +90,11 @@ mod tests {
     fn lint_knows_exactly_the_plugins_that_are_built() {
         assert_eq!(Vec::from_iter(braid_netconf::reference_plugin_names()), super::PLUGINS.map(|(name, _)| name));
     }
+
+    #[test]
+    fn every_plugin_may_be_started_early() {
+        for (name, _) in super::PLUGINS {
+            assert!(braid_cni::exec::waits_for_config(name), "{name}");
+        }
+    }
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use braid_host::root::HostRoot;
 
 pub use self::child::confine;
+pub(crate) use self::process::BUSY_RETRY_TIMEOUT;
 use self::process::Running;
 pub use self::process::{Ended, RunError, run as run_program};
 use crate::{CniResult, Code, Error, Result, Verb, Version, deadline, json, quote};
@@ -42,7 +43,7 @@ const WAIT_FOR_CONFIG: [&str; 21] = [
 ];
 
 /// Whether the plugin may be started before its turn, so that it has loaded by then.
-pub(crate) fn waits_for_config(kind: &str) -> bool {
+pub fn waits_for_config(kind: &str) -> bool {
     WAIT_FOR_CONFIG.contains(&kind)
 }
 
@@ -103,11 +104,11 @@ impl Executor {
 
     /// Runs a plugin. Its own error object is passed on as it is.
     pub fn run(&self, kind: &str, invocation: &Invocation<'_>, config: &[u8]) -> Result<Output> {
-        self.start(kind, invocation)?.finish(config, || {})
+        self.start(kind, invocation, BUSY_RETRY_TIMEOUT)?.finish(config, || {})
     }
 
-    /// Starts a plugin, and holds its config back.
-    pub(crate) fn start(&self, kind: &str, invocation: &Invocation<'_>) -> Result<Started> {
+    /// Starts a plugin, and holds its config back. A file that is open for writing is tried for `retry_busy_for`.
+    pub(crate) fn start(&self, kind: &str, invocation: &Invocation<'_>, retry_busy_for: Duration) -> Result<Started> {
         let mut command = Command::new(self.find(kind)?);
         command.envs(self.environment.iter().cloned()).env("CNI_PATH", self.joined_path()).envs([
             ("CNI_COMMAND", invocation.verb.as_str()),
@@ -124,7 +125,7 @@ impl Executor {
             let message = format!("the call's time ran out before plugin {kind} could start {}", invocation.verb);
             return Err(Error::new(Code::TRY_AGAIN, message));
         }
-        let running = Running::start(&command, self.chroot.as_deref(), timeout);
+        let running = Running::start(&command, self.chroot.as_deref(), timeout, retry_busy_for);
         Ok(Started { running: running.map_err(|error| cannot_run(&kind, &error))?, kind, verb: invocation.verb })
     }
 

@@ -20,7 +20,7 @@ use crate::json::MAX_INPUT;
 const MAX_STDERR: usize = 16 << 10;
 
 /// How long to retry an executable that an installer is still writing in place.
-const BUSY_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const BUSY_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -42,7 +42,7 @@ pub enum RunError {
 
 /// Runs a child that dies with its caller, and is killed with its own children after `timeout`.
 pub fn run(command: &Command, root: Option<&Path>, input: &[u8], timeout: Option<Duration>) -> Result<Ended, RunError> {
-    Running::start(command, root, timeout)?.finish(input, || {})
+    Running::start(command, root, timeout, BUSY_RETRY_TIMEOUT)?.finish(input, || {})
 }
 
 /// A child that has not had its input yet. Dropping it kills it.
@@ -55,10 +55,15 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn start(command: &Command, root: Option<&Path>, timeout: Option<Duration>) -> io::Result<Self> {
+    pub(super) fn start(
+        command: &Command,
+        root: Option<&Path>,
+        timeout: Option<Duration>,
+        retry_busy_for: Duration,
+    ) -> io::Result<Self> {
         // Only the caller with the deadline starts a group, so that its kill reaches the plugins that this one runs.
         let own_group = timeout.is_some();
-        let (id, pipes) = spawn(command, root, own_group)?;
+        let (id, pipes) = spawn(command, root, own_group, retry_busy_for)?;
         Ok(Self { child: KillOnDrop { id, own_group }, pipes, deadline: Deadline { start: Instant::now(), timeout } })
     }
 
@@ -98,11 +103,16 @@ impl Drop for KillOnDrop {
     }
 }
 
-fn spawn(command: &Command, root: Option<&Path>, own_group: bool) -> io::Result<(Pid, [OwnedFd; 3])> {
+fn spawn(
+    command: &Command,
+    root: Option<&Path>,
+    own_group: bool,
+    retry_busy_for: Duration,
+) -> io::Result<(Pid, [OwnedFd; 3])> {
     let start = Instant::now();
     loop {
         match child::start(command, root, own_group) {
-            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && start.elapsed() < BUSY_RETRY_TIMEOUT => {
+            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy && start.elapsed() < retry_busy_for => {
                 std::thread::sleep(Duration::from_millis(50));
             }
             spawned => return spawned,
@@ -273,7 +283,8 @@ mod tests {
     fn a_child_dies_with_the_thread_that_started_it() {
         let mut command = Command::new("/bin/sleep");
         command.arg("600");
-        let (child, _pipes) = std::thread::spawn(move || spawn(&command, None, false)).join().unwrap().unwrap();
+        let (child, _pipes) =
+            std::thread::spawn(move || spawn(&command, None, false, Duration::ZERO)).join().unwrap().unwrap();
         let status = wait(child, Deadline { start: Instant::now(), timeout: Some(Duration::from_secs(60)) }).unwrap();
         assert_eq!(std::os::unix::process::ExitStatusExt::signal(&status), Some(Signal::SIGKILL as i32));
     }
@@ -283,12 +294,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let mut command = Command::new("/bin/sh");
         command.args(["-c", r#"read line; : >"$0""#]).arg(dir.path().join("went on"));
-        let running = Running::start(&command, None, None).unwrap();
+        let running = Running::start(&command, None, None, Duration::ZERO).unwrap();
         let id = running.child.id;
         drop(running);
         assert_eq!(kill(id, None), Err(Errno::ESRCH));
         assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
-        Running::start(&command, None, None).unwrap().finish(b"", || {}).unwrap();
+        Running::start(&command, None, None, Duration::ZERO).unwrap().finish(b"", || {}).unwrap();
         assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 1);
     }
 

@@ -6,13 +6,15 @@ mod preload;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 pub use cache::{Cache, Cached};
 pub use network::{Network, PluginConfig};
 pub use preload::Preloader;
 
-use crate::exec::{self, Executor, Invocation, Output, Started};
+use crate::exec::{self, BUSY_RETRY_TIMEOUT, Executor, Invocation, Output, Started};
 use crate::json::{self, Object};
 use crate::{Args, AttachmentId, CniResult, Code, Error, Failures, Result, Verb, Version, names};
 
@@ -72,7 +74,8 @@ impl Runtime {
         for plugin in &network.plugins {
             let config = config_for(network, plugin, attachment, previous(network, result.as_ref())?);
             let preloaded = preloader.take(&plugin.kind, attachment);
-            let started = preloaded.map_or_else(|| self.start(Verb::Add, &plugin.kind, attachment), Ok)?;
+            let started =
+                preloaded.map_or_else(|| self.start(Verb::Add, &plugin.kind, attachment, BUSY_RETRY_TIMEOUT), Ok)?;
             let output = started.finish(config.as_bytes(), || preloader.start_next(self))?;
             let stdout = self.stdout_of(plugin, output);
             *succeeded += 1;
@@ -167,13 +170,18 @@ impl Runtime {
         extra: Vec<(&str, Value)>,
     ) -> Result<Vec<u8>> {
         let config = config_for(network, plugin, attachment, extra);
-        let output = self.start(verb, &plugin.kind, attachment)?.finish(config.as_bytes(), || {})?;
+        let output =
+            self.start(verb, &plugin.kind, attachment, BUSY_RETRY_TIMEOUT)?.finish(config.as_bytes(), || {})?;
         Ok(self.stdout_of(plugin, output))
     }
 
-    fn start(&self, verb: Verb, kind: &str, attachment: &Attachment) -> Result<Started> {
+    fn start(&self, verb: Verb, kind: &str, attachment: &Attachment, retry_busy_for: Duration) -> Result<Started> {
         let Attachment { container_id, netns, ifname, args, .. } = attachment;
-        self.executor.start(kind, &Invocation { verb, container_id, netns, ifname, args: &args.to_string() })
+        self.executor.start(
+            kind,
+            &Invocation { verb, container_id, netns, ifname, args: &args.to_string() },
+            retry_busy_for,
+        )
     }
 
     /// Passes the plugin's log on.

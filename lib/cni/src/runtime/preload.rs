@@ -39,9 +39,10 @@ impl Preloader {
         (expected.0 == kind && expected.1 == *attachment && started.age() <= LONGEST_WAIT).then_some(started)
     }
 
-    /// A plugin that cannot start is tried again in its turn, which then reports the cause.
+    /// It tries once, since the timeout of the plugin at work is running. A start that fails is repeated in its turn.
     pub(super) fn start_next(&mut self, runtime: &Runtime) {
         let next = self.upcoming.front().filter(|(kind, _)| exec::waits_for_config(kind));
-        self.started = next.and_then(|(kind, attachment)| runtime.start(Verb::Add, kind, attachment).ok());
+        self.started =
+            next.and_then(|(kind, attachment)| runtime.start(Verb::Add, kind, attachment, Duration::ZERO).ok());
     }
 }

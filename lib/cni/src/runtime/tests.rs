@@ -142,3 +142,17 @@ fn a_preloaded_plugin_serves_only_the_call_that_it_was_started_for() {
     assert!((0..20).any(|_| serves("bridge", "c")));
     assert!(!serves("bridge", "other") && !serves("macvlan", "c"));
 }
+
+#[test]
+fn the_next_plugins_busy_file_does_not_use_up_the_timeout_of_the_one_at_work() {
+    let mut it = Fixture::new("1.0.0");
+    it.runtime.executor.timeout = Some(BUSY_RETRY_TIMEOUT);
+    let being_installed = fs::OpenOptions::new().write(true).open(it.dir.path().join("bridge")).unwrap();
+    let [first, next] =
+        ["a", "bridge"].map(|kind| Network::new(json!({"name": kind, "cniVersion": "1.0.0", "type": kind})).unwrap());
+    let mut preloader = Preloader::new(&it.runtime, [(&first, pod("c")), (&next, pod("c"))]);
+    it.runtime.add_counting(&first, &pod("c"), &mut preloader, &mut 0).unwrap();
+    drop(being_installed);
+    it.runtime.add_counting(&next, &pod("c"), &mut preloader, &mut 0).unwrap();
+    assert_eq!(it.take_calls(), "a ADD c, bridge ADD c");
+}
