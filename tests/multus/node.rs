@@ -172,17 +172,18 @@ impl Node {
     /// Asserts that no address is held and that Multus has no file about any sandbox.
     #[track_caller]
     pub fn assert_clean(&self) {
-        assert_eq!(self.leftovers(), [""; 0]);
+        assert_eq!([self.sandbox_files(), self.leases()].concat(), [""; 0]);
     }
 
-    /// For a node on which a daemon or a sweep may still be at work.
+    /// For a node on which a daemon or a sweep may still be at work. No address may outlast the files.
+    #[track_caller]
     pub fn wait_until_clean(&self) {
-        wait_until("a node with no address and no file of a sandbox", || self.leftovers().is_empty());
+        wait_until("the last file of a sandbox to go", || self.sandbox_files().is_empty());
+        assert_eq!(self.leases(), [""; 0]);
     }
 
-    fn leftovers(&self) -> Vec<String> {
-        let files = self.host.files(STATE).into_iter().filter(|file| file != "braid/standby.json");
-        files.chain(self.leases()).collect()
+    fn sandbox_files(&self) -> Vec<String> {
+        self.host.files(STATE).into_iter().filter(|file| file != "braid/standby.json").collect()
     }
 }
 

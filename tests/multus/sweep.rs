@@ -153,7 +153,11 @@ fn del_needs_no_free_inode() {
         node.host.sh("n=0; while touch /var/lib/cni/filler$n; do n=$((n+1)); done");
         pod.cni.del();
         assert_eq!((node.leases(), node.host.read(&node.record_of("p"))), (vec![], None));
-        // The DEL could not strike off the link's parent, so a daemon looks into the link's loss under the sandbox's lock.
-        node.wait_until_clean();
+        if has_daemon {
+            // The DEL could not strike off the link's parent, so the daemon looks into its loss under the sandbox's lock.
+            node.wait_until_clean();
+        } else {
+            node.assert_clean();
+        }
     }
 }
