@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::process::ExitCode;
 
-use braid_host::program;
+use braid_host::{file, program};
 use serde_json::{Value, json};
 
 use crate::call::variable;
@@ -95,9 +94,8 @@ fn add(plugin: &dyn Plugin, call: Call) -> Result<Value> {
 
 /// Acting on our own namespace would reconfigure the node.
 fn refuse_own_namespace(netns: &str) -> Result<()> {
-    let identity = |path: &str| std::fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
     let overridden = variable("CNI_NETNS_OVERRIDE").is_some_and(|value| crate::args::is_true(&value));
-    if !overridden && identity(netns).is_some_and(|target| Some(target) == identity("/proc/self/ns/net")) {
+    if !overridden && file::is_same(netns.as_ref(), "/proc/self/ns/net".as_ref()) {
         let message = "CNI_NETNS is the plugin's own network namespace; set CNI_NETNS_OVERRIDE=1 if that is meant";
         return Err(Error::new(Code::INVALID_NETNS, message));
     }

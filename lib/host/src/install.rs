@@ -147,11 +147,9 @@ pub fn shared_executables(dir: &Path) -> Result<BTreeMap<PathBuf, Vec<PathBuf>>,
 
 /// Whether to start the file `plugin` would run the caller's own executable, under that file's name.
 pub fn runs_own_executable(plugin: &Path) -> bool {
-    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let start = read_start(plugin).unwrap_or_default();
     let executable = launched_path(&start).unwrap_or(plugin);
-    executable.file_name() == plugin.file_name()
-        && identity(executable).is_some_and(|found| Some(found) == identity(Path::new(OWN_EXECUTABLE)))
+    executable.file_name() == plugin.file_name() && file::is_same(executable, Path::new(OWN_EXECUTABLE))
 }
 
 /// As much as a launcher's first line can take.

@@ -1,6 +1,5 @@
 //! The config that the daemon leaves on disk, for the shim to fall back on while the daemon is down.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use braid_cni::{Result, json};
@@ -98,11 +97,9 @@ impl FallbackConfig {
 
 /// The host's name for a file that this process sees at `path`: the longest tail of it that names the same file there.
 fn on_host(host: &HostRoot, path: &Path) -> Option<PathBuf> {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let wanted = identity(path)?;
     let tails = (1..path.components().count())
         .map(|skipped| Path::new("/").join(PathBuf::from_iter(path.iter().skip(skipped))));
-    tails.into_iter().find(|tail| identity(&host.locate(tail)) == Some(wanted))
+    tails.into_iter().find(|tail| file::is_same(path, &host.locate(tail)))
 }
 
 #[cfg(test)]
